@@ -1,0 +1,87 @@
+"""The report: plain data, with no reference to any model or tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from stillsame.errors import Changed
+
+SCHEMA = 1
+
+Verdict = Literal["same", "differs", "inconclusive"]
+Status = Literal["identical", "rounding", "differs", "inconclusive", "skipped"]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    name: str
+    status: Status
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    check: str
+    kind: str
+    where: str | None
+    source: str | None = None
+    message: str
+    confirmed: bool = False
+    accepted: bool = False
+    evidence: dict[str, Any] = field(default_factory=dict)
+    fix: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What was checked and what was found. True only if the verdict is `same`."""
+
+    checks: list[CheckResult]
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(not finding.accepted for finding in self.findings):
+            return "differs"
+        statuses = {check.status for check in self.checks}
+        return "inconclusive" if "inconclusive" in statuses or statuses <= {"skipped"} else "same"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data."""
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "checks": [asdict(check) for check in self.checks],
+            "findings": [_strict_json(asdict(finding)) for finding in self.findings],
+            "notes": list(self.notes),
+        }
+
+    def assert_same(self) -> None:
+        """Raise `Changed` unless the verdict is `same`."""
+        if not self:
+            raise Changed(self)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "same"
+
+    def __str__(self) -> str:
+        from stillsame.report.text import render
+
+        return render(self).plain
+
+    # At a prompt, in a notebook or in a failed assert, the text is what the reader needs.
+    __repr__ = __str__
+
+
+def _strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict_json(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value

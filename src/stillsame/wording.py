@@ -1,0 +1,28 @@
+"""Small pieces of the sentences that reports and errors are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Iterable[object], limit: int = 6) -> str:
+    """'a, b and c', or 'a, b and 4 more' past the limit."""
+    names = [str(item) for item in items]
+    if len(names) > limit:
+        names = [*names[:limit], f"{len(names) - limit:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def scientific(value: float) -> str:
+    """Two digits, as in 2.5e-4."""
+    digits, _, exponent = f"{value:.1e}".partition("e")
+    return f"{digits}e{int(exponent)}" if value and exponent else f"{value:g}"
+
+
+def printable(text: str) -> str:
+    """Text that a terminal shows as it is: control codes are spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
