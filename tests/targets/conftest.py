@@ -1,0 +1,1 @@
+from targets.target_fixtures import save_tiny, workspace  # noqa: F401

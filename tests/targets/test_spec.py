@@ -1,0 +1,79 @@
+import json
+from dataclasses import asdict
+
+import pytest
+from targets.target_fixtures import write
+
+from stillsame import UsageError
+from stillsame.targets.spec import TargetSpec, parse_target
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("mlp.py:build", TargetSpec("file", "mlp.py", "build")),
+        ("a.b:Net.small,n=4", TargetSpec("module", "a.b", "Net.small", {"n": 4})),
+        (
+            "hf:owner/name,eps=1e-6,act=gelu",
+            TargetSpec("pretrained", "owner/name", None, {"eps": 1e-6, "act": "gelu"}),
+        ),
+    ],
+)
+def test_forms(text, expected):
+    assert parse_target(text) == expected
+
+
+def test_values_are_json_or_text_and_may_hold_commas():
+    spec = parse_target('mlp.py:build,sizes=[8,4],map={"a":1,"b":2},s="x,y=1",on=false,v=1.2.3,url=a:b=c')
+    assert spec.arguments == {
+        "sizes": [8, 4],
+        "map": {"a": 1, "b": 2},
+        "s": "x,y=1",
+        "on": False,
+        "v": "1.2.3",
+        "url": "a:b=c",
+    }
+
+
+def test_an_existing_path_wins_over_splitting_at_commas():
+    write("lr=0.1,seed=2/config.json", "{}")
+    write("lr=0.1,seed=2/m.py", "")
+    write("lr=0.1,seed=2/w.pt", "")
+    assert parse_target("lr=0.1,seed=2,n=1") == TargetSpec("pretrained", "lr=0.1,seed=2", None, {"n": 1})
+    assert parse_target("lr=0.1,seed=2/m.py:f,weights=lr=0.1,seed=2/w.pt,n=1") == TargetSpec(
+        "file", "lr=0.1,seed=2/m.py", "f", {"n": 1}, "lr=0.1,seed=2/w.pt"
+    )
+
+
+def test_a_spec_survives_json():
+    spec = parse_target("mlp.py:build,sizes=[8,4],weights=mlp.py")
+    assert TargetSpec(**json.loads(json.dumps(asdict(spec)))) == spec
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("absent.py:build", "no file absent.py"),
+        ("mlp.py", "mlp.py:build"),
+        ("owner/name", "write hf:owner/name"),
+        ("hf:", "needs a model's name"),
+        (".", "no config.json"),
+        ("", "names no function"),
+        ("mlp.py:build,deep", "name=value"),
+        ("mlp.py:build,n=1,n=2", "given twice"),
+        ("mlp.py:build,n=[1,2", "not valid JSON"),
+        ("mlp.py:build,weights=absent.pt", "not a file"),
+    ],
+)
+def test_mistakes(text, message):
+    with pytest.raises(UsageError, match=message):
+        parse_target(text)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt2", "m.keras", "m.pt", "M.ONNX"])
+def test_exported_files_are_refused(name):
+    write(name, "")
+    with pytest.raises(UsageError, match="not supported yet"):
+        parse_target(name)
