@@ -49,6 +49,8 @@ def test_nested_settings(save_tiny, argument):
     [
         ("activation_fuction=gelu", "Did you mean 'activation_function'"),
         ("attn_implementaton=eager", "Did you mean 'attn_implementation'"),
+        ("activation=gelu", "Did you mean 'activation_function'"),
+        ("eps=1", "Did you mean 'layer_norm_epsilon'"),
         ("activation_function=gleu", "Did you mean 'gelu'"),
         ("attn_implementation=spda", "Did you mean 'sdpa'"),
         ("attn_implementation=owner/kernel", "--trust-remote-code"),

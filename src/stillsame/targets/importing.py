@@ -97,8 +97,8 @@ def _search_first(folder: Path) -> None:
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     # As under `python -m`, the project that the command is run from can be imported.
+    _target_folders.add(Path.cwd().resolve())
     if str(Path.cwd()) not in sys.path:
-        _target_folders.add(Path.cwd().resolve())
         sys.path.append(str(Path.cwd()))
 
 

@@ -35,9 +35,7 @@ def check_names(inputs: Mapping[str, Any], target: Target, file: Path) -> None:
         return
     for name in inputs:
         if name not in known:
-            unused = [other for other in known if other not in inputs] or known
-            longer = [other for other in unused if other.endswith(f"_{name.lower()}")]
-            advice = f"Did you mean {longer[0]!r}?" if longer else suggestion(name, unused)
+            advice = suggestion(name, [other for other in known if other not in inputs] or known)
             raise UsageError(f"{file} holds {name!r}, which {target.spec.label} does not take. {advice}")
     if not is_transformers_model(model):
         return
@@ -46,6 +44,8 @@ def check_names(inputs: Mapping[str, Any], target: Target, file: Path) -> None:
     for name, value in inputs.items():
         if name.endswith(("_ids", "_mask", *SIGNALS)) and not isinstance(value, torch.Tensor | None):
             raise UsageError(f"{name!r} in {file} is not an array. Give one, with the batch axis first.")
+        if name.endswith("_mask") and value is not None and (value.isnan() | (value == torch.inf)).any():
+            raise UsageError(f"{name!r} in {file} holds NaN or infinity. Give 1 to attend and 0 to ignore.")
 
 
 def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped: bool = False) -> Any:

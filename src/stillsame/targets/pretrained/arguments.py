@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Iterator, Mapping
@@ -99,9 +100,7 @@ def _apply(holder: Any, path: str, name: str, value: Any) -> Iterator[str]:
         choices = {*map(str, known), *_nested_names(holder)}
         if path == name:
             choices |= {*REPOSITORY_OPTIONS, *MODEL_OPTIONS, "weights"}
-        # `rope_theta` is close in spelling to nothing, yet is the last part of a nested setting.
-        inner = sorted(choice for choice in choices if choice.endswith(f".{key}"))
-        advice = f"Did you mean {inner[0]!r}?" if inner else suggestion(key, choices)
+        advice = suggestion(key, choices)
         raise UsageError(f"{name!r} is not a setting of this model or of its loader. {advice}")
     current = holder[key] if is_dict else getattr(holder, key, None)
 
@@ -156,7 +155,8 @@ def _declared(config: Any) -> set[str]:
     """The settings that the config's class knows of, as against leftovers in a config.json."""
     names = set(config.attribute_map)
     for cls in type(config).__mro__[:-1]:
-        names.update(getattr(cls, "__dataclass_fields__", ()))
+        if dataclasses.is_dataclass(cls):
+            names.update(field.name for field in dataclasses.fields(cls))
         if constructor := vars(cls).get("__init__"):
             names.update(inspect.signature(constructor).parameters)
         names.update(key for key, item in vars(cls).items() if isinstance(item, property) and item.fset)

@@ -76,7 +76,7 @@ def _explained(problem: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise UsageError(f"{problem} ({one_line(error, 220)}).\n{remedy}") from error
+        raise UsageError(f"{problem} ({one_line(error, 180)}).\n{remedy}") from error
 
 
 def _load_config(repository: Repository, trust: Trust) -> Any:
