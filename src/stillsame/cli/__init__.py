@@ -1,0 +1,5 @@
+"""The `stillsame` command."""
+
+from stillsame.cli.entry import main
+
+__all__ = ["main"]

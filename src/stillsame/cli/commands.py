@@ -1,0 +1,130 @@
+"""The commands and their options. Nothing here loads a framework until a command runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stillsame.cli.terminal import run_and_print
+from stillsame.errors import UsageError
+from stillsame.report import AcceptRules, Report
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
+
+_EPILOG = """\b
+A TARGET is one of:
+  model.py:build, package.module:build   a function that returns (model, inputs)
+  hf:distilbert/distilgpt2, FOLDER       a transformers model
+Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
+
+\b
+Exit codes: 0 same, 1 differs, 3 inconclusive,
+            2 a mistake in the command or its files, 4 a fault in stillsame.
+"""
+
+_COMMON_OPTIONS = (
+    click.option(
+        "--inputs",
+        "input_files",
+        multiple=True,
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Run on this .npy, .npz, .safetensors or .json file, or .txt with a prompt a line.",
+    ),
+    click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks."),
+    click.option(
+        "--accept",
+        multiple=True,
+        metavar="RULE",
+        help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
+    ),
+    click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
+    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+    click.option("--trust-pickle", is_flag=True, help="Allow unpickling files, which can run code."),
+    click.option("--trust-remote-code", is_flag=True, help="Allow running a hub model's own code."),
+)
+
+
+def _common_options(command: Callable[..., int]) -> Callable[..., int]:
+    for option in reversed(_COMMON_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EPILOG)
+@click.version_option(package_name="stillsame", message="stillsame %(version)s")
+def commands() -> None:
+    """Is this still the same model?"""
+
+
+@commands.command(epilog=_EPILOG, short_help="Are these two the same model?")
+@click.argument("a", metavar="TARGET")
+@click.argument("b", metavar="TARGET")
+@click.option("--tolerance", type=float, help="The relative gap allowed for a change made on purpose.")
+@_common_options
+def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], **options: Any) -> int:
+    """Are these two the same model? If not, name the first layer that differs.
+
+    Given twice, --device applies to the first target, then the second.
+    """
+    specs = parse_target(a), parse_target(b)
+    if len(devices) > 2:
+        raise UsageError("--device is given more than twice. Give one for both sides, or one for each.")
+    if tolerance is not None and not (math.isfinite(tolerance) and tolerance >= 0):
+        raise UsageError(f"--tolerance {tolerance} is not a relative gap. Give a number such as 0.01.")
+    if others := [name for name in _check_names(options["checks"]) or () if name != "outputs"]:
+        raise UsageError(f"compare has no check {others[0]!r}; it runs 'outputs' alone. Leave out --checks.")
+    shared = _shared(options)
+
+    def work() -> Report:
+        from stillsame.cli.jobs import compare_targets
+
+        sides = (devices[0], devices[-1]) if devices else (None, None)
+        return compare_targets(specs, devices=sides, tolerance=tolerance, **shared)
+
+    return run_and_print(work, as_json=options["as_json"])
+
+
+@commands.command(epilog=_EPILOG, short_help="Does this model survive what should leave it alone?")
+@click.argument("target")
+@_common_options
+def check(target: str, devices: tuple[str, ...], **options: Any) -> int:
+    """Does this model survive what should leave it alone, such as saving and loading?"""
+    spec = parse_target(target)
+    if len(set(devices)) > 1:
+        raise UsageError("check runs on one device. Give --device once, or use compare for two.")
+    checks = _check_names(options["checks"])
+    shared = _shared(options)
+
+    def work() -> Report:
+        from stillsame.cli.jobs import check_target
+
+        return check_target(spec, device=devices[0] if devices else None, checks=checks, **shared)
+
+    return run_and_print(work, as_json=options["as_json"])
+
+
+def _shared(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of both jobs, checked before any model is loaded."""
+    files: tuple[Path, ...] = options["input_files"]
+    for file in files:
+        if not file.is_file():
+            raise UsageError(f"--inputs {file} is not a file. Check the path, which starts at {Path.cwd()}.")
+    if not all(file.samefile(files[0]) for file in files):
+        raise UsageError("Two different --inputs files are not supported yet. Give one file.")
+    return {
+        "inputs_file": files[0] if files else None,
+        "accept": AcceptRules(options["accept"]),
+        "trust": Trust(pickle=options["trust_pickle"], remote_code=options["trust_remote_code"]),
+    }
+
+
+def _check_names(given: tuple[str, ...]) -> list[str] | None:
+    names = [name.strip() for text in given for name in text.split(",") if name.strip()]
+    if given and not names:
+        raise UsageError("--checks names no check. Write names with commas, as in repeat,state-dict.")
+    return names or None

@@ -1,0 +1,87 @@
+"""Loads targets, calls the library, and adds what loading found to its report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import stillsame
+from stillsame.report import AcceptRules, CheckResult, Finding, Report
+from stillsame.targets.inputs.choose import choose_inputs
+from stillsame.targets.load import load_pair, load_target
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Target, Trust
+
+
+def compare_targets(
+    specs: tuple[TargetSpec, TargetSpec],
+    *,
+    devices: tuple[str | None, str | None],
+    tolerance: float | None,
+    inputs_file: Path | None,
+    accept: AcceptRules,
+    trust: Trust,
+) -> Report:
+    a, b = load_pair(specs, trust, devices)
+    inputs = choose_inputs((a, b), inputs_file, trust)
+    report = stillsame.compare(
+        a.model, b.model, inputs.first, batches=inputs.more or None, reset=_reset(a, b), tolerance=tolerance
+    )
+    return accept.apply(_with_loading(report, (a, b), inputs.notes))
+
+
+def check_target(
+    spec: TargetSpec,
+    *,
+    device: str | None,
+    checks: list[str] | None,
+    inputs_file: Path | None,
+    accept: AcceptRules,
+    trust: Trust,
+) -> Report:
+    target = load_target(spec, trust, device)
+    inputs = choose_inputs((target,), inputs_file, trust)
+    report = stillsame.check(
+        target.model,
+        inputs.first,
+        batches=inputs.more or None,
+        fresh=target.fresh,
+        reset=target.reset,
+        checks=checks,
+    )
+    if checks is None and (target.save or target.load):
+        # `same` would read as a pass for checkpoint code that never ran.
+        reason = "the target's own save and load cannot be run yet; name the other checks with --checks"
+        report = replace(report, checks=[*report.checks, CheckResult("checkpoint", "inconclusive", reason)])
+    return accept.apply(_with_loading(report, (target,), inputs.notes))
+
+
+def _reset(a: Target, b: Target) -> Callable[[Any], Any] | None:
+    """One function that resets either side in its own way. A side with none uses the other's."""
+    for_a, for_b = a.reset or b.reset, b.reset or a.reset
+    if for_a is None or for_b is None:
+        return None
+
+    def reset(model: Any) -> Any:
+        # A copy of a side is told by its class.
+        is_b = model is b.model or (model is not a.model and type(model) is type(b.model))
+        return for_b(model) if is_b else for_a(model)
+
+    return reset
+
+
+def _with_loading(report: Report, targets: Sequence[Target], input_notes: list[str]) -> Report:
+    # A checkpoint that did not load comes first: it is the cause of whatever follows.
+    findings: list[Finding] = []
+    for target in targets:
+        findings += [finding for finding in target.findings if finding not in findings]
+    checks = report.checks
+    if findings:
+        failed = CheckResult("state-dict", "differs", "the checkpoint does not fit the model")
+        checks = [failed, *(check for check in checks if check.name != failed.name)]
+    notes = [*(note for target in targets for note in target.notes), *input_notes, *report.notes]
+    return replace(
+        report, checks=checks, findings=[*findings, *report.findings], notes=list(dict.fromkeys(notes))
+    )

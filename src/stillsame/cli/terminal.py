@@ -1,0 +1,92 @@
+"""Keeps standard output for the report, and standard error free of noise."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from stillsame import progress
+from stillsame.report import Report
+from stillsame.report.text import render
+from stillsame.wording import printable
+
+_EXIT_CODES = {"same": 0, "differs": 1, "inconclusive": 3}
+_QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def run_and_print(work: Callable[[], Report], *, as_json: bool) -> int:
+    """Print the report that `work` returns, and give its exit code."""
+    with _prints_to_stderr(), _quiet_libraries(), _progress_bar():
+        report = work()
+    _write(json.dumps(report.to_dict(), indent=2) + "\n" if as_json else _as_text(report))
+    return _EXIT_CODES[report.verdict]
+
+
+def _as_text(report: Report) -> str:
+    console = Console(force_terminal=sys.stdout.isatty(), soft_wrap=True)
+    with console.capture() as capture:
+        console.print(render(report))
+    return capture.get()
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would raise again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _prints_to_stderr() -> Iterator[None]:
+    # The descriptor too, since compiled code and child processes write past sys.stdout.
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    for name, value in _QUIET_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    logging.disable(logging.ERROR)
+    try:
+        # Recorded as well as ignored, because libraries put filters of their own in front at import.
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    columns = BarColumn(bar_width=24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def show(activity: str, done: int | None, total: int | None) -> None:
+            bar.update(task, description=printable(activity), completed=done, total=total)
+
+        with progress.listening(show):
+            yield

@@ -1,0 +1,30 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+from targets.target_fixtures import save_tiny, workspace  # noqa: F401
+
+from stillsame.cli import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def report(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(workspace, capfd):  # noqa: F811
+    """Runs the command in this process, which saves importing torch again."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        code = main(arguments)
+        return Outcome(code, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,41 @@
+import pytest
+
+pytestmark = pytest.mark.hub
+
+GPT2 = "hf:distilbert/distilgpt2"
+SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("base", [GPT2, f"{GPT2},dtype=bfloat16"])
+def test_exact_gelu_differs_at_the_first_activation(command, base):
+    outcome = command("compare", base, f"{base},activation_function=gelu", "--json")
+    assert (outcome.code, outcome.err) == (1, "")
+    assert outcome.report["findings"][0]["where"] == "transformer.h.0.mlp.act"
+
+
+@pytest.mark.parametrize("base", [GPT2, f"{GPT2},dtype=bfloat16", SMOL])
+def test_fused_attention_is_rounding_alone(command, base):
+    outcome = command("compare", f"{base},attn_implementation=eager", f"{base},attn_implementation=sdpa")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert outcome.out.startswith("SAME: rounding alone")
+
+
+def test_another_epsilon_differs_at_the_first_norm(command):
+    outcome = command("compare", SMOL, f"{SMOL},rms_norm_eps=1e-6", "--json")
+    assert outcome.code == 1
+    assert outcome.report["findings"][0]["where"].startswith("model.layers.0.input_layernorm")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilgpt2",
+        "distilbert/distilbert-base-uncased",
+        "microsoft/resnet-50",
+        "openai/whisper-tiny",
+    ],
+)
+def test_sound_models_pass_check(command, name):
+    outcome = command("check", f"hf:{name}", "--json")
+    assert (outcome.code, outcome.report["verdict"], outcome.err) == (0, "same", "")
+    assert not any("The inputs are seeded" in note for note in outcome.report["notes"])
