@@ -1,0 +1,42 @@
+"""Refuses a mistaken call before any model runs, or as soon as a run shows the mistake."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Real
+
+from stillsame.backends.protocol import Inputs
+from stillsame.errors import UsageError
+from stillsame.judge.side import Side
+
+
+def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:
+    if inputs is None:
+        raise UsageError("inputs is None. Pass an example batch, or () for a model that takes no arguments.")
+    if batches is None:
+        return [Inputs.of(inputs)]
+    if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str) or hasattr(batches, "shape"):
+        raise UsageError(f"batches is a {type(batches).__name__}. Pass a list of batches, each like inputs.")
+    return [Inputs.of(batch) for batch in (inputs, *batches)]
+
+
+def require_functions(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and (
+            not callable(value) or (hasattr(value, "state_dict") and not isinstance(value, type))
+        ):
+            raise UsageError(f"{name} is a {type(value).__name__}. Pass a function, and do not call it.")
+
+
+def require_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+        raise UsageError(f"tolerance is {tolerance!r}. Give the relative gap to allow, such as 0.01.")
+
+
+def require_fitting_inputs(side: Side, name: str, *, known_to_fit: bool = False) -> None:
+    """`known_to_fit`: another model runs on these inputs, so their rank is not the mistake."""
+    if failure := side.native.failure:
+        mistake = side.subject.call_mistake(side.inputs, failure.error, rank=not known_to_fit)
+        if mistake:
+            raise UsageError(f"{name} cannot be called: {mistake}")

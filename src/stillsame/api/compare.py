@@ -1,0 +1,72 @@
+"""`stillsame.compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from stillsame.api import arguments
+from stillsame.backends import subject_for
+from stillsame.backends.protocol import StepFailed
+from stillsame.causes.scene import Scene
+from stillsame.checks.repeat import drift
+from stillsame.checks.results import Result, report_of
+from stillsame.checks.trial import fair_contrast
+from stillsame.judge.side import Side
+from stillsame.progress import announce
+from stillsame.report import AcceptRules, Report
+
+_SCENE = Scene("outputs", "two-models", "a", "b")
+
+
+def compare(
+    a: object,
+    b: object,
+    inputs: object,
+    *,
+    batches: Iterable[object] | None = None,
+    reset: Callable[[Any], object] | None = None,
+    accept: str | Iterable[str] | None = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Are these two the same model? If not: where they part, why, and how to mend it.
+
+    Args:
+        a, b: modules or other callables. Places in the report are named as in `a`.
+        inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
+        batches: more inputs to judge.
+        reset: called with each model before each run, for models that carry state on purpose.
+        accept: findings that are intended, as "kind" or "kind:where-glob".
+        tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
+    """
+    rules = AcceptRules(accept)
+    arguments.require_functions(reset=reset)
+    arguments.require_tolerance(tolerance)
+    first, second = subject_for(a, "a", reset), subject_for(b, "b", reset)
+    first, second = first.fitted_to(second), second.fitted_to(first)
+    given = arguments.all_batches(inputs, batches)
+    repeats, outputs = [], []
+    for number, batch in enumerate(given):
+        announce("running both models", number, len(given))
+        sides = {"a": Side(first, batch), "b": Side(second, batch)}
+        one_runs = any(side.native.failure is None for side in sides.values())
+        for name, side in sides.items():
+            arguments.require_fitting_inputs(side, name, known_to_fit=one_runs)
+        outputs.append(fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
+        repeats += [_drift(side, name) for name, side in sides.items()]
+    results = {"outputs": Result.worst(outputs)}
+    if any(f.check == "repeat" for f in results["outputs"].findings):
+        results = {"repeat": Result("differs"), **results}
+    elif (drifting := Result.worst(repeats)).findings:
+        results = {"repeat": drifting, **results}
+    return rules.apply(report_of(results))
+
+
+def _drift(side: Side, name: str) -> Result:
+    """Equal first calls say little of a model whose next call differs. Training is meant to move it."""
+    if side.subject.training or side.native.failure:
+        return Result("skipped")
+    try:
+        return drift(side, name)
+    except StepFailed as failure:
+        return Result("inconclusive", str(failure))

@@ -1,0 +1,116 @@
+"""What the core may ask of a back end. A back end runs and records; it never judges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from stillsame.trace.run import CallKey, Run
+from stillsame.trace.state import Census, SlotPair
+from stillsame.trace.values import Tree
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: object) -> Inputs:
+        if type(given) is tuple:  # not a named tuple: a PackedSequence is one argument
+            return cls(given)
+        return cls(kwargs=dict(given)) if isinstance(given, Mapping) else cls((given,))
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Changes for the length of one run, with values taken from another model."""
+
+    slots: tuple[SlotPair, ...] = ()
+    """Each pair's `a` goes in; where that is absent, the attribute is taken out."""
+    feed: Mapping[CallKey, Tree] = field(default_factory=dict)
+    swap: Mapping[CallKey, Tree] = field(default_factory=dict)
+
+    def __or__(self, other: Edits) -> Edits:
+        return Edits(self.slots + other.slots, {**self.feed, **other.feed}, {**self.swap, **other.swap})
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """Move each constant by about one rounding, to measure what rounding it could do."""
+
+    trial: int
+    spare: frozenset[int] = frozenset()
+    """Fingerprints of constants to leave alone."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    precision: Literal["native", "plain", "float64"] = "native"
+    """`plain` is the model's own precision, less any narrower cast, fused path or compiled code."""
+    layers: bool = False
+    round_to: str | None = None
+    """In float64, first round each constant and input to this dtype."""
+    nudge: Nudge | None = None
+    edits: Edits = Edits()
+    until: CallKey | None = None
+    """Stop once this call has returned."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A checkpoint's keys that did not fit the model that it was loaded into."""
+
+    subject: Subject
+    missing: list[str]
+    unexpected: list[str]
+
+
+class Subject(Protocol):
+    """A model in one state. No method leaves a mark on the user's objects or process."""
+
+    @property
+    def dtype(self) -> str | None:
+        """The dtype of most of its weights."""
+
+    @property
+    def training(self) -> bool:
+        """Whether any of its modules is in training mode."""
+
+    @property
+    def is_module(self) -> bool:
+        """False for a plain function, which cannot be saved or moved."""
+
+    def run(self, inputs: Inputs, plan: Plan = ...) -> Run: ...
+
+    def census(self) -> Census: ...
+
+    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
+        """After a run failed: what is wrong with the names, count or rank of the inputs, if anything."""
+
+    def fitted_to(self, other: Subject) -> Subject:
+        """The same model, taking inputs that were made for the other's dtype and device."""
+
+    def with_seed(self, seed: int) -> Subject:
+        """The same model, with other random draws."""
+
+    def in_eval_mode(self) -> Subject: ...
+
+    def after_calls(self, inputs: Inputs, calls: int) -> Subject: ...
+
+    def initialised(self, inputs: Inputs) -> Subject:
+        """With its lazy layers built."""
+
+    def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
+        """A new instance with other weights; false if it is only a copy with its saved state scrambled."""
+
+    def save(self, file_format: str, path: Path) -> None: ...
+
+    def load(self, file_format: str, path: Path, *, modes_of: Subject) -> Loaded:
+        """This model with a checkpoint loaded into it."""
+
+
+class StepFailed(Exception):
+    """A step other than a forward pass raised, in the model's own code or its framework's."""

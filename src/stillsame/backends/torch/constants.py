@@ -1,0 +1,66 @@
+"""The constants of a float64 run: which ones it used, and what rounding them would do."""
+
+from __future__ import annotations
+
+import math
+import random
+
+import torch
+
+from stillsame.backends.protocol import Nudge
+from stillsame.backends.torch.arrays import rounded
+from stillsame.trace.values import unit_roundoff
+
+FLOAT32_UNIT = unit_roundoff("float32")
+_EXACT_BITS = 2**12
+
+
+class Constants:
+    def __init__(self, round_to: str | None, nudge: Nudge | None) -> None:
+        self.used: set[int] = set()
+        self._round_to = round_to
+        self._nudge = nudge
+        self._unit = max(unit_roundoff(round_to or "float32"), FLOAT32_UNIT)
+
+    def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
+        """A weight, table or input as this run uses it, and whether it was nudged."""
+        return self.result(rounded(wide, self._round_to), self._unit)
+
+    def result(self, wide: torch.Tensor, unit: float) -> tuple[torch.Tensor, bool]:
+        """Likewise for values that carry an error of `unit` from outside this run."""
+        if not _is_dense(wide):
+            return wide, False
+        # The sum of the bits is exact, and blind to how the values are laid out.
+        real = torch.view_as_real(wide.resolve_conj()) if wide.is_complex() else wide.resolve_neg()
+        fingerprint = hash((wide.numel(), int(real.detach().view(torch.int64).sum())))
+        return (self.nudged(wide, unit, fingerprint), True) if self._moves(fingerprint) else (wide, False)
+
+    def scalar(self, value: float) -> float:
+        if (
+            not math.isfinite(value)
+            or value.is_integer()
+            or (math.frexp(value)[0] * _EXACT_BITS).is_integer()
+        ):
+            return value  # no precision would round it
+        fingerprint = hash(value)
+        if not self._moves(fingerprint):
+            return value
+        draw = random.Random(hash((fingerprint, self._nudge and self._nudge.trial)))
+        return value * (1 + FLOAT32_UNIT * draw.choice((-1, 1)) * draw.uniform(0.5, 1))
+
+    def nudged(self, wide: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
+        if self._nudge is None or not _is_dense(wide):
+            return wide
+        generator = torch.Generator().manual_seed(hash((seed, self._nudge.trial)) % 2**63)
+        signs = torch.empty(wide.shape, dtype=torch.int8, device="cpu").random_(2, generator=generator)
+        step = wide * signs.mul_(2).sub_(1).to(wide.device) * unit
+        # Whole numbers are masks, counts and fills, which rounding leaves alone.
+        return wide + (step if wide.is_complex() else step.masked_fill_(wide == wide.round(), 0))
+
+    def _moves(self, fingerprint: int) -> bool:
+        self.used.add(fingerprint)
+        return self._nudge is not None and fingerprint not in self._nudge.spare
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta

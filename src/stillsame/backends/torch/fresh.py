@@ -1,0 +1,64 @@
+"""A new instance to load a checkpoint into. Loading into the one that wrote it hides most faults."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch.placement import Placement
+
+
+def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    found = model.state_dict().items()
+    return {key: t for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
+
+
+def is_pretrained_model(model: object) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
+
+
+def from_config(model: Any) -> nn.Module | None:
+    """None unless the model has a config that describes it as it is now."""
+    if not is_pretrained_model(model):
+        return None
+    try:
+        built: nn.Module = type(model)._from_config(
+            copy.deepcopy(model.config), dtype=Placement.of(model.modules()).dtype
+        )
+    except (TypeError, ValueError):  # a subclass with a constructor of its own
+        return None
+    ours, theirs = ({key: t.shape for key, t in saved_tensors(m).items()} for m in (model, built))
+    if ours != theirs:
+        return None
+    originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    for name, tensor in (*built.named_parameters(), *built.named_buffers()):
+        if name in originals:
+            tensor.data = tensor.data.to(originals[name].device, originals[name].dtype)
+    return built
+
+
+def same_weights(a: nn.Module, b: nn.Module) -> bool:
+    ours, theirs = saved_tensors(a), saved_tensors(b)
+    return (
+        ours.keys() == theirs.keys()
+        and any(tensor.is_floating_point() for tensor in ours.values())
+        and all(_equal(tensor, theirs[key]) for key, tensor in ours.items())
+    )
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    plain = a.layout == b.layout == torch.strided and not (a.is_meta or b.is_meta)
+    return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+
+
+def scramble(model: nn.Module) -> None:
+    """Overwrite what a checkpoint should bring back."""
+    for tensor in saved_tensors(model).values():
+        if tensor.is_floating_point() and tensor.layout == torch.strided and 0 not in tensor.stride():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(torch.rand(tensor.shape) + 0.5)

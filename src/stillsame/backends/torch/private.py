@@ -1,0 +1,121 @@
+"""Every use of an API that torch keeps private."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator just before its kernel runs."""
+
+    supports_higher_order_operators = True
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For our own work on tensors in the middle of a watched run."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def without_compilation() -> AbstractContextManager[Any]:
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a wrapper that changes how it runs but not what it is."""
+    inner = module._modules
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return (
+        unwrapped(wrapped) if "_orig_mod" in inner and (wrapped := inner["_orig_mod"]) is not None else module
+    )
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        "_orig_mod" in module._modules
+        or vars(module).get("_compiled_call_impl") is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def is_view(operator: Any) -> bool:
+    return bool(getattr(operator, "is_view", False)) or torch.Tag.inplace_view in tags(operator)
+
+
+def tags(operator: Any) -> list[torch.Tag]:
+    return list(getattr(operator, "tags", ()))
+
+
+def operator_name(operator: Any) -> str:
+    return str(operator.__name__).partition(".")[0]
+
+
+def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    written: list[Any] = []
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            written += value if isinstance(value, list | tuple) else [value]
+    return [value for value in written if isinstance(value, torch.Tensor)]
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory. None for one with no plain storage."""
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, NotImplementedError, ValueError):
+        return None
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """TorchScript keeps a module's attributes in C++, out of reach of `vars`."""
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+    return {
+        name: value for name, value in found if not isinstance(value, torch.ScriptModule | torch.ScriptObject)
+    }
+
+
+def set_script_attribute(module: torch.jit.ScriptModule, name: str, value: Any) -> None:
+    module._c.setattr(name, value)  # type: ignore[operator, union-attr]
+
+
+def as_parameter_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    return torch.Tensor._make_subclass(type(original), data, original.requires_grad)
+
+
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
+
+
+def registered(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """A module's own parameters and buffers, empty ones too, and the buffers that are not saved."""
+    unsaved = getattr(module, "_non_persistent_buffers_set", set())
+    return dict(module._parameters.items()), dict(module._buffers.items()), unsaved
+
+
+def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def takes_dtype(operator: Any) -> bool:
+    """True for a factory of floats. One of integers, such as `randint`, has a default of its own."""
+    return any(arg.name == "dtype" and arg.default_value is None for arg in operator._schema.arguments)
+
+
+def without_functions() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]

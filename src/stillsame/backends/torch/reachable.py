@@ -1,0 +1,149 @@
+"""Finds what a model holds: its modules by path, and every object behind them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stillsame.backends.torch import private
+from stillsame.backends.torch.generators import is_generator
+from stillsame.backends.torch.nested import has_user_fields
+from stillsame.trace.values import join
+
+# A model may refer to its trainer, and that to a whole data set. Neither is the model's state.
+_DEEPEST_OBJECT = 4
+_LONGEST_CONTAINER = 10_000
+_DEEPEST_WRAPPER = 3
+
+CONTAINERS = (dict, list, tuple, set, deque)
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, torch.Size})
+
+
+def is_plain_object(value: object) -> bool:
+    """An object whose attributes are worth looking into."""
+    others = (type, ModuleType, enum.Enum, torch.Tensor, np.ndarray)
+    return not isinstance(value, others) and has_user_fields(value) and hasattr(value, "__dict__")
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds beside its registered parameters, buffers, children and hooks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        parameters, buffers, _ = private.registered(module)
+        found = private.script_attributes(module)
+        skipped = private.MODULE_INTERNALS | parameters.keys() | buffers.keys()
+    else:
+        found, skipped = vars(module), private.MODULE_INTERNALS
+    return {name: value for name, value in found.items() if name not in skipped}
+
+
+def named_modules(model: object) -> dict[str, nn.Module]:
+    """Each module once, by path, including those kept in plain lists and dicts."""
+    found: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+
+    def register(path: str, module: nn.Module) -> None:
+        module = private.unwrapped(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            found[path] = module
+            for name, child in private.submodules(module).items():
+                register(join(path, name), child)
+
+    roots = {"": model} if isinstance(model, nn.Module) else _modules_behind(model)
+    for name, root in roots.items():
+        register(name if len(roots) > 1 else "", root)
+    done = 0
+    while done < len(found):  # registered names come first, so that a second reference never names a module
+        pending, done = list(found.items())[done:], len(found)
+        for path, module in pending:
+            for name, value in attributes(module).items():
+                for inner_path, inner in _modules_in(join(path, name), value):
+                    register(inner_path, inner)
+    return found
+
+
+def _modules_in(path: str, value: object, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield path, value
+    elif (
+        isinstance(value, dict | list | tuple)
+        and len(value) <= _LONGEST_CONTAINER
+        and depth < _DEEPEST_OBJECT
+    ):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in _ATOMS:
+                yield from _modules_in(f"{path}[{key!r}]", item, depth + 1)
+
+
+def _modules_behind(function: object, depth: int = 0) -> dict[str, nn.Module]:
+    """The modules that a plain callable refers to, such as `model` in `lambda x: model(x).logits`."""
+    found: dict[str, nn.Module] = {}
+    for name, value in _references(function).items():
+        inner = dict(_modules_in(name, value))
+        if not inner and depth < _DEEPEST_WRAPPER and (callable(value) or is_plain_object(value)):
+            inner = _modules_behind(value, depth + 1)
+        found.update((path, module) for path, module in inner.items() if module not in found.values())
+    return found
+
+
+def _references(value: object) -> dict[str, Any]:
+    if isinstance(value, functools.partial):
+        return {
+            "func": value.func,
+            **{f"args[{i}]": arg for i, arg in enumerate(value.args)},
+            **value.keywords,
+        }
+    if isinstance(value, MethodType):
+        return {"self": value.__self__}
+    if isinstance(value, FunctionType):
+        parameters = inspect.signature(value, follow_wrapped=False).parameters
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        used = {
+            name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__
+        }
+        return {**used, **defaults, **closure_of(value)}
+    return dict(vars(value)) if is_plain_object(value) else {}
+
+
+def closure_of(function: Callable[..., Any]) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return found
+
+
+def everything(roots: Iterable[object]) -> list[Any]:
+    """Every container, object, tensor, array and generator behind the roots, each once."""
+    found: dict[int, Any] = {}
+    queue = deque((root, 0) for root in roots)
+    while queue:
+        value, depth = queue.popleft()
+        if type(value) in _ATOMS or id(value) in found:
+            continue
+        if isinstance(value, nn.Module):
+            depth = 0
+        inner: list[Any] = []
+        if isinstance(value, CONTAINERS) and value and len(value) <= _LONGEST_CONTAINER:
+            inner += value.values() if isinstance(value, dict) else value
+        if isinstance(value, torch.jit.ScriptModule):
+            inner += [*private.script_attributes(value).values(), *private.submodules(value).values()]
+        elif isinstance(value, functools.partial | MethodType):
+            inner += _references(value).values()
+        elif is_plain_object(value) and not is_generator(value) and depth < _DEEPEST_OBJECT:
+            inner.append(vars(value))
+            depth += 1
+        found[id(value)] = value
+        queue.extend((item, depth) for item in inner)
+    return list(found.values())

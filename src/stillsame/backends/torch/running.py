@@ -1,0 +1,53 @@
+"""One watched call of a model that is already in the wanted state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from stillsame.backends.protocol import Inputs, Plan
+from stillsame.backends.torch import calling, nested, private, sources
+from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.census import layer_type
+from stillsame.backends.torch.precision import Precision
+from stillsame.backends.torch.recorder import Recorder
+from stillsame.trace.run import ROOT, Arithmetic, Call, Run
+
+
+def run_once(
+    model: Callable[..., Any],
+    modules: dict[str, nn.Module],
+    inputs: Inputs,
+    plan: Plan,
+    dtype: torch.dtype | None,
+    *,
+    gradients: bool,
+) -> Run:
+    """The model may write into `inputs`."""
+    copier, top = Copier(), modules.get("")
+    kind = layer_type(top) if top is not None else "function"
+    source = sources.definition(top if isinstance(model, nn.Module) else model)
+    root = Call(ROOT, kind, source, None, copier.tree(calling.by_name(model, inputs)))
+    recorder = Recorder(root, plan, copier)
+    given = nested.tensors((inputs.args, inputs.kwargs)).values()
+    precision = None
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(gradients or any(t.requires_grad for t in given)))
+        if plan.layers:
+            recorder.attach(modules)
+        if plan.layers or plan.precision != "native":
+            stack.enter_context(private.without_compilation())
+        if plan.precision != "native":
+            input_dtypes = (tensor.dtype for tensor in given if tensor.is_floating_point())
+            precision = Precision(plan, dtype or next(input_dtypes, torch.get_default_dtype()))
+            inputs = calling.copied(inputs, precision.lifted_input)
+            stack.enter_context(precision.active())
+        try:
+            recorder.record(lambda: model(*inputs.args, **inputs.kwargs))
+        except Exception as error:  # whatever the model raises is a finding about the model
+            return Run(root, sources.failure_of(error, modules))
+    return Run(root, arithmetic=precision.arithmetic() if precision else Arithmetic())

@@ -1,0 +1,232 @@
+"""Remembers a model as it is, and puts it back.
+
+Runs happen on the user's own objects, because a copy is not the same model: `deepcopy` clones private
+generators, leaves patched methods bound to the original, and is refused by many healthy models.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stillsame.backends.torch import generators, private, reachable
+from stillsame.backends.torch.arrays import Copier
+from stillsame.trace.values import same_tree
+
+# Up to this many bytes of parameters are simply copied; more are watched and copied only if written.
+LARGEST_COPY = 2**26
+
+_PutBack = Callable[[], bool]
+
+
+class Snapshot:
+    """Which object holds what. The values inside tensors are `KeptValues`' job."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.objects = reachable.everything(roots)
+        self._steps = [step for value in self.objects for step in _remember(value)]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [value for value in self.objects if isinstance(value, torch.Tensor)]
+
+    def restore(self) -> bool:
+        """Put back whatever changed, and say whether anything had."""
+        return sum(step() for step in self._steps) > 0
+
+
+def _remember(value: Any) -> Iterator[_PutBack]:
+    if isinstance(value, dict):
+        yield _remember_dict(value)
+    elif isinstance(value, list | set | deque):
+        yield _remember_items(value)
+    elif isinstance(value, torch.Tensor):
+        yield _remember_tensor(value)
+    elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= LARGEST_COPY:
+        yield _remember_array(value)
+    elif generators.is_generator(value):
+        yield _remember_generator(value)
+    elif isinstance(value, torch.jit.ScriptModule):
+        yield _remember_script(value)
+    elif isinstance(value, nn.Module):
+        yield _remember_class(value)
+
+
+def _identical(now: Iterable[Any], before: list[Any]) -> bool:
+    now = list(now)
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _remember_dict(value: dict[Any, Any]) -> _PutBack:
+    keys, items = list(value.keys()), list(value.values())
+
+    def put_back() -> bool:
+        if not (value or keys) or (_identical(value.keys(), keys) and _identical(value.values(), items)):
+            return False
+        # The base class does it, since a subclass may refuse `clear` or count in `update`.
+        base: Any = next(kind for kind in type(value).__mro__ if kind.__name__ in ("OrderedDict", "dict"))
+        base.clear(value)
+        for key, item in zip(keys, items, strict=True):
+            base.__setitem__(value, key, item)
+        return True
+
+    return put_back
+
+
+def _remember_items(value: list[Any] | set[Any] | deque[Any]) -> _PutBack:
+    items = list(value)
+
+    def put_back() -> bool:
+        if _identical(value, items):
+            return False
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(items)
+        return True
+
+    return put_back
+
+
+def _remember_class(value: object) -> _PutBack:
+    """A lazy layer or parameter becomes another class on its first call."""
+    kind = type(value)
+
+    def put_back() -> bool:
+        changed = type(value) is not kind
+        if changed:
+            value.__class__ = kind
+        return changed
+
+    return put_back
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    key = private.storage_key(tensor)
+    place = (tensor.shape, tensor.stride(), tensor.storage_offset()) if key and not tensor.is_nested else ()
+    return key, tensor.dtype, *place
+
+
+def _remember_tensor(tensor: torch.Tensor) -> _PutBack:
+    data, needs_grad, put_class_back = tensor.data, tensor.requires_grad, _remember_class(tensor)
+    grad, layout = tensor.grad if tensor.is_leaf else None, _layout(data)
+
+    def put_back() -> bool:
+        moved = _layout(tensor.data) != layout
+        if moved:
+            tensor.data = data
+        if tensor.is_leaf and tensor.requires_grad != needs_grad:
+            tensor.requires_grad = needs_grad
+        if tensor.is_leaf and tensor.grad is not grad:
+            tensor.grad = grad
+        return put_class_back() or moved
+
+    return put_back
+
+
+def _remember_array(array: np.ndarray[Any, Any]) -> _PutBack:
+    kept = array.copy()
+
+    def put_back() -> bool:
+        changed = array.tobytes() != kept.tobytes()
+        if changed:
+            array[...] = kept
+        return changed
+
+    return put_back
+
+
+def _remember_generator(generator: Any) -> _PutBack:
+    state = generators.state_of(generator)
+
+    def put_back() -> bool:
+        changed = not same_tree(Copier().tree(generators.state_of(generator)), Copier().tree(state))
+        if changed:
+            generators.set_state(generator, state)
+        return changed
+
+    return put_back
+
+
+def _remember_script(module: torch.jit.ScriptModule) -> _PutBack:
+    before = private.script_attributes(module)
+
+    def put_back() -> bool:
+        now = private.script_attributes(module)
+        changed = [
+            name
+            for name, value in before.items()
+            if now[name] is not value and not (isinstance(value, int | float | str) and now[name] == value)
+        ]
+        for name in changed:
+            private.set_script_attribute(module, name, before[name])
+        return bool(changed)
+
+    return put_back
+
+
+class KeptValues:
+    """Undoes writes into the memory of a snapshot's tensors."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        tensors = [t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta]
+        watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
+        # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
+        compiled = any(
+            isinstance(value, nn.Module) and private.is_compiled(value) for value in snapshot.objects
+        )
+        if compiled or sum(t.nbytes for t in watched) <= LARGEST_COPY:
+            watched = []
+        self._watched: dict[int | None, list[torch.Tensor]] = {}
+        for tensor in watched:
+            self._watched.setdefault(private.storage_key(tensor), []).append(tensor.data)
+        exempt = set(map(id, watched))
+        self._copies = [(t.data, t.data.clone()) for t in tensors if id(t) not in exempt]
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return _WriteWatch(self._keep) if self._watched else nullcontext()
+
+    def _keep(self, written: torch.Tensor) -> None:
+        for data in self._watched.pop(private.storage_key(written), []):
+            self._copies.append((data, data.clone()))
+
+    def restore(self) -> bool:
+        changed = [(data, kept) for data, kept in self._copies if not _same_bits(data, kept)]
+        for data, kept in changed:
+            with torch.inference_mode(data.is_inference()):
+                data.copy_(kept)
+        return bool(changed)
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    plain = a.layout == torch.strided and not a.is_nested and a.device == b.device
+    return (plain and torch.equal(a, b)) or same_tree(Copier().tree(a), Copier().tree(b))
+
+
+class _WriteWatch(private.OperatorMode):
+    def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self._before_write = before_write
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile would quietly run eager code under this mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in private.written_tensors(func, args, kwargs or {}):
+            self._before_write(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def restored(roots: Iterable[object]) -> Iterator[Snapshot]:
+    snapshot = Snapshot(roots)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()

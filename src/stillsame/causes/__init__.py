@@ -1,0 +1,60 @@
+"""Turns a located fault into a finding. A cause is one file with an `explain` function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stillsame.causes import (
+    arithmetic,
+    attribute,
+    computation,
+    outputs,
+    raises,
+    self_disagreement,
+    unsaved_state,
+)
+from stillsame.causes.scene import Scene
+from stillsame.judge.fault import Fault
+from stillsame.report import Finding
+from stillsame.wording import count
+
+# The first that fits is taken, so the specific come before the general.
+_CAUSES = (self_disagreement, unsaved_state, raises, arithmetic, attribute, computation, outputs)
+
+
+def finding_for(fault: Fault, scene: Scene) -> Finding:
+    cause = next(cause for module in _CAUSES if (cause := module.explain(fault, scene)))
+    evidence: dict[str, Any] = {**fault.evidence, **cause.evidence}
+    source = None
+    if scene.when:
+        evidence["when"] = scene.when
+    if fault.failure is not None:
+        source = fault.failure.source
+        evidence["layer_type"] = fault.failure.layer_type
+    elif fault.call is not None:
+        source = (fault.reached and fault.reached.a.call_site) or fault.call.a.source
+        evidence.update(layer_type=fault.call.a.layer_type, input="equal")
+    if fault.also_at:
+        evidence["also_at"] = fault.also_at
+    if proof := cause.proof or _proof(fault, scene):
+        evidence["proof"] = proof
+    return Finding(
+        check=scene.check,
+        kind=cause.kind,
+        where=fault.where,
+        source=source,
+        message=cause.message,
+        confirmed=fault.confirmed,
+        evidence=evidence,
+        fix=cause.fix,
+    )
+
+
+def _proof(fault: Fault, scene: Scene) -> str | None:
+    if fault.nature not in ("state", "code"):
+        return None
+    if fault.nature == "code" and not fault.where and not fault.confirmed:
+        return "the model's own top-level code cannot be swapped out to prove it"
+    places = f"at these {count(len(fault.also_at) + 1, 'place')}" if fault.also_at else "here"
+    undone = f"with the {'value' if fault.slots else 'result'}{'s' * bool(fault.also_at)} from {scene.a} put in {places}"
+    return f"{undone}, the outputs agree" if fault.confirmed else f"{undone}, the outputs still differ"

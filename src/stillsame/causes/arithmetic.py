@@ -1,0 +1,33 @@
+"""The formulas agree in float64, but one side computes them worse than its precision demands."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.judge.fault import Fault
+from stillsame.wording import listing
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    if fault.nature != "arithmetic":
+        return None
+    name = scene.name(fault.side)
+    if fault.evidence["overflow"]:
+        return Cause(
+            "non-finite",
+            f"{name} overflows or loses all its digits here, giving NaN or infinity",
+            "Compute this step in float32 or bfloat16, or rescale its inputs.",
+            proof="in float64 the outputs agree",
+        )
+    if casts := fault.evidence["narrow_casts"]:
+        return Cause(
+            "precision-cast",
+            f"{name} passes values through {listing(casts)}, which is narrower than its weights",
+            "Remove the cast or the autocast block; if it is meant, give a tolerance.",
+            proof="with the cast taken out, the outputs agree to rounding",
+        )
+    return Cause(
+        "fused-path",
+        f"{name} takes a fused or compiled path that gives other results than its plain operators",
+        "Turn the fused or compiled path off, and report the difference to its makers.",
+        proof="run operator by operator, the outputs agree to rounding",
+    )

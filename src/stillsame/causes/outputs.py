@@ -1,0 +1,31 @@
+"""Faults that show in the outputs as a whole."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.judge.fault import Fault
+from stillsame.wording import listing
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    evidence = fault.evidence
+    if fault.nature == "structure":
+        sides = ((scene.a, evidence["only_in_a"]), (scene.b, evidence["only_in_b"]))
+        message = "; ".join(
+            f"only {name} returns {listing(paths, limit=3)}" for name, paths in sides if paths
+        )
+        return Cause("output-structure", message, "Return the same things from both, or accept this finding.")
+    if fault.nature == "dtype":
+        message = f"{evidence['output']} is {evidence['a']} in {scene.a} and {evidence['b']} in {scene.b}"
+        return Cause("output-dtype", message, "Remove the cast; if it is meant, accept this finding.")
+    if fault.nature == "tolerance":
+        message = f"no layer is at fault, but the gap is above the tolerance of {evidence['tolerance']:g}"
+        return Cause(
+            "over-tolerance", message, "Keep more of the model in a wider dtype, or raise the tolerance."
+        )
+    if fault.nature == "remainder":
+        message = "the outputs differ by more than rounding in a way that could not be traced to a layer"
+        return Cause(
+            "unexplained", message, "Mend the other findings, if any, and compare again; or compare parts."
+        )
+    return None

@@ -1,0 +1,37 @@
+"""What two models stand for, which decides how a fault between them is put into words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Relation = Literal[
+    "two-models",
+    "same-run",  # one state and one seed, run twice
+    "other-seed",
+    "later-call",
+    "reload",  # b is a new instance with a's checkpoint
+]
+
+
+@dataclass(frozen=True)
+class Scene:
+    check: str
+    relation: Relation
+    a: str
+    b: str
+    when: str | None = None
+    """Completes "differs ...", as in "after save and load"."""
+
+    def name(self, side: str) -> str:
+        return self.a if side == "a" else self.b
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    message: str
+    fix: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    proof: str | None = None
+    """What was undone, where that is not the usual transplant or swap."""

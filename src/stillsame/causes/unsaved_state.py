@@ -1,0 +1,32 @@
+"""Something that decides the results does not come back from the checkpoint."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.causes.values import both_values
+from stillsame.judge.fault import Fault
+
+_FIXES = {
+    "buffer": "Register the buffer with persistent=True, then save again.",
+    "tensor": "Register it as a buffer or parameter (or use ParameterList), then save again.",
+    "setting": "Pass it to the constructor when loading, or save it with get_extra_state().",
+    "generator": "Save its state with get_extra_state(), or draw from torch's global generator.",
+    "hook": "Register the hook again after loading, or move its work into forward.",
+    "method": "Patch the new instance too, or put the change into the class.",
+}
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    if scene.relation != "reload" or not fault.slots:
+        return None
+    slot = fault.slots[0].slot
+    phrase, evidence = both_values(fault.slots[0], scene)
+    if slot.saved:
+        fix = (
+            "Look for a load hook that changes it, or another key that shares its memory in the new instance."
+        )
+        return Cause(
+            "not-restored", f"{slot.name} is saved but does not come back: it {phrase}", fix, evidence
+        )
+    message = f"{slot.role} {slot.name} affects the results but is not in the checkpoint: it {phrase}"
+    return Cause("unsaved-state", message, _FIXES.get(slot.role, _FIXES["tensor"]), evidence)

@@ -1,0 +1,48 @@
+"""Gathers what checks found into a report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from stillsame.causes import finding_for
+from stillsame.causes.scene import Scene
+from stillsame.judge.fault import Outcome
+from stillsame.report import CheckResult, Finding, Report, Status
+
+# An undecided part outranks a finding, which may yet be accepted.
+_SEVERITY: tuple[Status, ...] = ("skipped", "identical", "rounding", "differs", "inconclusive")
+
+
+@dataclass
+class Result:
+    status: Status
+    reason: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, outcome: Outcome, scene: Scene) -> Result:
+        findings = [finding_for(fault, scene) for fault in outcome.faults]
+        return cls(outcome.status, outcome.reason, findings, outcome.notes)
+
+    @classmethod
+    def worst(cls, results: Iterable[Result]) -> Result:
+        """Of one check on several batches, or in several parts."""
+        parts = list(results)
+        worst = max(parts, key=lambda result: _SEVERITY.index(result.status))
+        findings = [finding for part in parts for finding in part.findings]
+        return cls(worst.status, worst.reason, findings, [note for part in parts for note in part.notes])
+
+
+def report_of(results: dict[str, Result]) -> Report:
+    """One cause that trips several checks or batches is one finding."""
+    findings: dict[tuple[str, str | None], Finding] = {}
+    for result in results.values():
+        for finding in result.findings:
+            findings.setdefault((finding.kind, finding.where), finding)
+    return Report(
+        [CheckResult(name, result.status, result.reason) for name, result in results.items()],
+        list(findings.values()),
+        list(dict.fromkeys(note for result in results.values() for note in result.notes)),
+    )

@@ -1,0 +1,48 @@
+"""What the judge found, before anyone has put it into words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stillsame.report import Status
+from stillsame.trace.alignment import CallPair
+from stillsame.trace.run import Failure
+from stillsame.trace.state import SlotPair
+
+Nature = Literal[
+    "state",  # attributes differ
+    "code",  # equal inputs and attributes, other results
+    "tie",  # rounding flipped a choice
+    "arithmetic",  # gone in float64, yet more than the model's own precision explains
+    "raises",
+    "structure",
+    "dtype",
+    "tolerance",
+    "remainder",  # more than could be followed up
+]
+
+
+@dataclass
+class Fault:
+    nature: Nature
+    where: str | None
+    call: CallPair | None = None
+    """The call in which the difference is made."""
+    reached: CallPair | None = None
+    """If it is made between that call's children: the first child to get other inputs."""
+    slots: list[SlotPair] = field(default_factory=list)
+    also_at: list[str] = field(default_factory=list)
+    side: Literal["a", "b"] = "b"
+    """Which model raised, or has the worse arithmetic."""
+    failure: Failure | None = None
+    confirmed: bool = False
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Outcome:
+    status: Status
+    reason: str | None = None
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,113 @@
+"""Finds each place where a difference is made, undoing one after another until none is left."""
+
+from __future__ import annotations
+
+import math
+
+from stillsame.backends.protocol import Edits
+from stillsame.judge import remedies
+from stillsame.judge.bench import Bench
+from stillsame.judge.fault import Fault
+from stillsame.judge.remedies import Remedy
+from stillsame.judge.yardstick import roots
+from stillsame.progress import announce
+from stillsame.trace.alignment import CallPair
+from stillsame.trace.run import ROOT, CallKey, Run
+
+_MOST_FAULTS = 6
+_MOST_SUSPECTS = 24
+# Undoing one of two real faults may widen the gap a little. Undoing half of a harmless rewrite wrecks it.
+_MOST_WORSENING = 2
+
+
+def locate(bench: Bench) -> list[Fault]:
+    """The faults in execution order; confirmed if, with all of them undone, the outputs agree."""
+    return _Search(bench).faults()
+
+
+class _Search:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._edits = Edits()
+        self._run = bench.start
+        self._undone: set[CallKey] = set()
+        self._suspects_left = _MOST_SUSPECTS
+
+    def faults(self) -> list[Fault]:
+        bench = self._bench
+        found: list[Fault] = []
+        while len(found) < _MOST_FAULTS and (remedy := self._next_remedy()):
+            assert remedy.fault.call is not None
+            layer_gap = bench.yardstick.largest(remedy.fault.call)
+            remedy.fault.evidence.update({"layer_gap": layer_gap} if remedy.fault.where else {})
+            _merge(found, remedy.fault)
+            self._edits, self._run = remedy.edits, remedy.run
+            self._undone |= remedy.undone
+            if remedy.run.failure:
+                break
+        closed = not bench.yardstick.differ(roots(bench.reference, self._run))
+        for fault in found:
+            fault.confirmed = closed
+        found.sort(key=self._moment)
+        if not closed and ROOT not in self._undone:
+            found.append(Fault("remainder", None))
+        return found
+
+    def _next_remedy(self) -> Remedy | None:
+        bench = self._bench
+        tree = bench.aligned(self._run)
+        cleared: set[CallKey] = set()
+        while self._suspects_left:
+            suspect = next((s for s in bench.suspects(tree, self._undone) if s.b.key not in cleared), None)
+            if suspect is None:
+                return None
+            self._suspects_left -= 1
+            announce(f"testing {suspect.a.key.path or 'the top level'}")
+            child = remedies.first_misfed_child(bench, suspect)
+            if child is not None and remedies.inputs_are_harmless(bench, child, self._edits):
+                bench.harmless.update(bench.other_inputs(child))
+                continue
+            remedy = (
+                remedies.transplant(bench, suspect, self._edits)
+                or remedies.break_tie(bench, suspect, self._edits)
+                or remedies.stand_in(bench, suspect, tree, self._edits)
+            )
+            if suspect is tree or self._is_hidden(tree, suspect) or self._matters(remedy.run):
+                return remedy
+            cleared.add(suspect.b.key)
+        return None
+
+    def _is_hidden(self, tree: CallPair, suspect: CallPair) -> bool:
+        """Inside a call whose output is already swapped, undoing it cannot show at the model's output."""
+        return any(pair.b.key in self._edits.swap and suspect in pair.walk() for pair in tree.walk())
+
+    def _matters(self, after: Run) -> bool:
+        yardstick, reference = self._bench.yardstick, self._bench.reference
+        before = yardstick.largest(roots(reference, self._run))
+        if after.failure or before == math.inf:
+            return before == math.inf
+        moved = yardstick.differ(roots(self._run, after)) or not yardstick.differ(roots(reference, after))
+        return moved and yardstick.largest(roots(reference, after)) <= _MOST_WORSENING * before
+
+    def _moment(self, fault: Fault) -> int:
+        """When the difference first shows: on entering a misfed child, else on leaving the call."""
+        assert fault.call is not None
+        calls = list(self._bench.reference.root.walk())
+        if fault.reached is not None:
+            return 2 * calls.index(fault.reached.a)
+        return 2 * (calls.index(fault.call.a) + sum(1 for _ in fault.call.a.walk())) - 1
+
+
+def _merge(found: list[Fault], new: Fault) -> None:
+    """A module that is called twice, or a twin that another fault hid, is not a new fault."""
+    for known in found:
+        if known.nature == new.nature != "state" and _same_code(known, new):
+            places = [*known.also_at, new.where or "", *new.also_at]
+            known.also_at = [place for place in dict.fromkeys(places) if place != known.where]
+            return
+    found.append(new)
+
+
+def _same_code(x: Fault, y: Fault) -> bool:
+    assert x.call is not None and y.call is not None
+    return x.where == y.where or remedies.are_twins(x.call, y.call)

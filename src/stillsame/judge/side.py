@@ -1,0 +1,36 @@
+"""One model on one batch of inputs, with the runs made of it so far."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+from stillsame.backends.protocol import Inputs, Plan, Subject
+from stillsame.trace.run import Run
+
+
+class Side:
+    def __init__(self, subject: Subject, inputs: Inputs) -> None:
+        self.subject = subject
+        self.inputs = inputs
+        self._runs: dict[tuple[str, str | None, bool], Run] = {}
+
+    @cached_property
+    def native(self) -> Run:
+        """The untouched run, with no hook on the model. Verdicts are about this one."""
+        return self.run(Plan())
+
+    def run(self, plan: Plan) -> Run:
+        return self.subject.run(self.inputs, plan)
+
+    def baseline(self, plan: Plan, *, layers: bool = False) -> Run:
+        """The run at the plan's precision with nothing edited, made once."""
+        recorded = self._runs.get((plan.precision, plan.round_to, True))
+        key = (plan.precision, plan.round_to, layers)
+        if recorded is None and key not in self._runs:
+            self._runs[key] = self.run(replace(plan, layers=layers))
+        return recorded or self._runs[key]
+
+    def forget(self) -> None:
+        """Drop all but the native run: recorded layers are large."""
+        self._runs.clear()

@@ -1,0 +1,1 @@
+"""What a run produced, as NumPy data that needs no framework to read."""

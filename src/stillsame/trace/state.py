@@ -1,0 +1,57 @@
+"""What a model holds: its parameters, buffers and settings, saved or not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from stillsame.trace.values import Tree, join
+
+Role = Literal["parameter", "buffer", "tensor", "setting", "mode", "generator", "hook", "method"]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One attribute of a module. A list or dict is one slot, with a leaf for each thing in it."""
+
+    module: str
+    name: str
+    role: Role
+    saved: bool
+    """It is in the state dict."""
+    read: Callable[[str | None], Tree]
+    """The value, with its floats first rounded to the given dtype, if any."""
+    handle: object
+    """What the back end needs to put this value into another model."""
+    identity: int | None = None
+    """Equal for slots that hold the same memory."""
+
+    @property
+    def path(self) -> str:
+        return join(self.module, self.name)
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.role in ("parameter", "buffer", "tensor")
+
+
+@dataclass(frozen=True)
+class Census:
+    slots: dict[str, Slot]
+    layer_types: dict[str, str]
+    """By module path."""
+
+
+@dataclass(frozen=True)
+class SlotPair:
+    """One attribute in two models. It may be absent from one."""
+
+    a: Slot | None
+    b: Slot | None
+
+    @property
+    def slot(self) -> Slot:
+        either = self.a or self.b
+        assert either is not None
+        return either
