@@ -84,6 +84,7 @@ def test_an_encoder_decoder_gets_decoder_tokens_and_a_note(save_tiny):
         ("x.json", b'{"input_ids": "one"}', "not an array"),
         ("x.json", b'{"input_ids": [[1]], "input_ids": [[2]]}', "twice"),
         ("x.json", b'{"input_ids": [[1]], "attention_mask": [[NaN]]}', "NaN"),
+        ("x.json", b'{"input_ids": [[1, 2]], "attention_mask": [[1]]}', "one shape"),
         ("x.json", b"[[1, 2], [3]]", "unequal length"),
         ("x.json", b"[[1.5]]", "whole numbers"),
         ("x.json", b"[[1, null]]", "other than numbers"),

@@ -46,6 +46,13 @@ def check_names(inputs: Mapping[str, Any], target: Target, file: Path) -> None:
             raise UsageError(f"{name!r} in {file} is not an array. Give one, with the batch axis first.")
         if name.endswith("_mask") and value is not None and (value.isnan() | (value == torch.inf)).any():
             raise UsageError(f"{name!r} in {file} holds NaN or infinity. Give 1 to attend and 0 to ignore.")
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    # Some transformers models run with a mask of another length, and say nothing.
+    if ids is not None and mask is not None and ids.ndim == mask.ndim == 2 and ids.shape != mask.shape:
+        raise UsageError(
+            f"In {file}, input_ids is {list(ids.shape)} but attention_mask is {list(mask.shape)}. "
+            "Give both one shape."
+        )
 
 
 def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped: bool = False) -> Any:
