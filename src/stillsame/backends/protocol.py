@@ -44,6 +44,8 @@ class Nudge:
     trial: int
     spare: frozenset[int] = frozenset()
     """Fingerprints of constants to leave alone."""
+    results: bool = False
+    """Also move what each operator returns, as a float32 run would."""
 
 
 @dataclass(frozen=True)

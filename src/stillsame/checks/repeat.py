@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial, unrepeatable
+from stillsame.checks.trial import Trial, self_disagreement
 from stillsame.judge.contrast import contrast
 from stillsame.judge.side import Side
 
@@ -15,10 +17,10 @@ def run(trial: Trial) -> Result:
 
 def _repeat(side: Side) -> Result:
     scene = Scene("repeat", "other-seed", "the first call", "the second call", "between two calls")
-    other_seed = Result.of(contrast(side, Side(side.subject.with_seed(1), side.inputs)), scene)
-    if other_seed.findings and (same_seed := unrepeatable(side, "the model")).findings:
-        return same_seed
-    return Result.worst([other_seed, drift(side, "the model")])
+    reseeded = Side(side.subject.with_seed(1), side.inputs)
+    if same_seed := self_disagreement(side, reseeded, ("the model",)):
+        return replace(same_seed, status="differs", reason=None)
+    return Result.worst([Result.of(contrast(side, reseeded), scene), drift(side, "the model")])
 
 
 def drift(side: Side, name: str) -> Result:

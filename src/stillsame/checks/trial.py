@@ -40,16 +40,17 @@ class Trial:
         )
 
 
-def unrepeatable(side: Side, name: str) -> Result:
-    """One state and one seed, twice."""
-    scene = Scene("repeat", "same-run", "the first run", "the second run", f"between two runs of {name}")
-    return Result.of(contrast(side, Side(side.subject, side.inputs)), scene)
+def self_disagreement(a: Side, b: Side, names: tuple[str, ...]) -> Result | None:
+    """Where two runs differ, the named sides run again: they may not even agree with themselves."""
+    if a.native.failure or b.native.failure or same_tree(a.native.outputs, b.native.outputs):
+        return None
+    for side, name in zip((a, b), names, strict=False):
+        scene = Scene("repeat", "same-run", "the first run", "the second run", f"between two runs of {name}")
+        if findings := Result.of(contrast(side, Side(side.subject, side.inputs)), scene).findings:
+            return Result("inconclusive", f"{name} disagrees with itself", findings)
+    return None
 
 
 def fair_contrast(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
     """A model that disagrees with itself must not get the other model, or the operation, blamed."""
-    if not (a.native.failure or b.native.failure or same_tree(a.native.outputs, b.native.outputs)):
-        for side, name in ((a, scene.a), (b, scene.b)):
-            if (own := unrepeatable(side, name)).findings:
-                return Result("inconclusive", f"{name} disagrees with itself", own.findings)
-    return Result.of(contrast(a, b, tolerance), scene)
+    return self_disagreement(a, b, (scene.a, scene.b)) or Result.of(contrast(a, b, tolerance), scene)

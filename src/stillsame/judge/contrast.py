@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from stillsame.judge import form
 from stillsame.judge.fault import Fault, Outcome
-from stillsame.judge.rounding import Judge, output_gaps
+from stillsame.judge.measurements import Measurements, output_gaps
+from stillsame.judge.rounding import rounding_or_change
 from stillsame.judge.side import Side
 from stillsame.trace.gap import measure
 from stillsame.trace.padding import Padding
@@ -54,7 +55,7 @@ def _numbers(a: Side, b: Side, padding: Padding, round_to: str | None, tolerance
         return Outcome(
             "rounding", f"gap {scientific(gap)} in {output_name(path)}, within the tolerance of {tolerance:g}"
         )
-    outcome = Judge(a, b, padding, round_to).outcome()
+    outcome = rounding_or_change(Measurements(a, b, padding, round_to))
     if tolerance is not None and not outcome.faults:
         evidence = {"output": output_name(path), "gap": gap, "tolerance": tolerance}
         return Outcome("differs", faults=[Fault("tolerance", None, evidence=evidence)], notes=outcome.notes)

@@ -46,3 +46,4 @@ class Outcome:
     reason: str | None = None
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tie: bool = False

@@ -92,7 +92,7 @@ def inputs_are_harmless(bench: Bench, child: CallPair, edits: Edits) -> bool:
 
 def break_tie(bench: Bench, suspect: CallPair, edits: Edits) -> Remedy | None:
     """Given the reference's very bits where the two agreed to rounding, the suspect agrees too."""
-    if not bench.reference.arithmetic.selects:
+    if not bench.reference.arithmetic.choices:
         return None
     agreeing = [child for child in suspect.children if not bench.yardstick.differ(child)]
     exact = edits | Edits(

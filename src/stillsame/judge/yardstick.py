@@ -13,6 +13,7 @@ from stillsame.trace.run import ROOT, Call, CallKey, Run
 from stillsame.trace.values import Array, Opaque, Tree, paired_paths
 
 Part = Literal["inputs", "outputs"]
+_PARTS: tuple[Part, ...] = ("inputs", "outputs")
 
 # About 10,000 roundings of a float64, and 1/50,000 of one rounding of a float32.
 FLOAT64_NOISE = 1e-12
@@ -45,7 +46,7 @@ class Yardstick:
         others = again.calls()
         measured: dict[tuple[int, int], Gap] = {}  # a layer's output is the next one's input
         for call in run.root.walk():
-            for part in ("inputs", "outputs") if call.key in others else ():
+            for part in _PARTS if call.key in others else ():
                 other = _tree(others[call.key], part)
                 for path, leaf in _tree(call, part).items():
                     if not (isinstance(leaf, Array) and leaf.inexact and path in other):

@@ -54,8 +54,8 @@ class Arithmetic:
     """Fingerprints of the weights, tables and scalars that it used."""
     narrow_casts: frozenset[str] = frozenset()
     """Dtypes it asked for that are narrower than its own."""
-    selects: bool = False
-    """It used an argmax, top-k, comparison or the like, where rounding can flip a choice."""
+    choices: tuple[int, ...] = ()
+    """A fingerprint of each argmax, top-k, comparison or the like, which rounding can flip."""
     partly_native: bool = False
     """Some arithmetic stayed at the model's own precision, as in a detour through NumPy."""
 

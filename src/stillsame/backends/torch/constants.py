@@ -20,6 +20,7 @@ class Constants:
         self.used: set[int] = set()
         self._round_to = round_to
         self._nudge = nudge
+        self._results = 0
         self._unit = max(unit_roundoff(round_to or "float32"), FLOAT32_UNIT)
 
     def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
@@ -33,7 +34,7 @@ class Constants:
         # The sum of the bits is exact, and blind to how the values are laid out.
         real = torch.view_as_real(wide.resolve_conj()) if wide.is_complex() else wide.resolve_neg()
         fingerprint = hash((wide.numel(), int(real.detach().view(torch.int64).sum())))
-        return (self.nudged(wide, unit, fingerprint), True) if self._moves(fingerprint) else (wide, False)
+        return (self._nudged(wide, unit, fingerprint), True) if self._moves(fingerprint) else (wide, False)
 
     def scalar(self, value: float) -> float:
         if (
@@ -48,7 +49,13 @@ class Constants:
         draw = random.Random(hash((fingerprint, self._nudge and self._nudge.trial)))
         return value * (1 + FLOAT32_UNIT * draw.choice((-1, 1)) * draw.uniform(0.5, 1))
 
-    def nudged(self, wide: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
+    def computed(self, wide: torch.Tensor, *, foldable: bool) -> torch.Tensor:
+        self._results += 1
+        if self._nudge is None or not (foldable or self._nudge.results):
+            return wide
+        return self._nudged(wide, FLOAT32_UNIT, self._results)
+
+    def _nudged(self, wide: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
         if self._nudge is None or not _is_dense(wide):
             return wide
         generator = torch.Generator().manual_seed(hash((seed, self._nudge.trial)) % 2**63)

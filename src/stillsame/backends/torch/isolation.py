@@ -38,7 +38,7 @@ def isolate(snapshot: Snapshot) -> None:
 
 def _copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
+        return copy.deepcopy(tensor, memo) if isinstance(tensor, nn.Parameter) else _empty_buffer(tensor)
     # Not the tensor itself: deepcopy refuses computed tensors, and splits parameters that share memory.
     with torch.inference_mode(tensor.is_inference()):
         data = copy.deepcopy(tensor.detach(), memo)
@@ -48,3 +48,9 @@ def _copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
             data.requires_grad = tensor.requires_grad
     vars(data).update({name: value for name, value in vars(tensor).items() if name not in vars(data)})
     return data
+
+
+def _empty_buffer(tensor: Any) -> torch.Tensor:
+    kind: Any = nn.parameter.UninitializedBuffer
+    buffer: torch.Tensor = kind(device=tensor.data.device, dtype=tensor.data.dtype)
+    return buffer

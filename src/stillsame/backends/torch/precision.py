@@ -68,7 +68,10 @@ class Precision(TorchFunctionMode):
     def arithmetic(self) -> Arithmetic:
         operators, used = self._operators, self._constants.used if self._constants else ()
         return Arithmetic(
-            frozenset(used), frozenset(operators.narrow_casts), operators.selects, operators.partly_native
+            frozenset(used),
+            frozenset(operators.narrow_casts),
+            tuple(operators.choices),
+            operators.partly_native,
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +108,7 @@ class Precision(TorchFunctionMode):
 
     def _native_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         unknown = self._operators.own if self._operators.was_made(tensor) else tensor.dtype
-        return self._native.get(tensor, unknown) if tensor.is_floating_point() else tensor.dtype  # type: ignore[no-any-return]
+        return self._native.get(tensor, unknown) if tensor.is_floating_point() else tensor.dtype
 
     def _result_dtype(self, name: str, operands: list[torch.Tensor], args: Any, kwargs: Any) -> torch.dtype:
         asked = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype) and v.is_floating_point]

@@ -16,6 +16,9 @@ class OperatorMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
 
 @contextmanager
 def without_modes() -> Iterator[None]:
@@ -26,7 +29,8 @@ def without_modes() -> Iterator[None]:
 
 def without_compilation() -> AbstractContextManager[Any]:
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
     return nullcontext()
 
 
@@ -89,7 +93,7 @@ def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
 
 
 def set_script_attribute(module: torch.jit.ScriptModule, name: str, value: Any) -> None:
-    module._c.setattr(name, value)  # type: ignore[operator, union-attr]
+    module._c.setattr(name, value)
 
 
 def as_parameter_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -101,7 +105,7 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
 
 def registered(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
     """A module's own parameters and buffers, empty ones too, and the buffers that are not saved."""
-    unsaved = getattr(module, "_non_persistent_buffers_set", set())
+    unsaved: set[str] = getattr(module, "_non_persistent_buffers_set", set())
     return dict(module._parameters.items()), dict(module._buffers.items()), unsaved
 
 
@@ -118,4 +122,4 @@ def takes_dtype(operator: Any) -> bool:
 
 
 def without_functions() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()

@@ -38,7 +38,7 @@ _BUILD_SEED = 0x5711_5A3E
 
 
 @dataclass
-class _Visit:
+class Visit:
     modules: dict[str, nn.Module]
     snapshot: Snapshot
     changed: bool = False
@@ -60,7 +60,7 @@ class TorchSubject:
         return [self.model, *named_modules(self.model).values()]
 
     @contextmanager
-    def _worn(self) -> Iterator[dict[str, nn.Module]]:
+    def worn(self) -> Iterator[dict[str, nn.Module]]:
         """The model in this state, to be looked at but not changed."""
         if self.branch is None:
             yield named_modules(self.model)
@@ -70,10 +70,10 @@ class TorchSubject:
             yield named_modules(self.model)
 
     @contextmanager
-    def _visit(self) -> Iterator[_Visit]:
+    def visit(self) -> Iterator[Visit]:
         """The model in this state, with all that happens to it and to the generators undone after."""
-        with torch.inference_mode(False), seeded(self.seed), self._worn() as modules:
-            visit = _Visit(modules, Snapshot([self.model, *modules.values()]))
+        with torch.inference_mode(False), seeded(self.seed), self.worn() as modules:
+            visit = Visit(modules, Snapshot([self.model, *modules.values()]))
             values = KeptValues(visit.snapshot)
             try:
                 with values.watching():
@@ -82,38 +82,38 @@ class TorchSubject:
                 visit.changed = visit.snapshot.restore() | values.restore()
 
     def _step(self, work: Callable[[Any], T]) -> T:
-        with self._visit():
+        with self.visit():
             return _attempt(work, self.model)
 
-    def _after(self, work: Callable[[Any], object]) -> TorchSubject:
+    def after(self, work: Callable[[Any], object]) -> TorchSubject:
         """The branch that `work` leads to."""
-        with torch.inference_mode(False), seeded(self.seed), self._worn(), restored(self._roots()) as found:
+        with torch.inference_mode(False), seeded(self.seed), self.worn(), restored(self._roots()) as found:
             _attempt(isolate, found)
             _attempt(work, self.model)
             return replace(self, branch=Snapshot(self._roots()))
 
     @cached_property
-    def _placement(self) -> Placement:
-        with self._worn() as modules:
+    def placement(self) -> Placement:
+        with self.worn() as modules:
             return Placement.of(modules.values())
 
     @cached_property
     def _modes(self) -> dict[str, bool]:
-        with self._worn() as modules:
+        with self.worn() as modules:
             return {path: getattr(module, "training", False) for path, module in modules.items()}
 
     @property
     def dtype(self) -> str | None:
-        return self._placement.dtype and dtype_name(self._placement.dtype)
+        return dtype_name(self.placement.dtype) if self.placement.dtype else None
 
     @property
     def training(self) -> bool:
         return any(self._modes.values())
 
     def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
+        return self.placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
 
-    def _prepare(self, inputs: Inputs) -> Inputs:
+    def prepare(self, inputs: Inputs) -> Inputs:
         if self.reset is not None:
             try:
                 self.reset(self.model)
@@ -130,15 +130,15 @@ class TorchSubject:
         return run
 
     def _run(self, inputs: Inputs, plan: Plan, *, gradients: bool) -> Run:
-        dtype = self._placement.dtype
-        with self._visit() as visit:
+        dtype = self.placement.dtype
+        with self.visit() as visit:
             for pair in plan.edits.slots:
                 transplant(pair, visit.modules, self._taking)
-            run = run_once(self.model, visit.modules, self._prepare(inputs), plan, dtype, gradients=gradients)
+            run = run_once(self.model, visit.modules, self.prepare(inputs), plan, dtype, gradients=gradients)
         return replace(run, changed_state=visit.changed)
 
     def census(self) -> Census:
-        with self._worn() as modules:
+        with self.worn() as modules:
             return take_census(modules)
 
     def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
@@ -150,27 +150,27 @@ class TorchSubject:
         return mistake
 
     def fitted_to(self, other: Subject) -> Subject:
-        if not isinstance(other, TorchSubject) or other._placement == self._placement:
+        if not isinstance(other, TorchSubject) or other.placement == self.placement:
             return self
-        return replace(self, inputs_made_for=other._placement)
+        return replace(self, inputs_made_for=other.placement)
 
     def with_seed(self, seed: int) -> Subject:
         return replace(self, seed=seed)
 
     def in_eval_mode(self) -> Subject:
-        return self._after(lambda model: _set_modes(model, {})) if self.training else self
+        return self.after(lambda model: _set_modes(model, {})) if self.training else self
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
         def call(model: Any) -> None:
             for _ in range(calls):
-                given = self._prepare(inputs)
+                given = self.prepare(inputs)
                 with torch.no_grad():
                     model(*given.args, **given.kwargs)
 
-        return self._after(call)
+        return self.after(call)
 
     def initialised(self, inputs: Inputs) -> Subject:
-        with self._worn() as modules:
+        with self.worn() as modules:
             lazy = any(
                 nn.parameter.is_lazy(t)
                 for m in modules.values()
@@ -184,8 +184,8 @@ class TorchSubject:
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
         builder = replace(self, seed=_BUILD_SEED)
-        with builder._visit():
-            given = None if build is None else _built(build, self._placement)
+        with builder.visit():
+            given = None if build is None else _built(build, self.placement)
             new = given
             if given is None or fresh.same_weights(self.model, given):
                 new = _attempt(fresh.from_config, self.model)
@@ -194,7 +194,7 @@ class TorchSubject:
         stand_in = (
             builder if given is None or given is self.model else replace(builder, model=given, branch=None)
         )
-        return stand_in._after(fresh.scramble).with_seed(self.seed), False
+        return stand_in.after(fresh.scramble).with_seed(self.seed), False
 
     def save(self, file_format: str, path: Path) -> None:
         self._step(lambda model: FORMATS[file_format].write(model, path))
@@ -209,7 +209,7 @@ class TorchSubject:
             unexpected.extend(keys.unexpected_keys)
             _set_modes(model, modes)
 
-        return Loaded(self._after(load), missing, unexpected)
+        return Loaded(self.after(load), missing, unexpected)
 
 
 def _attempt(work: Callable[[Any], T], argument: object) -> T:

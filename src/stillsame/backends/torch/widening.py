@@ -11,15 +11,18 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import private
-from stillsame.backends.torch.arrays import dtype_name, is_inexact
+from stillsame.backends.torch.arrays import dtype_name, is_inexact, view_of
 from stillsame.backends.torch.constants import FLOAT32_UNIT, Constants
+from stillsame.trace.values import Array
 
 # These only move values, so widening their result spares a wide copy of a whole table.
 _LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
 _SELECTIONS = frozenset(
     {"argmax", "argmin", "topk", "sort", "kthvalue", "median", "max", "min", "bucketize", "searchsorted"}
-    | {"round", "floor", "ceil", "trunc", "sign", "gt", "ge", "lt", "le", "multinomial"}
+    | {"gt", "ge", "lt", "le", "eq", "ne", "multinomial"}
 )
+_STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
+_DTYPE_QUESTIONS = frozenset({"promote_types", "can_cast"})
 _KERNEL_ROUNDINGS = 4
 
 
@@ -46,7 +49,8 @@ class Widening(private.OperatorMode):
         super().__init__()
         self.own, self.target, self.constants = own, target, constants
         self.narrow_casts: set[str] = set()
-        self.selects = self.partly_native = False
+        self.choices: list[int] = []
+        self.partly_native = False
         self.native_dtype = own
         """What the running function would return natively. Random values are drawn in it."""
         # By storage, for each tensor made in this run: whether it could have been made in advance.
@@ -81,14 +85,22 @@ class Widening(private.OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.without_functions():
-            return self._run(func, args, kwargs or {})
+            result = self._run(func, args, kwargs or {})
+            name = private.operator_name(func).rstrip("_")
+            if (name in _SELECTIONS or name in _STEPS) and inexact_tensors(args):
+                self._note_choices(result, whole=name in _STEPS)
+            return result
+
+    def _note_choices(self, result: Any, *, whole: bool) -> None:
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if (whole or not is_inexact(tensor.dtype)) and isinstance(choice := view_of(tensor), Array):
+                self.choices.append(hash((choice.data.astype("float64") + 0.0).tobytes()))
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = private.operator_name(func)
-        if private.is_view(func):
+        if private.is_view(func) or name in _DTYPE_QUESTIONS:
             return func(*args, **kwargs)
         operands = inexact_tensors((args, kwargs))
-        self.selects |= name in _SELECTIONS and bool(operands)
         if name in _LOOKUPS and operands and self.wide(operands[0].dtype) != operands[0].dtype:
             return self.lifted(func(*args, **kwargs))
         written = private.written_tensors(func, args, kwargs)
@@ -129,8 +141,8 @@ class Widening(private.OperatorMode):
         if not written:
             # What comes of nudged constants and whole numbers alone may be a table on the other side.
             foldable = all(self._foldable.get(private.storage_key(tensor)) for tensor in operands)
-            if foldable and self.constants and isinstance(result, torch.Tensor) and is_inexact(result.dtype):
-                result = self.constants.nudged(result, FLOAT32_UNIT, len(self.constants.used))
+            if self.constants and isinstance(result, torch.Tensor) and is_inexact(result.dtype):
+                result = self.constants.computed(result, foldable=foldable)
             self.made(result, foldable=foldable)
         elif not all(self._foldable.get(private.storage_key(tensor)) for tensor in operands):
             self.made([tensor for tensor in written if private.storage_key(tensor) in self._foldable])

@@ -1,0 +1,105 @@
+"""The formulas agree in float64. One side may still compute them worse than its precision demands."""
+
+from __future__ import annotations
+
+import math
+
+from stillsame.backends.protocol import Nudge, Plan
+from stillsame.judge.fault import Fault, Outcome
+from stillsame.judge.measurements import FLOAT32_UNIT, ROUNDING_SLACK, Measurements
+from stillsame.judge.yardstick import Yardstick
+from stillsame.progress import announce
+from stillsame.trace.values import unit_roundoff
+from stillsame.wording import scientific
+
+_PLAIN = Plan("plain")
+# An ordinary model's outputs are off by a few roundings. Past this many, the size needs a reason.
+_ORDINARY_ROUNDINGS = 1000
+# Outputs that share not one digit cannot vouch for a model, whatever the reason.
+_MEANINGLESS = 0.5
+
+
+def judge_arithmetic(measured: Measurements) -> Outcome:
+    if any(gap.distance == math.inf and gap.size for gap in measured.gaps.values()):
+        return _blame(measured, Plan(), overflow=True)
+    casts = [measured.exact(name).arithmetic.narrow_casts for name in "ab"]
+    unit = max(
+        map(
+            unit_roundoff,
+            {*casts[0], *casts[1], *(s.subject.dtype or "float32" for s in measured.sides.values())},
+        )
+    )
+    largest = max(gap.relative for gap in measured.gaps.values())
+    ordinary = largest < min(_ORDINARY_ROUNDINGS * unit, _MEANINGLESS) and not _lopsided(measured)
+    if ordinary and casts[0] == casts[1]:
+        return Outcome("rounding")
+    announce("running without narrow casts and fused paths")
+    plain = [side.baseline(_PLAIN) for side in measured.sides.values()]
+    if not any(run.failure for run in plain):
+        if _one_side_casts(measured) and _plain_runs_do_better(measured, slack=2):
+            return _blame(measured, _PLAIN, overflow=False)
+        if ordinary:
+            return Outcome("rounding")
+        choices = zip(plain, map(measured.exact, "ab"), strict=True)
+        if any(run.arithmetic.choices != exact.arithmetic.choices for run, exact in choices):
+            note = "Rounding flips a near-tie in an argmax, top-k or router; in float64 the models agree."
+            return Outcome("rounding", notes=[f"{note} No layer is at fault."])
+    if largest < _MEANINGLESS and _emulated_rounding_explains(measured, unit):
+        note = "Large terms cancel or add up, so rounding counts for more than usual; in float64 the models agree."
+        return Outcome("rounding", notes=[note])
+    if not any(run.failure for run in plain) and _plain_runs_do_better(measured, slack=ROUNDING_SLACK):
+        return _blame(measured, _PLAIN, overflow=False)
+    return Outcome(
+        "inconclusive",
+        f"the models agree in float64, yet their relative gap of {scientific(largest)} is too large to put "
+        "down to rounding; compare them in a wider dtype",
+    )
+
+
+def _lopsided(measured: Measurements) -> bool:
+    """The gap is far more than the better side's own rounding."""
+    return any(
+        gap.distance
+        > ROUNDING_SLACK * min(measured.rounding(name).get(path, gap).distance for name in "ab")
+        + ROUNDING_SLACK * FLOAT32_UNIT * gap.scale
+        for path, gap in measured.gaps.items()
+    )
+
+
+def _one_side_casts(measured: Measurements) -> bool:
+    """Where both lose digits to one narrow dtype, that is simply the precision that they work in."""
+    a, b = (measured.exact(name).arithmetic.narrow_casts for name in "ab")
+    return a != b or (
+        bool(a) and min(map(measured.largest_rounding, "ab")) < ROUNDING_SLACK**2 * FLOAT32_UNIT
+    )
+
+
+def _plain_runs_do_better(measured: Measurements, *, slack: float) -> bool:
+    """Honest rounding, cancellation included, stays when casts and fused paths are taken out."""
+    yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
+    measured.add_rounding(yardstick, _PLAIN, slack=slack, layers=False)
+    yardstick.add_noise("a", measured.exact("a"), measured.exact("b"), slack)  # folded constants
+    return yardstick.differ(measured.native_pair)
+
+
+def _emulated_rounding_explains(measured: Measurements, unit: float) -> bool:
+    yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
+    measured.add_nudged(
+        yardstick, Nudge(0, results=True), 4 * ROUNDING_SLACK * unit / FLOAT32_UNIT, layers=False
+    )
+    return not yardstick.differ(measured.native_pair)
+
+
+def _blame(measured: Measurements, honest: Plan, *, overflow: bool) -> Outcome:
+    worse = "a" if measured.largest_rounding("a") > measured.largest_rounding("b") else "b"
+    yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
+    measured.add_rounding(yardstick, honest)
+    found = [fault for fault in measured.located(Plan(), yardstick) if fault.call]
+    fault = found[0] if found else Fault("arithmetic", None)
+    if fault.nature != "state":
+        fault.nature, fault.confirmed = "arithmetic", True  # the float64 or plain run undid it
+    fault.side = "a" if worse == "a" else "b"
+    fault.evidence.update(
+        narrow_casts=sorted(measured.exact(worse).arithmetic.narrow_casts), overflow=overflow
+    )
+    return Outcome("differs", faults=[fault])

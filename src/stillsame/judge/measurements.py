@@ -1,0 +1,114 @@
+"""The runs of two sides at each precision, and the distances between them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from stillsame.backends.protocol import Nudge, Plan
+from stillsame.judge.bench import Bench
+from stillsame.judge.fault import Fault
+from stillsame.judge.locate import locate
+from stillsame.judge.predictions import effect_on_predictions, logits_path
+from stillsame.judge.side import Side
+from stillsame.judge.yardstick import Yardstick, roots
+from stillsame.progress import announce
+from stillsame.trace.alignment import CallPair
+from stillsame.trace.gap import Gap
+from stillsame.trace.padding import Padding
+from stillsame.trace.run import Run
+from stillsame.trace.values import output_name, paired_paths, unit_roundoff
+from stillsame.wording import count, scientific
+
+FLOAT32_UNIT = unit_roundoff("float32")
+# Harmless rewrites mostly stay within twice the model's own rounding.
+ROUNDING_SLACK = 8
+
+
+def output_gaps(a: Run, b: Run, padding: Padding) -> dict[str, Gap]:
+    x, y = a.outputs, b.outputs
+    return {path: padding.gap(x[path], y[other]) for path, other in paired_paths(x, y)}
+
+
+class Measurements:
+    def __init__(self, a: Side, b: Side, padding: Padding, round_to: str | None) -> None:
+        self.sides = {"a": a, "b": b}
+        self.padding = padding
+        self.float64 = Plan("float64", round_to=round_to)
+        self.gaps = output_gaps(a.native, b.native, padding)
+        self._rounding: dict[str, dict[str, Gap]] = {}
+        self._recorded: Run | None = None
+
+    def exact(self, name: str, *, layers: bool = False) -> Run:
+        return self.sides[name].baseline(self.float64, layers=layers)
+
+    @property
+    def native_pair(self) -> CallPair:
+        return roots(self.sides["a"].native, self.sides["b"].native)
+
+    @property
+    def exact_pair(self) -> CallPair:
+        return roots(self.exact("a"), self.exact("b"))
+
+    def rounding(self, name: str) -> dict[str, Gap]:
+        """By the paths of `a`: how far a side's native outputs are from its own in float64."""
+        if name not in self._rounding:
+            native = self.sides[name].native
+            own = output_gaps(native, self.exact(name), self.padding)
+            paths = paired_paths(self.sides["a"].native.outputs, native.outputs)
+            self._rounding[name] = {path: own[own_path] for path, own_path in paths if own_path in own}
+        return self._rounding[name]
+
+    def largest_rounding(self, name: str) -> float:
+        return max((gap.relative for gap in self.rounding(name).values()), default=0.0)
+
+    def add_rounding(
+        self, yardstick: Yardstick, plan: Plan, *, slack: float = ROUNDING_SLACK, layers: bool = True
+    ) -> None:
+        """Allow what each side's run at this precision is from its float64 run, where it has one."""
+        for name, side in self.sides.items():
+            if not self.exact(name).failure:
+                yardstick.add_noise(
+                    name, self.exact(name, layers=layers), side.baseline(plan, layers=layers), slack
+                )
+
+    def add_nudged(self, yardstick: Yardstick, nudge: Nudge, slack: float, *, layers: bool = True) -> None:
+        announce("measuring what rounding can do")
+        for name, side in self.sides.items():
+            run = self.exact(name, layers=layers)
+            if nudge.results or run.arithmetic.constants - nudge.spare:
+                yardstick.add_noise(
+                    name, run, side.run(replace(self.float64, layers=layers, nudge=nudge)), slack
+                )
+
+    def located(self, plan: Plan, yardstick: Yardstick) -> list[Fault]:
+        bench = Bench(self.sides["a"], self.sides["b"], plan, yardstick)
+        self._recorded = bench.reference
+        return locate(bench)
+
+    def evidence(self) -> dict[str, Any]:
+        """The figures for the logits, if they differ, else for the output that differs most."""
+        a, b = (side.native for side in self.sides.values())
+        logits = logits_path(a, self._recorded)
+        path = max(self.gaps, key=lambda p: (p == logits and bool(self.gaps[p]), self.gaps[p].relative))
+        evidence: dict[str, Any] = {"output": output_name(path), "gap": self.gaps[path].relative}
+        if rounding := self.rounding("a").get(path):
+            evidence["rounding"] = rounding.relative
+        if path in (exact := output_gaps(self.exact("a"), self.exact("b"), self.padding)):
+            evidence["float64_gap"] = exact[path].relative
+        if logits in (paths := dict(paired_paths(a.outputs, b.outputs))):
+            effect = effect_on_predictions(a.outputs[logits], b.outputs[paths[logits]], self.padding)
+            evidence.update({"predictions": effect} if effect else {})
+        return evidence
+
+    def in_words(self) -> str:
+        evidence = self.evidence()
+        parts = [f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"]
+        if "rounding" in evidence:
+            parts[0] += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
+        if "float64_gap" in evidence:
+            parts.append(f"{scientific(evidence['float64_gap'])} in float64")
+        if effect := evidence.get("predictions"):
+            changed = f"{effect['changed']} of {count(effect['total'], 'top-1 prediction')} changed"
+            parts.append(f"{changed}, KL divergence {scientific(effect['kl'])}")
+        return "; ".join(parts)

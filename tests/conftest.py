@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() or torch.backends.mps.is_available()
+    ):
+        pytest.skip("no CUDA or MPS device")
