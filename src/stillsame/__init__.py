@@ -2,7 +2,9 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.summary import summary
 from stillsame.errors import Changed, UsageError
 from stillsame.report import Report
+from stillsame.report.summary import Summary
 
-__all__ = ["Changed", "Report", "UsageError", "check", "compare"]
+__all__ = ["Changed", "Report", "Summary", "UsageError", "check", "compare", "summary"]

@@ -9,23 +9,37 @@ from typing import Any
 
 import click
 
-from stillsame.cli.terminal import run_and_print
+from stillsame.cli.terminal import print_summary, run_and_print
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
+from stillsame.report.summary import Summary
 from stillsame.targets.spec import parse_target
 from stillsame.targets.target import Trust
 
-_EPILOG = """\b
+_TARGETS = """\b
 A TARGET is one of:
   model.py:build, package.module:build   a function that returns (model, inputs)
   hf:distilbert/distilgpt2, FOLDER       a transformers model
 Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
-
+"""
+_EPILOG = f"""{_TARGETS}
 \b
 Exit codes: 0 same, 1 differs, 3 inconclusive,
             2 a mistake in the command or its files, 4 a fault in stillsame.
 """
+_SUMMARY_EPILOG = f"""{_TARGETS}
+Exit codes: 0, or 2 for a mistake in the command or its files, 4 for a fault in stillsame.
+"""
 
+_VERDICT_OPTIONS = (
+    click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks."),
+    click.option(
+        "--accept",
+        multiple=True,
+        metavar="RULE",
+        help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
+    ),
+)
 _COMMON_OPTIONS = (
     click.option(
         "--inputs",
@@ -35,24 +49,22 @@ _COMMON_OPTIONS = (
         metavar="FILE",
         help="Run on this .npy, .npz, .safetensors or .json file, or .txt with a prompt a line.",
     ),
-    click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks."),
-    click.option(
-        "--accept",
-        multiple=True,
-        metavar="RULE",
-        help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
-    ),
     click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
-    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option("--trust-pickle", is_flag=True, help="Allow unpickling files, which can run code."),
     click.option("--trust-remote-code", is_flag=True, help="Allow running a hub model's own code."),
 )
 
+_Command = Callable[..., int]
 
-def _common_options(command: Callable[..., int]) -> Callable[..., int]:
-    for option in reversed(_COMMON_OPTIONS):
-        command = option(command)
-    return command
+
+def _options(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
+    def add(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=_EPILOG)
@@ -65,7 +77,7 @@ def commands() -> None:
 @click.argument("a", metavar="TARGET")
 @click.argument("b", metavar="TARGET")
 @click.option("--tolerance", type=float, help="The relative gap allowed for a change made on purpose.")
-@_common_options
+@_options(*_VERDICT_OPTIONS, *_COMMON_OPTIONS)
 def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], **options: Any) -> int:
     """Are these two the same model? If not, name the first layer that differs.
 
@@ -91,7 +103,7 @@ def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], *
 
 @commands.command(epilog=_EPILOG, short_help="Does this model survive what should leave it alone?")
 @click.argument("target")
-@_common_options
+@_options(*_VERDICT_OPTIONS, *_COMMON_OPTIONS)
 def check(target: str, devices: tuple[str, ...], **options: Any) -> int:
     """Does this model survive what should leave it alone, such as saving and loading?"""
     spec = parse_target(target)
@@ -108,8 +120,38 @@ def check(target: str, devices: tuple[str, ...], **options: Any) -> int:
     return run_and_print(work, as_json=options["as_json"])
 
 
+@commands.command(epilog=_SUMMARY_EPILOG, short_help="What is in this model?")
+@click.argument("target")
+@click.option(
+    "--depth",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Show this many levels of the tree. By default, as many as keep it short.",
+)
+@_options(*_COMMON_OPTIONS)
+def summary(target: str, depth: int | None, devices: tuple[str, ...], **options: Any) -> int:
+    """What is in this model? List its layers, output shapes, parameters and memory."""
+    spec = parse_target(target)
+    if len(set(devices)) > 1:
+        raise UsageError("summary uses one device. Give --device once.")
+    loading = _loading(options)
+
+    def work() -> Summary:
+        from stillsame.cli.summary_job import summarise_target
+
+        return summarise_target(spec, device=devices[0] if devices else None, depth=depth, **loading)
+
+    print_summary(work, as_json=options["as_json"])
+    return 0
+
+
 def _shared(options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of both jobs, checked before any model is loaded."""
+    """The arguments of the jobs that give a verdict."""
+    return {**_loading(options), "accept": AcceptRules(options["accept"])}
+
+
+def _loading(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of every job, checked before any model is loaded."""
     files: tuple[Path, ...] = options["input_files"]
     for file in files:
         if not file.is_file():
@@ -118,7 +160,6 @@ def _shared(options: dict[str, Any]) -> dict[str, Any]:
         raise UsageError("Two different --inputs files are not supported yet. Give one file.")
     return {
         "inputs_file": files[0] if files else None,
-        "accept": AcceptRules(options["accept"]),
         "trust": Trust(pickle=options["trust_pickle"], remote_code=options["trust_remote_code"]),
     }
 

@@ -9,14 +9,19 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 from stillsame import progress
-from stillsame.report import Report
+from stillsame.report import Report, summary_text
+from stillsame.report.summary import Summary
 from stillsame.report.text import render
 from stillsame.wording import printable
+
+Result = TypeVar("Result", Report, Summary)
 
 _EXIT_CODES = {"same": 0, "differs": 1, "inconclusive": 3}
 _QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -24,16 +29,24 @@ _QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELI
 
 def run_and_print(work: Callable[[], Report], *, as_json: bool) -> int:
     """Print the report that `work` returns, and give its exit code."""
+    return _EXIT_CODES[_printed(work, render, as_json=as_json).verdict]
+
+
+def print_summary(work: Callable[[], Summary], *, as_json: bool) -> None:
+    _printed(work, summary_text.render, as_json=as_json)
+
+
+def _printed(work: Callable[[], Result], view: Callable[[Result], Text], *, as_json: bool) -> Result:
     with _prints_to_stderr(), _quiet_libraries(), _progress_bar():
-        report = work()
-    _write(json.dumps(report.to_dict(), indent=2) + "\n" if as_json else _as_text(report))
-    return _EXIT_CODES[report.verdict]
+        result = work()
+    _write(json.dumps(result.to_dict(), indent=2) + "\n" if as_json else _as_text(view(result)))
+    return result
 
 
-def _as_text(report: Report) -> str:
+def _as_text(text: Text) -> str:
     console = Console(force_terminal=sys.stdout.isatty(), soft_wrap=True)
     with console.capture() as capture:
-        console.print(render(report))
+        console.print(text)
     return capture.get()
 
 

@@ -1,0 +1,26 @@
+"""`stillsame.summary`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from stillsame.backends import subject_for
+from stillsame.backends.protocol import Inputs
+from stillsame.errors import UsageError
+from stillsame.report.summary import Summary
+
+
+def summary(model: object, inputs: object = None, *, depth: int | None = None) -> Summary:
+    """What is in this model? Nothing about it changes, and without inputs it does not run.
+
+    Args:
+        inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
+            They give each layer's output shapes, with no real arithmetic where that can be avoided.
+        depth: how many levels of the tree the text shows; by default, as many as keep it short.
+    """
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
+    subject = subject_for(model, "model")
+    from stillsame.backends.torch.summary import summarise
+
+    return replace(summarise(subject, None if inputs is None else Inputs.of(inputs)), depth=depth)

@@ -1,0 +1,126 @@
+"""Finds each layer's output shapes: by inference if the model allows it, else by a real run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from stillsame.backends.protocol import Inputs
+from stillsame.backends.torch import calling, nested, private
+from stillsame.backends.torch.generators import seeded
+from stillsame.backends.torch.snapshot import restored
+from stillsame.backends.torch.subject import TorchSubject
+from stillsame.backends.torch.summary.fitting import Fit
+from stillsame.backends.torch.summary.hollow import ShapesOnly, stand_in
+from stillsame.backends.torch.summary.watch import Seen, held_by, held_in, watch
+from stillsame.errors import UsageError, one_line
+from stillsame.trace.run import Failure
+
+
+def find_shapes(subject: TorchSubject, inputs: Inputs) -> Seen:
+    inferred = _attempt(_infer, subject, inputs)
+    obstacle = inferred.failure
+    if obstacle is None:
+        return inferred
+    _refuse(calling.wrong_arguments(subject.model, inputs, obstacle.error))
+    has_values = _has_values(subject, inputs)
+    seen = _attempt(_run_for_real, subject, inputs) if has_values else inferred
+    if seen.failure is None:
+        note = f"The model had to run for real, since its shapes cannot be inferred: {_told(obstacle)}."
+        return replace(seen, notes=[note])
+
+    def runs(tried: Inputs) -> bool:
+        failure = _attempt(_infer, subject, tried).failure
+        if failure is not None and has_values and (_lacks_values(failure) or _lacks_values(obstacle)):
+            failure = _attempt(_run_for_real, subject, tried).failure
+        return failure is None
+
+    if has_values or not _lacks_values(obstacle):
+        _refuse(calling.wrong_rank(subject.model, inputs, seen.failure.error, runs))
+    why = "It ran for real to make sure" if has_values else "On the meta device it cannot run for real"
+    note = f"The model stopped, so later layers have no shapes: {_told(seen.failure)}. {why}."
+    return replace(seen, notes=[note])
+
+
+def _refuse(mistake: str | None) -> None:
+    if mistake:
+        raise UsageError(f"the model cannot be called: {mistake}")
+
+
+def _lacks_values(failure: Failure) -> bool:
+    return failure.error.startswith("NeedsValues")
+
+
+def _told(failure: Failure) -> str:
+    place = [f"in {failure.where}" if failure.where else None, failure.source and f"at {failure.source}"]
+    error = failure.error.removeprefix("NeedsValues: ").rstrip(".")
+    return f"{error} ({' '.join(filter(None, place))})" if any(place) else error
+
+
+def _given(inputs: Inputs) -> list[torch.Tensor]:
+    return list(nested.tensors((inputs.args, inputs.kwargs)).values())
+
+
+def _has_values(subject: TorchSubject, inputs: Inputs) -> bool:
+    with subject.worn() as modules:
+        return not any(tensor.is_meta for tensor in (*held_in(modules).values(), *_given(inputs)))
+
+
+def _attempt(
+    run: Callable[[TorchSubject, Inputs, bool], Seen], subject: TorchSubject, inputs: Inputs
+) -> Seen:
+    seen = run(subject, inputs, any(tensor.requires_grad for tensor in _given(inputs)))
+    if seen.failure and "require grad" in seen.failure.error:  # it differentiates inside its forward
+        return run(subject, inputs, True)
+    return seen
+
+
+def _infer(subject: TorchSubject, inputs: Inputs, gradients: bool) -> Seen:
+    # Not a visit, which may copy the weights: nothing here can write into them.
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+        seeded(subject.seed),
+        subject.worn() as modules,
+        restored([subject.model, *modules.values()]) as snapshot,
+    ):
+        fit, mode = Fit.of(modules), ShapesOnly(snapshot.tensors)
+        try:
+            given = nested.map_tensors(
+                lambda t: stand_in(t, fit.dtype_for(t)), (inputs.args, dict(inputs.kwargs))
+            )
+            _hollow_out(modules)
+        except Exception as error:  # it becomes the reason for a real run
+            return Seen("inferred", failure=Failure(one_line(error), None, None, None, []))
+        seen = watch(subject.model, modules, Inputs(*given), "inferred", mode.active())
+    if mode.wanted and not (seen.failure and _lacks_values(seen.failure)):
+        # The model caught the refusal, and may have gone a way that it never goes with values.
+        seen.failure = Failure(f"NeedsValues: {mode.wanted} needs real values", None, None, None, [])
+    return seen
+
+
+def _hollow_out(modules: dict[str, nn.Module]) -> None:
+    held = [(module, name, tensor) for module in modules.values() for name, tensor in held_by(module).items()]
+    stand_ins = {id(tensor): stand_in(tensor) for _, _, tensor in held}
+    for module, name, tensor in held:
+        if isinstance(module, torch.jit.ScriptModule):
+            private.set_script_attribute(module, name, stand_ins[id(tensor)])
+        else:
+            setattr(module, name, stand_ins[id(tensor)])
+
+
+def _run_for_real(subject: TorchSubject, inputs: Inputs, gradients: bool) -> Seen:
+    with subject.visit() as visit:
+        fit, given = Fit.of(visit.modules), _given(inputs)
+
+        def fitted(tensor: torch.Tensor) -> torch.Tensor:
+            device = fit.usual.device if fit.other_device(tensor, given) else None
+            return tensor.to(device, fit.dtype_for(tensor))
+
+        own = calling.copied(inputs, fitted)
+        with torch.set_grad_enabled(gradients):
+            return watch(subject.model, visit.modules, own, "real-run", nullcontext())

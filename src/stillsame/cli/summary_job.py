@@ -1,0 +1,42 @@
+"""Loads a target and summarises it, with inputs if any can be had."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import stillsame
+from stillsame import progress
+from stillsame.errors import UsageError
+from stillsame.report.summary import Flag, Summary
+from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Target, Trust
+from stillsame.targets.user_code import running_user_code
+
+
+def summarise_target(
+    spec: TargetSpec, *, device: str | None, depth: int | None, inputs_file: Path | None, trust: Trust
+) -> Summary:
+    target = load_target(spec, trust, device)
+    inputs = _inputs(target, inputs_file, trust)
+    if target.reset is not None and inputs.first is not None:
+        with running_user_code(f"The reset of {spec.label}"):
+            target.reset(target.model)
+    progress.announce("listing the layers")
+    summary = stillsame.summary(target.model, inputs.first, depth=depth)
+    loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]
+    notes = [*target.notes, *inputs.notes, *summary.notes]
+    if inputs.more:
+        notes.append(f"The shapes are those for the first batch in {inputs_file}.")
+    return replace(summary, flags=[*loading, *summary.flags], notes=notes)
+
+
+def _inputs(target: Target, file: Path | None, trust: Trust) -> ChosenInputs:
+    try:
+        return choose_inputs((target,), file, trust)
+    except UsageError as lack:
+        if file is not None:
+            raise
+        return ChosenInputs(None, notes=[str(lack)])
