@@ -8,7 +8,7 @@ from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
-from stillsame.backends.protocol import StepFailed
+from stillsame.backends.protocol import NotApplicable, StepFailed
 from stillsame.causes.scene import Scene
 from stillsame.checks import BATTERY
 from stillsame.checks.results import Result, report_of
@@ -63,6 +63,8 @@ def check(
         announce(name, number, len(names))
         try:
             results[name] = BATTERY[name](trial)
+        except NotApplicable as reason:
+            results[name] = Result("skipped", str(reason))
         except StepFailed as failure:
             results[name] = Result("inconclusive", f"it could not be carried out: {failure}")
     return rules.apply(report_of(results))

@@ -61,6 +61,9 @@ class Plan:
     """Stop once this call has returned."""
 
 
+NATIVE = Plan()
+
+
 @dataclass(frozen=True)
 class Loaded:
     """A checkpoint's keys that did not fit the model that it was loaded into."""
@@ -100,6 +103,14 @@ class Subject(Protocol):
 
     def in_eval_mode(self) -> Subject: ...
 
+    def in_train_mode(self) -> Subject: ...
+
+    def moved(self, how: Literal["device", "dtype"]) -> Subject:
+        """After a move to another device, or a wider dtype, and back."""
+
+    def on_second_device(self) -> tuple[Subject, bool]:
+        """On another device; false if that is only simulated."""
+
     def after_calls(self, inputs: Inputs, calls: int) -> Subject: ...
 
     def initialised(self, inputs: Inputs) -> Subject:
@@ -116,3 +127,7 @@ class Subject(Protocol):
 
 class StepFailed(Exception):
     """A step other than a forward pass raised, in the model's own code or its framework's."""
+
+
+class NotApplicable(Exception):
+    """A step makes no sense for this model. The message says why."""

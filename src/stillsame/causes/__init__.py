@@ -16,7 +16,6 @@ from stillsame.causes import (
 from stillsame.causes.scene import Scene
 from stillsame.judge.fault import Fault
 from stillsame.report import Finding
-from stillsame.wording import count
 
 # The first that fits is taken, so the specific come before the general.
 _CAUSES = (self_disagreement, unsaved_state, raises, arithmetic, attribute, computation, outputs)
@@ -55,6 +54,8 @@ def _proof(fault: Fault, scene: Scene) -> str | None:
         return None
     if fault.nature == "code" and not fault.where and not fault.confirmed:
         return "the model's own top-level code cannot be swapped out to prove it"
-    places = f"at these {count(len(fault.also_at) + 1, 'place')}" if fault.also_at else "here"
-    undone = f"with the {'value' if fault.slots else 'result'}{'s' * bool(fault.also_at)} from {scene.a} put in {places}"
-    return f"{undone}, the outputs agree" if fault.confirmed else f"{undone}, the outputs still differ"
+    what, places = "value" if fault.slots else "result", len(fault.also_at) + 1
+    undone = f"the {what}s from {scene.a} put in at these {places} places"
+    if places == 1:
+        undone = f"the {what} from {scene.a} put in here"
+    return f"with {undone}, the outputs {'agree' if fault.confirmed else 'still differ'}"

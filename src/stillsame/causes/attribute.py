@@ -8,7 +8,7 @@ from stillsame.judge.fault import Fault
 from stillsame.wording import listing
 
 _FIXES = {
-    "parameter": "Load the same weights into both, and look for a key that was left out, renamed or overwritten.",
+    "parameter": "Load the same weights into both; look for a key that was left out, renamed or overwritten.",
     "buffer": "Give both the same buffer: a checkpoint of parameters alone leaves it out.",
     "tensor": "Give both the same tensor; register it as a buffer so that a checkpoint carries it.",
     "setting": "Set {name} to the same value in both.",
@@ -32,7 +32,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     elif slot.role == "generator":
         message, evidence = f"the private generator {slot.name} is in another state in {scene.b}", {}
     elif slot.role == "buffer" and not slot.saved:
-        fix = "This buffer is not in the state dict: build it alike in both, and keep casts to half away from it."
+        fix = "It is not in the state dict: build it alike in both, and keep casts to half away from it."
     if more := [pair.slot.name for pair in fault.slots[1:] if pair.slot.module == slot.module]:
         message += f"; {listing(more)} differ{'s' * (len(more) == 1)} too"
     return Cause(slot.role, message, fix, evidence)

@@ -31,7 +31,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
             "non-finite", message, "Look here for a division by zero, a log of zero or a fully masked row."
         )
     if a.layer_type != b.layer_type:
-        message = f"{scene.a} has a {a.layer_type} here and {scene.b} a {b.layer_type}, which computes something else"
+        message = f"{a.layer_type} in {scene.a} and {b.layer_type} in {scene.b} compute different things"
     elif fault.call.children:
         message = "its layers agree, but its own code makes something else of their results"
     else:

@@ -11,6 +11,10 @@ Relation = Literal[
     "other-seed",
     "later-call",
     "reload",  # b is a new instance with a's checkpoint
+    "copy",  # b is a pickled or deep copy of a
+    "moved",  # b is a after a move there and back
+    "other-batch",  # b is a, given other batch mates or padding
+    "after-block",  # b is a after the user's own code
 ]
 
 

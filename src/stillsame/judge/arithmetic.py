@@ -45,7 +45,7 @@ def judge_arithmetic(measured: Measurements) -> Outcome:
             note = "Rounding flips a near-tie in an argmax, top-k or router; in float64 the models agree."
             return Outcome("rounding", notes=[f"{note} No layer is at fault."])
     if largest < _MEANINGLESS and _emulated_rounding_explains(measured, unit):
-        note = "Large terms cancel or add up, so rounding counts for more than usual; in float64 the models agree."
+        note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
         return Outcome("rounding", notes=[note])
     if not any(run.failure for run in plain) and _plain_runs_do_better(measured, slack=ROUNDING_SLACK):
         return _blame(measured, _PLAIN, overflow=False)

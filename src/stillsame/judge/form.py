@@ -44,9 +44,10 @@ def dtype_fault(a: Side, b: Side, *, cast: bool) -> Fault | None:
 def _dtype_mismatch(a: Tree, b: Tree, cast: bool) -> tuple[str, str, str] | None:
     for path_a, path_b in paired_paths(a, b):
         x, y = a[path_a], b[path_b]
-        if isinstance(x, Array) and isinstance(y, Array) and x.dtype != y.dtype:
-            if not (cast and x.inexact and y.inexact):
-                return path_a, x.dtype, y.dtype
+        if not (isinstance(x, Array) and isinstance(y, Array)) or (cast and x.inexact and y.inexact):
+            continue
+        if x.dtype != y.dtype:
+            return path_a, x.dtype, y.dtype
     return None
 
 

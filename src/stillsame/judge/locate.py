@@ -73,7 +73,8 @@ class _Search:
                 or remedies.stand_in(bench, suspect, tree, self._edits)
             )
             if suspect is tree or self._is_hidden(tree, suspect) or self._matters(remedy.run):
-                return remedy
+                closed = not bench.yardstick.differ(roots(bench.reference, remedy.run))
+                return remedy if closed else remedies.whole_checkpoint(bench, remedy, self._edits)
             cleared.add(suspect.b.key)
         return None
 

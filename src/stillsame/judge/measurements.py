@@ -74,12 +74,11 @@ class Measurements:
 
     def add_nudged(self, yardstick: Yardstick, nudge: Nudge, slack: float, *, layers: bool = True) -> None:
         announce("measuring what rounding can do")
-        for name, side in self.sides.items():
-            run = self.exact(name, layers=layers)
-            if nudge.results or run.arithmetic.constants - nudge.spare:
-                yardstick.add_noise(
-                    name, run, side.run(replace(self.float64, layers=layers, nudge=nudge)), slack
-                )
+        runs = {name: self.exact(name, layers=layers) for name in self.sides}
+        if nudge.results or any(run.arithmetic.constants - nudge.spare for run in runs.values()):
+            for name, side in self.sides.items():
+                nudged = side.run(replace(self.float64, layers=layers, nudge=nudge))
+                yardstick.add_noise(name, runs[name], nudged, slack)
 
     def located(self, plan: Plan, yardstick: Yardstick) -> list[Fault]:
         bench = Bench(self.sides["a"], self.sides["b"], plan, yardstick)

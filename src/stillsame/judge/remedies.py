@@ -37,43 +37,59 @@ def transplant(bench: Bench, suspect: CallPair, edits: Edits) -> Remedy | None:
     slots = smallest_cure(inside, lambda some: bench.agrees_with(suspect, edits | Edits(tuple(some))))
     if not slots:
         return None
-    others = [pair for pair in left if pair not in slots]
-    remedy = None
-    for repeats in _repeats(bench, slots, others):
-        all_edits = edits | Edits((*slots, *repeats))
-        run = bench.run(all_edits)
-        places = {pair.slot.module: pair.slot.path for pair in reversed([*slots, *repeats])}
-        also_at = [place for module, place in reversed(places.items()) if module != slots[0].slot.module]
-        fault = Fault("state", slots[0].slot.path, suspect, slots=[*slots, *repeats], also_at=also_at)
-        remedy = Remedy(fault, all_edits, run)
-        # A layer with other weights may make up for them in its code; then these must stay as they are.
-        touched = [pair for pair in bench.aligned(run).walk() if pair.a.key.path in places]
-        spoilt = any(bench.yardstick.differ(pair) and not bench.other_inputs(pair) for pair in touched)
-        if not run.failure and not spoilt:
-            break
-    return remedy
-
-
-def _repeats(bench: Bench, slots: list[SlotPair], others: list[SlotPair]) -> list[list[SlotPair]]:
-    """What else may be the same cause, widest guess first."""
-    tensors = [pair for pair in others if pair.slot.holds_tensors and pair.a and pair.b]
     called = {call.key.path for call in bench.reference.root.walk()}
-    guesses = [
-        [pair for pair in others if pair.slot.module in called and any(_alike(pair, s) for s in slots)]
+    others = [pair for pair in left if pair not in slots]
+    repeats = [
+        p for p in others if any(_tied(p, s) or (p.slot.module in called and _alike(p, s)) for s in slots)
     ]
-    if slots[0].slot.holds_tensors and len({pair.slot.module for pair in tensors}) >= _MOST_SEPARATE_LAYERS:
-        guesses.insert(0, [*tensors, *(pair for pair in guesses[0] if pair not in tensors)])
-    return [guess for guess in guesses if guess] + [[]]
+    widest = _with_slots(bench, suspect, edits, [*slots, *repeats])
+    return _with_slots(bench, suspect, edits, slots) if repeats and _spoils(bench, widest) else widest
+
+
+def whole_checkpoint(bench: Bench, remedy: Remedy, edits: Edits) -> Remedy:
+    """Where many more layers hold other weights, that is one cause, not one a layer."""
+    fault = remedy.fault
+    left = [pair for pair in bench.differences if pair not in remedy.edits.slots]
+    tensors = [pair for pair in left if pair.slot.holds_tensors and pair.a and pair.b]
+    if not (fault.call and fault.slots and fault.slots[0].slot.holds_tensors):
+        return remedy
+    if len({pair.slot.module for pair in tensors}) < _MOST_SEPARATE_LAYERS:
+        return remedy
+    wider = _with_slots(bench, fault.call, edits, [*fault.slots, *tensors])
+    return remedy if _spoils(bench, wider) else wider
+
+
+def _with_slots(bench: Bench, suspect: CallPair, edits: Edits, slots: list[SlotPair]) -> Remedy:
+    first_of_module: dict[str, str] = {}
+    for pair in slots:
+        first_of_module.setdefault(pair.slot.module, pair.slot.path)
+    where, *also_at = first_of_module.values()
+    edits |= Edits(tuple(slots))
+    return Remedy(Fault("state", where, suspect, slots=slots, also_at=also_at), edits, bench.run(edits))
+
+
+def _spoils(bench: Bench, remedy: Remedy) -> bool:
+    """A layer with other values may make up for them in its code; then they must stay as they are."""
+    modules = {pair.slot.module for pair in remedy.fault.slots}
+    touched = (pair for pair in bench.aligned(remedy.run).walk() if pair.a.key.path in modules)
+    leaves = (pair for pair in touched if not pair.children)
+    return bool(remedy.run.failure) or any(
+        bench.yardstick.differ(p) and not bench.other_inputs(p) for p in leaves
+    )
+
+
+def _tied(x: SlotPair, y: SlotPair) -> bool:
+    if not (x.a and x.b and y.a and y.b) or x.a.identity is None:
+        return False
+    return (x.a.identity, x.b.identity) == (y.a.identity, y.b.identity)
 
 
 def _alike(x: SlotPair, y: SlotPair) -> bool:
-    """One tied tensor, or one attribute with the same two values."""
+    """One attribute with the same two values, in two modules."""
     if not (x.a and x.b and y.a and y.b):
         return (
             x.slot.name == y.slot.name and (x.a is None) == (y.a is None) and (x.b is None) == (y.b is None)
         )
-    if x.a.identity is not None and (x.a.identity, x.b.identity) == (y.a.identity, y.b.identity):
-        return True
     same_name = x.a.name == y.a.name and x.a.role == y.a.role
     return same_name and all(same_tree(p.read(None), q.read(None)) for p, q in ((x.a, y.a), (x.b, y.b)))
 

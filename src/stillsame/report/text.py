@@ -57,10 +57,7 @@ def _summary(report: Report) -> str:
 
 
 def _heading(finding: Finding, *, first: bool) -> Text:
-    if finding.accepted:
-        word = ("ACCEPTED", "bold")
-    else:
-        word = ("DIFFERS" if first else "ALSO", "bold red")
+    word = ("ACCEPTED", "bold") if finding.accepted else ("DIFFERS" if first else "ALSO", "bold red")
     evidence = finding.evidence
     context = f" {evidence['when']}" if "when" in evidence else ""
     if finding.where is None:

@@ -54,7 +54,7 @@ def wrong_arguments(model: Any, inputs: Inputs, error: str) -> str | None:
         )
         return (
             f"the inputs are {given or 'empty'}, but the model takes {listing(takes) or 'none'} ({mismatch}). "
-            "A tuple is positional arguments, a mapping is keyword arguments, anything else is one argument."
+            "A tuple is positional arguments, a mapping keyword arguments, anything else one argument."
         )
     if takes and unknown and takes[0] not in by_name(model, inputs):  # swallowed by **kwargs
         return f"the inputs hold {listing(unknown)}, but the model takes {listing(takes)}. Rename them."
@@ -78,9 +78,9 @@ def wrong_rank(model: Any, inputs: Inputs, error: str, runs: Callable[[Inputs], 
             ):
                 first = changed[0]
                 return (
-                    f"the input {names[first]!r} has shape {list(given[first].shape)}, but the model needs "
-                    f"{count(tried[first].ndim, 'axis', 'axes')}. It runs with shape {list(tried[first].shape)}: "
-                    "check the batch axis."
+                    f"the input {names[first]!r} has shape {list(given[first].shape)}, "
+                    f"but the model needs {count(tried[first].ndim, 'axis', 'axes')}. "
+                    f"It runs with shape {list(tried[first].shape)}: check the batch axis."
                 )
     return None
 

@@ -11,19 +11,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs, Loaded, Plan, StepFailed, Subject
+from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, StepFailed, Subject
 from stillsame.backends.torch import calling, fresh
 from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.census import take_census, transplant
 from stillsame.backends.torch.checkpoints import FORMATS
 from stillsame.backends.torch.generators import seeded
 from stillsame.backends.torch.isolation import isolate
-from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.placement import Placement, through_wider_dtype
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.running import run_once
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
@@ -123,7 +123,7 @@ class TorchSubject:
                 ) from error
         return calling.copied(inputs, self._taking)
 
-    def run(self, inputs: Inputs, plan: Plan = Plan()) -> Run:
+    def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         run = self._run(inputs, plan, gradients=False)
         if run.failure and "require grad" in run.failure.error:  # it differentiates inside its forward
             return self._run(inputs, plan, gradients=True)
@@ -159,6 +159,19 @@ class TorchSubject:
 
     def in_eval_mode(self) -> Subject:
         return self.after(lambda model: _set_modes(model, {})) if self.training else self
+
+    def in_train_mode(self) -> Subject:
+        return self if all(self._modes.values()) else self.after(lambda model: _set_modes(model, {"": True}))
+
+    def moved(self, how: Literal["device", "dtype"]) -> Subject:
+        from stillsame.backends.torch import devices  # it builds on this class
+
+        return self.after(devices.there_and_back if how == "device" else through_wider_dtype)
+
+    def on_second_device(self) -> tuple[Subject, bool]:
+        from stillsame.backends.torch import devices
+
+        return devices.second_device(self)
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
         def call(model: Any) -> None:
@@ -215,7 +228,7 @@ class TorchSubject:
 def _attempt(work: Callable[[Any], T], argument: object) -> T:
     try:
         return work(argument)
-    except UsageError:
+    except (UsageError, NotApplicable):
         raise
     except Exception as error:
         raise StepFailed(one_line(error)) from error

@@ -1,0 +1,58 @@
+"""Public bug reports rebuilt in small, each with a sound twin. The expected places are model-labelled."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+import stillsame
+from stillsame.trace.values import within
+
+CASES = sorted(Path(__file__).parent.glob("cases/*/*.py"))
+# Layers are matched by name, and in these the two sides share none.
+FOUND_BUT_NOT_LOCATED = {
+    "batchnorm_fold_bias_unscaled",
+    "fused_qkv_row_layout",
+    "gelu_tanh_vs_erf",
+    "rope_pair_layout",
+    "trace_bakes_padding_branch",
+}
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
+    case = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(case)
+    return case
+
+
+def report_on(case, *, faulty):
+    given = case.build(faulty)
+    if case.JOB != "unchanged":
+        return getattr(stillsame, case.JOB)(**given)
+    operation = given.pop("operation")
+    try:
+        with stillsame.unchanged(**given) as guard:
+            operation()
+    except stillsame.Changed as changed:
+        return changed.report
+    return guard.report
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_the_sound_twin_is_same(path):
+    report = report_on(load(path), faulty=False)
+    assert report.verdict == "same", report
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in CASES if not p.stem.startswith("sound_")], ids=lambda path: path.stem
+)
+def test_the_fault_is_found_at_its_place(path):
+    case = load(path)
+    assert case.witness(True)
+    report = report_on(case, faulty=True)
+    assert report.verdict == "differs", report
+    if path.stem not in FOUND_BUT_NOT_LOCATED:
+        assert all(any(within(f.where, place) for place in case.WHERE) for f in report.findings), report
