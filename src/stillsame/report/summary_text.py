@@ -62,7 +62,7 @@ def render(summary: Summary) -> Text:
     remarks = [_labelled("flag: ", f"{flag.message} [{flag.kind}]", "bold yellow") for flag in summary.flags]
     remarks += [_labelled("note: ", note) for note in summary.notes]
     if depth < levels:
-        shown = f"The tree shows {depth} of {levels} levels. For all, use --depth {levels} or depth={levels}."
+        shown = f"The tree shows {depth} of {levels} levels. Use --depth, or depth= in Python, for more."
         remarks.append(_labelled("note: ", shown))
     return Text("\n").join([*lines, Text(), *remarks] if remarks else lines)
 
@@ -137,21 +137,23 @@ def _outputs(outputs: list[TensorForm], usual_dtype: str | None) -> str:
         return ""
     first, more = outputs[0], len(outputs) - 1
     dtype = "" if first.dtype == usual_dtype else f" {first.dtype}"
-    return f"{_shape(first)}{dtype}" + (f" +{more} more" if more else "")
+    return f"{_shape(first)}{dtype}" + (f" +{count(more, 'tensor')}" if more else "")
 
 
 def _shape(form: TensorForm) -> str:
+    if not form.shape:
+        return "scalar"
     return "[" + ", ".join("ragged" if size is None else str(size) for size in form.shape) + "]"
 
 
 def _remarks(node: _Node, usual: _Usual) -> Iterator[str]:
     layer = node.layer
     if len(node.labels) > 1 and layer.bytes:
-        yield "each"
+        yield "sizes of one"
     if not layer.registered:
         yield "not registered"
     if layer.tied_to:
-        yield f"tied to {listing(layer.tied_to, limit=2)}"
+        yield "tied"
     if layer.frozen and not usual.all_frozen:
         yield "partly frozen" if layer.trainable else "frozen"
     if layer.lazy:
@@ -192,8 +194,10 @@ def _totals(summary: Summary, usual: _Usual) -> Iterator[tuple[str, str]]:
         parameters += f": {summary.trainable:,} trainable, {summary.frozen:,} frozen"
     elif summary.parameters:
         parameters += ", all trainable" if summary.trainable else ", all frozen"
-    tied = any(layer.tied_to for layer in summary.layers)
-    yield "Parameters", parameters + (" (tied ones counted once)" if tied else "")
+    yield "Parameters", parameters
+    ties = [f"{layer.name or 'the model'} uses {path}" for layer in summary.layers for path in layer.tied_to]
+    if ties:
+        yield "Tied", f"{listing(ties, limit=2)}; counted once"
     memory = summary.memory
     sizes = {"parameters": memory.parameters, "buffers": memory.buffers, "layer outputs": memory.outputs}
     if held := [f"{_size(size)} of {what}" for what, size in sizes.items() if size]:

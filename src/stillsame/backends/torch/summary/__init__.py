@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from stillsame.backends.protocol import Inputs, Subject
+from stillsame.backends.torch import reachable
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.backends.torch.summary import flags
 from stillsame.backends.torch.summary.inventory import Inventory, Sizes
@@ -50,7 +52,13 @@ def _blind_spots(modules: dict[str, nn.Module], layers: list[Layer], seen: Seen)
             f"The lazy parameters of {listing(lazy, limit=3)} are not counted: "
             "they have no size until inputs reach them."
         )
+    if packed := [path or "the model" for path, module in modules.items() if _is_packed(module)]:
+        yield f"What is packed in {listing(packed, limit=3)}, as quantized weights are, is not counted."
     if seen.built:
         yield "Lazy layers are counted at the sizes that these inputs give them. They are still unbuilt."
     if seen.hidden:
         yield "TorchScript hides the calls inside it, so the layers there have no output shapes."
+
+
+def _is_packed(module: nn.Module) -> bool:
+    return any(isinstance(value, torch.ScriptObject) for value in reachable.attributes(module).values())

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch import calling, nested
+from stillsame.backends.torch import calling, nested, private, reachable
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.census import take_census
 from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.summary.fitting import Fit
 from stillsame.backends.torch.summary.inventory import identity, unregistered
-from stillsame.backends.torch.summary.watch import held_in
+from stillsame.backends.torch.summary.watch import held_by, held_in
 from stillsame.report.summary import Flag
+from stillsame.trace.values import join
 from stillsame.wording import count, listing
 
 _MOST_NAMES = 3
@@ -32,12 +32,17 @@ def of_model(modules: dict[str, nn.Module]) -> Iterator[Flag]:
             isinstance(leaf, torch.Tensor) and identity(leaf) not in known
         )
 
-    unsaved = [slot for slot in take_census(modules).slots.values() if not slot.saved]
-    buffers = [slot.path for slot in unsaved if slot.role == "buffer" and slot.handle is not None]
+    buffers = [
+        join(path, name)
+        for path, module in modules.items()
+        for name in held_by(module)
+        if name in private.registered(module)[2]
+    ]
     loose = {
-        slot.path: found
-        for slot in unsaved
-        if slot.role == "tensor" and (found := [x for _, x in nested.leaves(slot.handle) if is_loose(x)])
+        join(path, name): found
+        for path, module in modules.items()
+        for name, value in reachable.attributes(module).items()
+        if (found := [leaf for _, leaf in nested.leaves(value) if is_loose(leaf)])
     }
     if buffers:
         what = count(len(buffers), "non-persistent buffer")
@@ -50,11 +55,11 @@ def of_model(modules: dict[str, nn.Module]) -> Iterator[Flag]:
             f"state_dict and .to() leave out the tensors in {what}: {_names(list(loose))}. {_IF_REBUILT}"
         )
         yield Flag("unsaved-tensor", list(loose), message)
-    if paths := unregistered(modules):
+    if paths := [path for path in unregistered(modules) if any(map(held_by, modules[path].modules()))]:
         yield Flag(
             "unregistered-module",
             paths,
-            f"state_dict, .to(), .eval() and the totals here leave out {count(len(paths), 'module')} "
+            f"state_dict, .to() and the totals here leave out {count(len(paths), 'module')} "
             f"in a plain list or dict: {_names(paths)}. Use nn.ModuleList or nn.ModuleDict.",
         )
     # Any device takes a scalar from the CPU.
@@ -63,7 +68,7 @@ def of_model(modules: dict[str, nn.Module]) -> Iterator[Flag]:
     devices = {path: f"on {tensor.device}" for path, tensor in {**held, **left}.items()}
     yield from _mixed("mixed-devices", devices, f"on {usual.device}")
     dtypes = {path: dtype_name(tensor.dtype) for path, tensor in held.items() if tensor.is_floating_point()}
-    yield from _mixed("mixed-dtypes", dtypes, usual.dtype and dtype_name(usual.dtype))
+    yield from _mixed("mixed-dtypes", dtypes, dtype_name(usual.dtype) if usual.dtype else None)
 
 
 def _mixed(kind: str, values: dict[str, str], usual: str | None) -> Iterator[Flag]:

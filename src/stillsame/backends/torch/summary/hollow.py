@@ -41,7 +41,7 @@ class Hollow(torch.Tensor):
         torch._C._set_throw_on_mutable_data_ptr(hollow)
         return hollow
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
@@ -146,9 +146,11 @@ class ShapesOnly(private.OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = private.written_tensors(func, args, kwargs)
+        taken, written = _tensors((args, kwargs)), private.written_tensors(func, args, kwargs)
+        if any(map(nn.parameter.is_lazy, taken)):  # it is being given its size
+            return func(*args, **kwargs)
         harmless = not any(private.storage_key(tensor) in self._held for tensor in written)
-        known = all(map(self.is_known, _tensors((args, kwargs))))
+        known = all(map(self.is_known, taken))
         if known and harmless and (written or private.is_view(func) or _is_cheap(func, args, kwargs)):
             return func(*args, **kwargs)
         try:

@@ -41,7 +41,7 @@ def find_shapes(subject: TorchSubject, inputs: Inputs) -> Seen:
 
     if has_values or not _lacks_values(obstacle):
         _refuse(calling.wrong_rank(subject.model, inputs, seen.failure.error, runs))
-    why = "It ran for real to make sure" if has_values else "On the meta device it cannot run for real"
+    why = "That was in a real run" if has_values else "On the meta device it cannot run for real"
     note = f"The model stopped, so later layers have no shapes: {_told(seen.failure)}. {why}."
     return replace(seen, notes=[note])
 

@@ -91,6 +91,9 @@ def watch(
             stack.enter_context(nn.Module.register_forward_pre_hook(module, before))
             stack.enter_context(nn.Module.register_forward_hook(module, after))
         stack.enter_context(private.without_compilation())
+        # The fused path of torch's transformer layers reads values, and passes their inner layers by.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         try:
             with within:
                 model(*inputs.args, **inputs.kwargs)
