@@ -1,0 +1,55 @@
+"""Finds every stray tensor, one run for each, and proves them with one more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stillsame.backends.protocol import Inputs
+from stillsame.backends.torch.devices.inputs import Kept, choices
+from stillsame.backends.torch.devices.simulation import REFUSAL, Simulation
+from stillsame.backends.torch.devices.strays import Diagnosis, Stray
+from stillsame.backends.torch.devices.tags import Tags
+from stillsame.trace.run import Failure
+
+Attempt = Callable[[Simulation, Kept], Failure | None]
+
+_MOST_STRAYS = 12
+_UNSEEN = "part of the model runs outside Python, as TorchScript or an extension does"
+
+
+def diagnose(attempt: Attempt, tags: Tags, inputs: Inputs) -> Diagnosis:
+    """The model is judged with the placement of its inputs that suits it best."""
+    first, *others = choices(inputs)
+    best = _search(attempt, tags, first)
+    for kept in others:
+        if not best.strays and not best.failure:
+            break
+        found = _search(attempt, tags, kept)
+        usable = not found.failure and all(stray.origin.nature != "input" for stray in found.strays)
+        if usable and (best.failure or len(found.strays) < len(best.strays)):
+            best = found
+    return best
+
+
+def _search(attempt: Attempt, tags: Tags, kept: Kept) -> Diagnosis:
+    strays: dict[str, Stray] = {}
+    while True:
+        simulation = Simulation(Tags(tags), excused=set(strays))
+        failure = attempt(simulation, kept)
+        stray = simulation.refused if failure and REFUSAL in failure.error else None
+        if stray is None or len(strays) == _MOST_STRAYS:
+            break
+        strays[stray.origin.group] = stray
+        if kept and stray.origin.nature == "input":  # that input belongs on the device after all
+            return Diagnosis([stray])
+    placed = dict.fromkeys([*(found.origin for found in strays.values()), *simulation.let_through])
+    for group, found in strays.items():
+        places = dict.fromkeys(origin.where for origin in placed if origin.group == group)
+        strays[group] = replace(found, also_at=tuple(places)[1:])
+    return Diagnosis(
+        list(strays.values()),
+        confirmed=bool(strays) and attempt(Simulation(Tags(tags), placed=placed), kept) is None,
+        failure=failure.error if failure and stray is None else None,
+        unseen=_UNSEEN if simulation.unseen else None,
+    )

@@ -1,0 +1,172 @@
+"""`device`: the model survives a move to another device and back, and runs while it is there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from stillsame.backends.protocol import Inputs, StepFailed, Subject
+from stillsame.causes.scene import Scene
+from stillsame.checks.results import Result
+from stillsame.checks.trial import Trial, fair_contrast
+from stillsame.judge.contrast import contrast
+from stillsame.judge.side import Side
+from stillsame.report import Finding
+from stillsame.trace.values import same_tree
+
+if TYPE_CHECKING:
+    from stillsame.backends.torch.devices.strays import Diagnosis, Stray
+
+_ROUND_TRIP = Scene(
+    "device", "moved", "the model", "the moved model", "after a move to another device and back"
+)
+_ELSEWHERE = Scene("device", "two-models", "the model", "the model on the other device", "on another device")
+
+_TF32 = "The CPU and the GPU were compared with TF32 off. Where it is on, expect gaps of about 1e-3."
+_RANDOM = (
+    "The model draws random numbers in eval mode, and each device draws others, so they were not compared."
+)
+
+_MEETS = "so on a GPU it meets a device tensor in {operation} and raises"
+# For each nature of a stray: the kind, the message and the fix.
+_WORDS = {
+    "made": (
+        "cpu-tensor-in-forward",
+        f"a tensor is made on the CPU whatever device the model is on, {_MEETS}",
+        "Make it on the input's device: pass device=x.device, or use x.new_zeros(...) or .to(x.device).",
+    ),
+    "left": (
+        "left-behind-by-move",
+        f"model.to(device) leaves {{where}} on the CPU, {_MEETS}",
+        "Register it: register_buffer (persistent=False for a cache) or nn.Parameter for a tensor, "
+        "nn.ModuleList or nn.ModuleDict for layers.",
+    ),
+    "outside": (
+        "left-behind-by-move",
+        f"a tensor from outside the model, such as a global, stays on the CPU when the model moves, {_MEETS}",
+        "Make it a buffer with register_buffer, or move it where it is used with .to(x.device).",
+    ),
+    "sent": (
+        "device-mismatch",
+        f"a tensor is sent to the CPU whatever device the model is on, {_MEETS}",
+        "Bring it back with .to(x.device), or leave it there: .long(), not .type(torch.LongTensor).",
+    ),
+    "input": (
+        "device-mismatch",
+        f"the batch_sizes of a packed sequence always stay on the CPU, {_MEETS}",
+        "Move a copy where it is used, with .to(x.device).",
+    ),
+    "numpy": (
+        "device-mismatch",
+        "a tensor on the model's device is handed to NumPy, which raises on a GPU",
+        "Call .cpu() before .numpy(), and bring any result back with .to(x.device).",
+    ),
+    "lengths": (
+        "device-mismatch",
+        "the lengths of a packed sequence are on the model's device, which raises on a GPU",
+        "Pass lengths.cpu() to pack_padded_sequence.",
+    ),
+}
+
+
+class _Elsewhere(Protocol):
+    """What a model on a second device adds to `Subject`."""
+
+    def diagnosis(self, inputs: Inputs) -> Diagnosis: ...
+
+
+def run(trial: Trial) -> Result:
+    round_trip = trial.held_against(trial.subject.moved("device"), _ROUND_TRIP)
+    parts = list(_on_second_device(trial))
+    result = Result.worst([round_trip, *parts])
+    unseen = next((part for part in parts if part.status == "skipped"), None)
+    if unseen is not None and result.status in ("identical", "rounding"):
+        reason = f"a move there and back changes nothing, but {unseen.reason}"
+        return replace(result, status="skipped", reason=reason)
+    return result
+
+
+def _on_second_device(trial: Trial) -> Iterator[Result]:
+    elsewhere, real = trial.subject.on_second_device()
+    reported: set[tuple[str, str | None]] = set()
+    try:
+        for mode, home, there in _modes(trial.subject, elsewhere):
+            for side in trial.sides:
+                result = _runs_there(Side(home, side.inputs), Side(there, side.inputs), mode, real=real)
+                if mode is not None:  # what the present modes showed is not news in another
+                    result.findings = [f for f in result.findings if (f.kind, f.where) not in reported]
+                reported.update((finding.kind, finding.where) for finding in result.findings)
+                yield result
+    except StepFailed as failure:
+        yield Result("inconclusive", f"the model's mode could not be changed: {failure}")
+        return
+    if real and not reported:
+        there = elsewhere.in_eval_mode()
+        for side in trial.in_eval_mode:
+            yield _agreement(side, Side(there, side.inputs), trial.tolerance)
+
+
+def _modes(home: Subject, there: Subject) -> Iterator[tuple[str | None, Subject, Subject]]:
+    yield None, home, there
+    if (evaluating := home.in_eval_mode()) is not home:
+        yield "eval", evaluating, there.in_eval_mode()
+    try:
+        training = home.in_train_mode()
+    except StepFailed:  # it refuses training mode at home too, as an exported program does
+        return
+    if training is not home:
+        yield "training", training, there.in_train_mode()
+
+
+def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Result:
+    if real and there.native.failure is None:
+        return Result("identical")
+    found = cast(_Elsewhere, there.subject).diagnosis(there.inputs)
+    if mode and (real or found.strays or found.failure) and home.native.failure:
+        return Result("identical")  # the mode is at fault, not the device
+    if found.strays:
+        return Result("differs", findings=[_finding(stray, found, mode) for stray in found.strays])
+    if real:
+        return Result.of(contrast(home, there), _ELSEWHERE)
+    if found.failure:
+        return Result("inconclusive", f"the simulated GPU could not run the model: {found.failure}")
+    if found.unseen:
+        return Result("skipped", f"there is no GPU, and the simulated one cannot tell: {found.unseen}")
+    return Result("identical")
+
+
+def _agreement(home: Side, there: Side, tolerance: float | None) -> Result:
+    if home.native.failure:
+        return Result("identical")
+    if not same_tree(home.native.outputs, home.subject.with_seed(1).run(home.inputs).outputs):
+        return Result("identical", notes=[_RANDOM])
+    result = fair_contrast(home, there, _ELSEWHERE, tolerance)
+    result.notes.append(_TF32)
+    return result
+
+
+def _finding(stray: Stray, found: Diagnosis, mode: str | None) -> Finding:
+    origin = stray.origin
+    kind, message, fix = _WORDS[origin.nature]
+    device = "the CPU" if origin.nature in ("numpy", "lengths") else "the device"
+    others = ", and the other stray tensors where they belong" * (len(found.strays) > 1)
+    outcome = "runs" if found.confirmed else "still raises"
+    evidence: dict[str, Any] = {
+        "when": _ELSEWHERE.when if mode is None else f"{_ELSEWHERE.when}, in {mode} mode",
+        "layer_type": origin.layer_type,
+        "proof": f"with this tensor on {device}{others}, the model {outcome} on a simulated GPU",
+        "raises_at": stray.met_at,
+    }
+    if stray.also_at:
+        evidence["also_at"] = list(stray.also_at)
+    return Finding(
+        check="device",
+        kind=kind,
+        where=origin.where,
+        source=origin.source or stray.met_at,
+        message=message.format(where=origin.where or "a tensor", operation=f"`{stray.operation}`"),
+        confirmed=found.confirmed,
+        evidence=evidence,
+        fix=fix,
+    )
