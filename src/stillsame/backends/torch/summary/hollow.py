@@ -41,7 +41,7 @@ class Hollow(torch.Tensor):
         torch._C._set_throw_on_mutable_data_ptr(hollow)
         return hollow
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
