@@ -378,8 +378,21 @@ def needs_a_kernel(x):
     return x
 
 
-def test_another_failure_on_the_simulated_device_is_inconclusive():
+def test_cuda_only_code_is_skipped_and_hides_no_stray():
     report = check(mlp(Apply(needs_a_kernel)), rows())
+    assert statuses(report) == {"device": "skipped"}
+    assert "no fused kernel" in reason(report, "device")
+    assert gist(check(mlp(Apply(needs_a_kernel), Shift()), rows())) == (MADE, "2", True)
+
+
+def cpu_only(x):
+    if not x.is_cpu:
+        raise ImportError("no fused kernel")
+    return x
+
+
+def test_another_failure_on_the_simulated_device_is_inconclusive():
+    report = check(mlp(Apply(cpu_only)), rows())
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "no fused kernel" in reason(report, "device")
 
@@ -425,3 +438,15 @@ def test_a_real_device_refuses_what_the_simulation_does(name):
     kind, faulty, sound = TWINS[name]
     assert gist(check(mlp(Apply(faulty)), rows())) == (kind, "1", True)
     assert not check(mlp(Apply(sound)), rows()).findings
+
+
+def test_a_move_there_and_back_gives_each_tensor_memory_of_its_own():
+    model = mlp(nn.Linear(8, 8), nn.LazyBatchNorm1d())
+    model[1].weight = nn.Parameter(model[0].weight.data)
+    model[1].bias = model[0].bias
+    before = model[0].weight.data
+    moves.there_and_back(model)
+    assert len({before.data_ptr(), model[0].weight.data_ptr(), model[1].weight.data_ptr()}) == 3
+    assert torch.equal(model[1].weight, before)
+    assert model[1].bias is model[0].bias
+    assert model(rows()).shape == (16, 4)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.devices.inputs import Kept, choices
+from stillsame.backends.torch.devices.requests import DEVICE, PLAIN_DEVICE
 from stillsame.backends.torch.devices.simulation import REFUSAL, Simulation
 from stillsame.backends.torch.devices.strays import Diagnosis, Stray
 from stillsame.backends.torch.devices.tags import Tags
@@ -19,23 +22,33 @@ _UNSEEN = "part of the model runs outside Python, as TorchScript or an extension
 
 
 def diagnose(attempt: Attempt, tags: Tags, inputs: Inputs) -> Diagnosis:
+    found = _with_best_inputs(attempt, tags, inputs, DEVICE)
+    if found.failure is None:
+        return found
+    plain = _with_best_inputs(attempt, tags, inputs, PLAIN_DEVICE)
+    if plain.failure is not None or len(plain.strays) < len(found.strays):
+        return found
+    return replace(plain, unseen=f"the model's CUDA-only code raises {found.failure}; the rest of it runs")
+
+
+def _with_best_inputs(attempt: Attempt, tags: Tags, inputs: Inputs, device: torch.device) -> Diagnosis:
     """The model is judged with the placement of its inputs that suits it best."""
     first, *others = choices(inputs)
-    best = _search(attempt, tags, first)
+    best = _search(attempt, tags, first, device)
     for kept in others:
         if not best.strays and not best.failure:
             break
-        found = _search(attempt, tags, kept)
+        found = _search(attempt, tags, kept, device)
         usable = not found.failure and all(stray.origin.nature != "input" for stray in found.strays)
         if usable and (best.failure or len(found.strays) < len(best.strays)):
             best = found
     return best
 
 
-def _search(attempt: Attempt, tags: Tags, kept: Kept) -> Diagnosis:
+def _search(attempt: Attempt, tags: Tags, kept: Kept, device: torch.device) -> Diagnosis:
     strays: dict[str, Stray] = {}
     while True:
-        simulation = Simulation(Tags(tags), excused=set(strays))
+        simulation = Simulation(Tags(tags), excused=set(strays), device=device)
         failure = attempt(simulation, kept)
         stray = simulation.refused if failure and REFUSAL in failure.error else None
         if stray is None or len(strays) == _MOST_STRAYS:
@@ -47,9 +60,10 @@ def _search(attempt: Attempt, tags: Tags, kept: Kept) -> Diagnosis:
     for group, found in strays.items():
         places = dict.fromkeys(origin.where for origin in placed if origin.group == group)
         strays[group] = replace(found, also_at=tuple(places)[1:])
+    proof = Simulation(Tags(tags), placed=placed, device=device)
     return Diagnosis(
         list(strays.values()),
-        confirmed=bool(strays) and attempt(Simulation(Tags(tags), placed=placed), kept) is None,
+        confirmed=bool(strays) and attempt(proof, kept) is None,
         failure=failure.error if failure and stray is None else None,
         unseen=_UNSEEN if simulation.unseen else None,
     )

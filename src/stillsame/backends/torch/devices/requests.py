@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 DEVICE = torch.device("cuda", 0)
+# Under this name a model passes over its CUDA-only branches, which cannot run here.
+PLAIN_DEVICE = torch.device("mps", 0)
 
 Target = Literal["device", "cpu"] | torch.Tensor | None
 """A tensor stands for the device that it is on."""
@@ -43,7 +45,7 @@ def _named(device: object) -> Literal["device", "cpu"] | None:
     if type(device) is int:
         return "device"
     kind = torch.device(device).type if isinstance(device, str | torch.device) else None
-    return "device" if kind == DEVICE.type else "cpu" if kind == "cpu" else None
+    return "device" if kind in (DEVICE.type, PLAIN_DEVICE.type) else "cpu" if kind == "cpu" else None
 
 
 def _legacy_type(kind: object) -> str | None:

@@ -24,7 +24,6 @@ from stillsame.backends.torch.devices.tags import ANYWHERE, ON_DEVICE, Tag, Tags
 
 REFUSAL = "on a GPU this raises"
 
-_ANSWERS = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": DEVICE.index}
 _ONLY_PARSES = frozenset({"device", "_parse_to"})
 _MOVES_ITS_OPERANDS = frozenset({"ctc_loss", "grad", "backward"})
 _SECOND_RESULT_ON_CPU: dict[str, Nature] = {"_pack_padded_sequence": "input", "_pad_packed_sequence": "made"}
@@ -36,8 +35,15 @@ _BLAME: tuple[Nature, ...] = ("left", "outside", "made", "sent", "input")
 class Simulation(TorchFunctionMode):
     """Strays of an `excused` group fit with either device. Those that are `placed` are on the right one."""
 
-    def __init__(self, tags: Tags, excused: Collection[str] = (), placed: Collection[Origin] = ()) -> None:
+    def __init__(
+        self,
+        tags: Tags,
+        excused: Collection[str] = (),
+        placed: Collection[Origin] = (),
+        device: torch.device = DEVICE,
+    ) -> None:
         super().__init__()
+        self._answers = {"device": device, f"is_{device.type}": True, "is_cpu": False, "get_device": 0}
         self.tags, self._excused, self._placed = tags, excused, placed
         self.refused: Stray | None = None
         self.let_through: dict[Origin, None] = {}
@@ -64,8 +70,8 @@ class Simulation(TorchFunctionMode):
             if asked == "data" and memory_of(args[0]) is None:  # sparse, so tagged by identity
                 self.tags.set(args[0], self._tag(args[1]))
             return func(*args, **kwargs)
-        if asked in _ANSWERS and self._claims_device(args[0]):
-            return _ANSWERS[asked]
+        if asked in self._answers and self._claims_device(args[0]):
+            return self._answers[asked]
         if name == "type" and len(args) == 1 and not kwargs and self._claims_device(args[0]):
             return func(*args).replace("torch.", "torch.cuda.", 1)
         if name in ("numpy", "__array__") and not kwargs.get("force"):
