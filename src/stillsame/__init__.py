@@ -3,8 +3,9 @@
 from stillsame.api.check import check
 from stillsame.api.compare import compare
 from stillsame.api.summary import summary
+from stillsame.api.unchanged import unchanged
 from stillsame.errors import Changed, UsageError
 from stillsame.report import Report
 from stillsame.report.summary import Summary
 
-__all__ = ["Changed", "Report", "Summary", "UsageError", "check", "compare", "summary"]
+__all__ = ["Changed", "Report", "Summary", "UsageError", "check", "compare", "summary", "unchanged"]

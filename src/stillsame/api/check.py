@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
-from stillsame.backends.protocol import NotApplicable, StepFailed
-from stillsame.causes.scene import Scene
+from stillsame.backends.protocol import Inputs
 from stillsame.checks import BATTERY
+from stillsame.checks.inputs import on_one_batch
 from stillsame.checks.results import Result, report_of
-from stillsame.checks.trial import Trial
+from stillsame.checks.trial import Options, Trial, attempted
 from stillsame.errors import UsageError
-from stillsame.judge.contrast import contrast
 from stillsame.judge.side import Side
 from stillsame.progress import announce
 from stillsame.report import AcceptRules, Report
@@ -28,7 +28,10 @@ def check(
     batches: Iterable[object] | None = None,
     fresh: Callable[[], object] | None = None,
     reset: Callable[[Any], object] | None = None,
+    save: Callable[[Any, Path], object] | None = None,
+    load: Callable[[Path], object] | None = None,
     checks: str | Iterable[str] | None = None,
+    batch_axis: int | None = None,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
 ) -> Report:
@@ -39,35 +42,52 @@ def check(
         batches: more inputs to judge.
         fresh: builds a new, untrained instance, as the program that loads the checkpoint would.
         reset: called with the model before each run, for models that carry state on purpose.
+        save, load: your own checkpoint code, as `save(model, path)` and `load(path) -> model`.
         checks: the names of the checks to run; all of them by default.
+        batch_axis: the inputs' batch axis, if finding it by experiment goes wrong.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a round trip that is lossy on purpose.
     """
-    rules, names = AcceptRules(accept), _selected(checks)
-    arguments.require_functions(fresh=fresh, reset=reset)
-    arguments.require_tolerance(tolerance)
+    rules = AcceptRules(accept)
+    options = Options(fresh=fresh, save=save, load=load, batch_axis=batch_axis, tolerance=tolerance)
+    return rules.apply(run_battery(model, arguments.all_batches(inputs, batches), reset, checks, options))
+
+
+def run_battery(
+    model: object,
+    batches: list[Inputs],
+    reset: Callable[[Any], object] | None,
+    checks: str | Iterable[str] | None,
+    options: Options,
+) -> Report:
+    names = _selected(checks)
+    _require_sound(options, reset)
     subject = subject_for(model, "model", reset)
     announce("running the model", 0, len(names))
-    sides = [Side(subject, batch) for batch in arguments.all_batches(inputs, batches)]
+    sides = [Side(subject, batch) for batch in batches]
     for side in sides:
         arguments.require_fitting_inputs(side, "the model")
         if side.native.failure:
-            raises = Result.of(contrast(side, side), Scene("inputs", "two-models", "the model", "the model"))
             blocked = Result("inconclusive", "the model does not run on these inputs")
-            return rules.apply(report_of({"inputs": raises, **dict.fromkeys(names, blocked)}))
-    if (ready := subject.initialised(sides[0].inputs)) is not subject:
-        sides = [Side(ready, side.inputs) for side in sides]
-    trial = Trial(sides, fresh, tolerance)
-    results = {}
+            return report_of({"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}})
+    if (ready := subject.initialised(batches[0])) is not subject:
+        sides = [Side(ready, batch) for batch in batches]
+    trial = Trial(sides, options)
     for number, name in enumerate(names):
         announce(name, number, len(names))
-        try:
-            results[name] = BATTERY[name](trial)
-        except NotApplicable as reason:
-            results[name] = Result("skipped", str(reason))
-        except StepFailed as failure:
-            results[name] = Result("inconclusive", f"it could not be carried out: {failure}")
-    return rules.apply(report_of(results))
+        trial.results[name] = attempted(BATTERY[name], trial)
+    return report_of(trial.results, subject.census().layer_types)
+
+
+def _require_sound(options: Options, reset: object) -> None:
+    arguments.require_functions(fresh=options.fresh, reset=reset, save=options.save, load=options.load)
+    arguments.require_tolerance(options.tolerance)
+    if (options.save is None) != (options.load is None):
+        raise UsageError("save and load go together. Pass both save(model, path) and load(path), or neither.")
+    if options.batch_axis is not None and not (
+        isinstance(options.batch_axis, int) and options.batch_axis >= 0
+    ):
+        raise UsageError(f"batch_axis is {options.batch_axis!r}. Give the number of an axis, such as 0 or 1.")
 
 
 def _selected(checks: str | Iterable[str] | None) -> list[str]:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import CallKey, Run
-from stillsame.trace.state import Census, SlotPair
+from stillsame.trace.state import Census, Slot, SlotPair
+from stillsame.trace.strays import Diagnosis
 from stillsame.trace.values import Tree
 
 
@@ -59,6 +61,11 @@ class Plan:
     edits: Edits = Edits()
     until: CallKey | None = None
     """Stop once this call has returned."""
+    bounds: Literal["check", "mend"] | None = None
+    """Look at indices before each lookup; fail on those outside the table, or move them into it."""
+    watch_inputs: bool = False
+    backward: bool = False
+    """Go on to a backward pass, as a training step would."""
 
 
 NATIVE = Plan()
@@ -74,26 +81,38 @@ class Loaded:
 
 
 class Subject(Protocol):
-    """A model in one state. No method leaves a mark on the user's objects or process."""
+    """A model in one state, and the states that steps lead to. None leaves a mark on what is the user's."""
 
     @property
     def dtype(self) -> str | None:
         """The dtype of most of its weights."""
+
+    def run(self, inputs: Inputs, plan: Plan = ...) -> Run: ...
+
+    def census(self) -> Census: ...
 
     @property
     def training(self) -> bool:
         """Whether any of its modules is in training mode."""
 
     @property
+    def modes(self) -> dict[str, bool]:
+        """By module path: whether it is in training mode."""
+
+    @property
     def is_module(self) -> bool:
         """False for a plain function, which cannot be saved or moved."""
 
-    def run(self, inputs: Inputs, plan: Plan = ...) -> Run: ...
+    def inventory(self, optimizer: object = None) -> Inventory: ...
 
-    def census(self) -> Census: ...
+    def still_optimised(self, tensors: list[TensorFacts]) -> list[bool]:
+        """For each, whether some optimizer of the process holds it."""
 
     def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
         """After a run failed: what is wrong with the names, count or rank of the inputs, if anything."""
+
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        """A copy, with other arrays under the paths that a run's recorded inputs have."""
 
     def fitted_to(self, other: Subject) -> Subject:
         """The same model, taking inputs that were made for the other's dtype and device."""
@@ -101,14 +120,20 @@ class Subject(Protocol):
     def with_seed(self, seed: int) -> Subject:
         """The same model, with other random draws."""
 
+    def frozen(self) -> Subject:
+        """As it is now, whatever the user does to it later."""
+
     def in_eval_mode(self) -> Subject: ...
 
     def in_train_mode(self) -> Subject: ...
 
+    def after_mode_switch(self) -> Subject:
+        """After a switch to the other mode and back."""
+
     def moved(self, how: Literal["device", "dtype"]) -> Subject:
         """After a move to another device, or a wider dtype, and back."""
 
-    def on_second_device(self) -> tuple[Subject, bool]:
+    def on_second_device(self) -> tuple[OnSecondDevice, bool]:
         """On another device; false if that is only simulated."""
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject: ...
@@ -116,13 +141,31 @@ class Subject(Protocol):
     def initialised(self, inputs: Inputs) -> Subject:
         """With its lazy layers built."""
 
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Subject:
+        """After some steps, back in its present modes. Without `gradients`, weights move at random."""
+
+    def disturbed(self, slots: list[Slot]) -> Subject:
+        """With other values in these attributes' tensors."""
+
     def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
         """A new instance with other weights; false if it is only a copy with its saved state scrambled."""
 
-    def save(self, file_format: str, path: Path) -> None: ...
+    def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Subject:
+        """Write it in a named format or with the user's code, and return it as that leaves it."""
 
-    def load(self, file_format: str, path: Path, *, modes_of: Subject) -> Loaded:
+    def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
         """This model with a checkpoint loaded into it."""
+
+    def reopen(self, how: str | Callable[[Path], object], path: Path) -> tuple[Subject, bool]:
+        """The model that this one's file gives; false if that is the very instance that wrote it."""
+
+    def deep_copies(self) -> tuple[Subject, Subject]:
+        """One deep copy: beside this model as it is, and beside this model with other weights."""
+
+
+class OnSecondDevice(Subject, Protocol):
+    def diagnosis(self, inputs: Inputs) -> Diagnosis:
+        """The tensors that are on the wrong device in a run there."""
 
 
 class StepFailed(Exception):

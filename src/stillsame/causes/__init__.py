@@ -7,10 +7,15 @@ from typing import Any
 from stillsame.causes import (
     arithmetic,
     attribute,
+    changed_by_block,
     computation,
+    detached_weights,
+    neighbours,
     outputs,
     raises,
     self_disagreement,
+    shared_with_original,
+    stale_cache,
     unsaved_state,
 )
 from stillsame.causes.scene import Scene
@@ -18,7 +23,20 @@ from stillsame.judge.fault import Fault
 from stillsame.report import Finding
 
 # The first that fits is taken, so the specific come before the general.
-_CAUSES = (self_disagreement, unsaved_state, raises, arithmetic, attribute, computation, outputs)
+_CAUSES = (
+    self_disagreement,
+    neighbours,
+    shared_with_original,
+    changed_by_block,
+    detached_weights,
+    stale_cache,
+    unsaved_state,
+    raises,
+    arithmetic,
+    attribute,
+    computation,
+    outputs,
+)
 
 
 def finding_for(fault: Fault, scene: Scene) -> Finding:
@@ -33,6 +51,8 @@ def finding_for(fault: Fault, scene: Scene) -> Finding:
     elif fault.call is not None:
         source = (fault.reached and fault.reached.a.call_site) or fault.call.a.source
         evidence.update(layer_type=fault.call.a.layer_type, input="equal")
+    if fault.slots:
+        evidence["role"] = fault.slots[0].slot.role
     if fault.also_at:
         evidence["also_at"] = fault.also_at
     if proof := cause.proof or _proof(fault, scene):
@@ -50,6 +70,8 @@ def finding_for(fault: Fault, scene: Scene) -> Finding:
 
 
 def _proof(fault: Fault, scene: Scene) -> str | None:
+    if fault.nature == "raises" and fault.slots:
+        return f"with the value from {scene.a} put in here, it runs"
     if fault.nature not in ("state", "code"):
         return None
     if fault.nature == "code" and not fault.where and not fault.confirmed:

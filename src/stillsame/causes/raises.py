@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from stillsame.causes.scene import Cause, Scene
+from stillsame.causes.values import both_values
 from stillsame.judge.fault import Fault
 
 _KINDS = [
@@ -20,7 +21,7 @@ _KINDS = [
     ),
     (
         "index-out-of-range",
-        r"index out of range in self|index -?\d+ is out of bounds|Target -?\d+ is out of bounds",
+        r"outside a table|index out of range in self|index -?\d+ is out of bounds|Target -?\d+ is out of bounds",
         "Make the table large enough, or mend the code that makes the indices.",
     ),
 ]
@@ -35,4 +36,11 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
         ("raises", "Mend this error, or give inputs that the model takes."),
     )
     evidence = {"traceback": fault.failure.frames} if fault.failure.frames else {}
-    return Cause(kind, f"{scene.name(fault.side)} raises {error}", fix, evidence)
+    message = f"{scene.name(fault.side)} raises {error}"
+    if fault.failure.evidence:
+        message = f"{error.partition(': ')[2]}. A CPU raises, and a GPU aborts or reads stray memory"
+        proof = f"with those indices moved into the table, the model {'runs' if fault.confirmed else 'still raises'}"
+        return Cause(kind, message, fix, evidence, proof)
+    if fault.slots:
+        message += f", because {fault.slots[0].slot.name} {both_values(fault.slots[0], scene)[0]}"
+    return Cause(kind, message, fix, evidence)

@@ -12,6 +12,7 @@ Relation = Literal[
     "later-call",
     "reload",  # b is a new instance with a's checkpoint
     "copy",  # b is a pickled or deep copy of a
+    "changed-original",  # both are one deep copy; in b its original has other weights
     "moved",  # b is a after a move there and back
     "other-batch",  # b is a, given other batch mates or padding
     "after-block",  # b is a after the user's own code

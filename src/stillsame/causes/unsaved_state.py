@@ -17,10 +17,16 @@ _FIXES = {
 
 
 def explain(fault: Fault, scene: Scene) -> Cause | None:
-    if scene.relation != "reload" or not fault.slots:
+    if scene.relation not in ("reload", "copy", "moved") or not fault.slots or fault.failure:
         return None
     slot = fault.slots[0].slot
     phrase, evidence = both_values(fault.slots[0], scene)
+    if scene.relation != "reload":
+        step = (
+            "_apply or train" if scene.relation == "moved" else "__getstate__, __setstate__ or __deepcopy__"
+        )
+        message = f"{slot.role} {slot.name} does not survive: it {phrase}"
+        return Cause("not-restored", message, f"Look at what the module's own {step} does to it.", evidence)
     if slot.saved:
         fix = (
             "Look for a load hook that changes it, or another key that shares its memory in the new instance."

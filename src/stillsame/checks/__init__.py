@@ -1,14 +1,28 @@
-"""The checks of `check`. Each is one file with a `run(trial)` function, named in `BATTERY`."""
+"""The checks of `check`. Each is a function from a `Trial` to a `Result`, named in `BATTERY`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from stillsame.checks import repeat, state_dict
+from stillsame.checks import batch, deepcopy, device, dtype, files, inputs, padding, repeat, state, training
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial
 
+# Where one cause trips several checks, the earliest here words the finding.
 BATTERY: dict[str, Callable[[Trial], Result]] = {
+    "inputs": inputs.run,
     "repeat": repeat.run,
-    "state-dict": state_dict.run,
+    "state-dict": files.state_dict,
+    "safetensors": files.safetensors,
+    "hdf5": files.hdf5,
+    "pretrained": files.pretrained,
+    "checkpoint": files.checkpoint,
+    "state": state.run,
+    "pickle": files.pickle,
+    "deepcopy": deepcopy.run,
+    "device": device.run,
+    "dtype": dtype.run,
+    "training": training.run,
+    "batch": batch.run,
+    "padding": padding.run,
 }

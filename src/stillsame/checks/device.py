@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, cast
 
-from stillsame.backends.protocol import Inputs, StepFailed, Subject
+from stillsame.backends.protocol import OnSecondDevice, StepFailed, Subject
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial, fair_contrast
 from stillsame.judge.contrast import contrast
 from stillsame.judge.side import Side
 from stillsame.report import Finding
+from stillsame.trace.strays import Diagnosis, Stray
 from stillsame.trace.values import same_tree
-
-if TYPE_CHECKING:
-    from stillsame.backends.torch.devices.strays import Diagnosis, Stray
 
 _ROUND_TRIP = Scene(
     "device", "moved", "the model", "the moved model", "after a move to another device and back"
@@ -70,14 +68,13 @@ _WORDS = {
 }
 
 
-class _Elsewhere(Protocol):
-    """What a model on a second device adds to `Subject`."""
-
-    def diagnosis(self, inputs: Inputs) -> Diagnosis: ...
+def there_and_back(trial: Trial) -> Result:
+    return trial.held_against(trial.subject.moved("device"), _ROUND_TRIP)
 
 
 def run(trial: Trial) -> Result:
-    round_trip = trial.held_against(trial.subject.moved("device"), _ROUND_TRIP)
+    trial.require_module()
+    round_trip = there_and_back(trial)
     parts = list(_on_second_device(trial))
     result = Result.worst([round_trip, *parts])
     unseen = next((part for part in parts if part.status == "skipped"), None)
@@ -122,7 +119,7 @@ def _modes(home: Subject, there: Subject) -> Iterator[tuple[str | None, Subject,
 def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Result:
     if real and there.native.failure is None:
         return Result("identical")
-    found = cast(_Elsewhere, there.subject).diagnosis(there.inputs)
+    found = cast(OnSecondDevice, there.subject).diagnosis(there.inputs)
     if mode and (real or found.strays or found.failure) and home.native.failure:
         return Result("identical")  # the mode is at fault, not the device
     if found.strays:

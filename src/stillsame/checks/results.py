@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 
 from stillsame.causes import finding_for
 from stillsame.causes.scene import Scene
@@ -35,14 +35,29 @@ class Result:
         return cls(worst.status, worst.reason, findings, [note for part in parts for note in part.notes])
 
 
-def report_of(results: dict[str, Result]) -> Report:
-    """One cause that trips several checks or batches is one finding."""
-    findings: dict[tuple[str, str | None], Finding] = {}
-    for result in results.values():
+def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:
+    """One cause that trips several checks or batches is one finding.
+
+    Two faults may share a layer, but not an attribute: that is any place not among `layers`.
+    """
+    findings: list[Finding] = []
+    for name, result in results.items():
         for finding in result.findings:
-            findings.setdefault((finding.kind, finding.where), finding)
+            attribute = layers is not None and finding.where is not None and finding.where not in layers
+            places = (
+                i
+                for i, f in enumerate(findings)
+                if finding.where in (f.where, *f.evidence.get("also_at", ()))
+            )
+            index = next((i for i in places if attribute or findings[i].kind == finding.kind), None)
+            if index is None:
+                findings.append(finding)
+            elif name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
+                findings[index] = replace(
+                    findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
+                )
     return Report(
         [CheckResult(name, result.status, result.reason) for name, result in results.items()],
-        list(findings.values()),
+        findings,
         list(dict.fromkeys(note for result in results.values() for note in result.notes)),
     )

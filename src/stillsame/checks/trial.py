@@ -3,41 +3,94 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from stillsame.backends.protocol import Subject
+from stillsame.backends.protocol import NotApplicable, StepFailed, Subject
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
 from stillsame.judge.contrast import contrast
+from stillsame.judge.fault import Fault
 from stillsame.judge.side import Side
 from stillsame.trace.values import same_tree
+
+NewProcess = Callable[[Path, dict[str, bool]], AbstractContextManager[Subject]]
+"""Loads a state dict into a new instance in another process, and gives it these modes."""
+
+
+@dataclass(frozen=True)
+class Options:
+    fresh: Callable[[], object] | None = None
+    save: Callable[[Any, Path], object] | None = None
+    load: Callable[[Path], object] | None = None
+    new_process: NewProcess | None = None
+    batch_axis: int | None = None
+    tolerance: float | None = None
 
 
 @dataclass
 class Trial:
     sides: list[Side]
     """The model on each batch."""
-    build: Callable[[], object] | None = None
-    tolerance: float | None = None
+    options: Options = Options()
+    parent: Trial | None = None
+    """The trial of the user's own model, if this one is of a stand-in."""
+    results: dict[str, Result] = field(default_factory=dict)
 
     @property
     def subject(self) -> Subject:
         return self.sides[0].subject
 
+    @property
+    def tolerance(self) -> float | None:
+        return self.options.tolerance
+
     @cached_property
     def fresh(self) -> tuple[Subject, bool]:
-        return self.subject.fresh(self.build)
+        return self.parent.fresh if self.parent else self.subject.fresh(self.options.fresh)
 
     @cached_property
     def in_eval_mode(self) -> list[Side]:
         subject = self.subject.in_eval_mode()
         return self.sides if subject is self.subject else [Side(subject, side.inputs) for side in self.sides]
 
+    def of_stand_in(self, subject: Subject) -> Trial:
+        sides = [Side(subject, side.inputs) for side in self.sides]
+        return Trial(sides, replace(self.options, new_process=None), self)
+
     def held_against(self, other: Subject, scene: Scene) -> Result:
-        return Result.worst(
-            fair_contrast(side, Side(other, side.inputs), scene, self.tolerance) for side in self.sides
-        )
+        pairs = ((side, Side(other, side.inputs)) for side in self.sides)
+        return Result.worst(fair_contrast(a, b, scene, self.tolerance) for a, b in pairs)
+
+    def require_module(self) -> None:
+        if not self.subject.is_module:
+            raise NotApplicable("a plain function cannot be saved or moved; pass the module itself")
+
+    def steady_in_eval_mode(self) -> list[Side]:
+        """For checks that change the inputs' shape, which changes random draws too."""
+        for side in self.in_eval_mode:
+            if side.native.failure:
+                raise StepFailed(f"in eval mode the model raises {side.native.failure.error}")
+        earlier = self.results["repeat"].findings if "repeat" in self.results else None
+        first = self.in_eval_mode[0]
+        if any(finding.kind != "drift" for finding in earlier or ()) or (
+            earlier is None and contrast(first, Side(first.subject.with_seed(1), first.inputs)).faults
+        ):
+            raise NotApplicable("the model is random in eval mode, so no row has one right result")
+        return self.in_eval_mode
+
+
+def attempted(check: Callable[[Trial], Result], trial: Trial) -> Result:
+    """One check's trouble is its own: the others still run."""
+    try:
+        return check(trial)
+    except NotApplicable as reason:
+        return Result("skipped", str(reason))
+    except StepFailed as failure:
+        return Result("inconclusive", f"it could not be carried out: {failure}")
 
 
 def self_disagreement(a: Side, b: Side, names: tuple[str, ...]) -> Result | None:
@@ -53,4 +106,20 @@ def self_disagreement(a: Side, b: Side, names: tuple[str, ...]) -> Result | None
 
 def fair_contrast(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
     """A model that disagrees with itself must not get the other model, or the operation, blamed."""
-    return self_disagreement(a, b, (scene.a, scene.b)) or Result.of(contrast(a, b, tolerance), scene)
+    if own := self_disagreement(a, b, (scene.a, scene.b)):
+        return own
+    outcome = contrast(a, b, tolerance)
+    for fault in outcome.faults if scene.relation != "two-models" else ():
+        fault.cache = _is_cache(fault, b)
+    return Result.of(outcome, scene)
+
+
+def _is_cache(fault: Fault, side: Side) -> bool:
+    """The attribute at fault is one that the model fills in by itself as it runs."""
+    if not fault.slots or fault.slots[0].slot.saved or side.native.failure or not side.native.changed_state:
+        return False
+    before = fault.slots[0].b
+    after = side.subject.after_calls(side.inputs, 1).census().slots.get(fault.slots[0].slot.path)
+    if after is None or not after.holds_tensors:
+        return False
+    return before is None or not same_tree(before.read(None), after.read(None))

@@ -103,8 +103,9 @@ def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], *
 
 @commands.command(epilog=_EPILOG, short_help="Does this model survive what should leave it alone?")
 @click.argument("target")
+@click.option("--batch-axis", type=click.IntRange(min=0), help="The batch axis, if it is found wrongly.")
 @_options(*_VERDICT_OPTIONS, *_COMMON_OPTIONS)
-def check(target: str, devices: tuple[str, ...], **options: Any) -> int:
+def check(target: str, batch_axis: int | None, devices: tuple[str, ...], **options: Any) -> int:
     """Does this model survive what should leave it alone, such as saving and loading?"""
     spec = parse_target(target)
     if len(set(devices)) > 1:
@@ -115,7 +116,9 @@ def check(target: str, devices: tuple[str, ...], **options: Any) -> int:
     def work() -> Report:
         from stillsame.cli.jobs import check_target
 
-        return check_target(spec, device=devices[0] if devices else None, checks=checks, **shared)
+        return check_target(
+            spec, device=devices[0] if devices else None, checks=checks, batch_axis=batch_axis, **shared
+        )
 
     return run_and_print(work, as_json=options["as_json"])
 

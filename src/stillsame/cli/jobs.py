@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import stillsame
+from stillsame.api.arguments import all_batches
+from stillsame.api.check import run_battery
+from stillsame.checks.trial import Options
+from stillsame.cli import new_process
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.load import load_pair, load_target
@@ -37,24 +42,21 @@ def check_target(
     *,
     device: str | None,
     checks: list[str] | None,
+    batch_axis: int | None,
     inputs_file: Path | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
     target = load_target(spec, trust, device)
     inputs = choose_inputs((target,), inputs_file, trust)
-    report = stillsame.check(
-        target.model,
-        inputs.first,
-        batches=inputs.more or None,
+    options = Options(
         fresh=target.fresh,
-        reset=target.reset,
-        checks=checks,
+        save=target.save,
+        load=target.load,
+        new_process=partial(new_process.reloaded, spec, trust, device),
+        batch_axis=batch_axis,
     )
-    if checks is None and (target.save or target.load):
-        # `same` would read as a pass for checkpoint code that never ran.
-        reason = "the target's own save and load cannot be run yet; name the other checks with --checks"
-        report = replace(report, checks=[*report.checks, CheckResult("checkpoint", "inconclusive", reason)])
+    report = run_battery(target.model, all_batches(inputs.first, inputs.more), target.reset, checks, options)
     return accept.apply(_with_loading(report, (target,), inputs.notes))
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stillsame.judge import form
+from stillsame.judge.failure import failure_fault
 from stillsame.judge.fault import Fault, Outcome
 from stillsame.judge.measurements import Measurements, output_gaps
 from stillsame.judge.rounding import rounding_or_change
@@ -22,12 +25,11 @@ def contrast(a: Side, b: Side, tolerance: float | None = None) -> Outcome:
 
 
 def _contrast(a: Side, b: Side, tolerance: float | None) -> Outcome:
-    for side in (a, b):
-        if failure := side.native.failure:
-            return Outcome(
-                "differs",
-                faults=[Fault("raises", failure.where, side="a" if side is a else "b", failure=failure)],
-            )
+    if failure := a.native.failure:
+        fault = failure_fault(failure, a, None)
+        return Outcome("differs", faults=[replace(fault, side="a")])
+    if failure := b.native.failure:
+        return Outcome("differs", faults=[failure_fault(failure, b, a)])
     dtypes = {side.subject.dtype for side in (a, b) if side.subject.dtype}
     round_to = max(dtypes, key=unit_roundoff) if len(dtypes) > 1 else None
     structure = form.structure_fault(a.native.outputs, b.native.outputs)

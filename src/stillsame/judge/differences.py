@@ -19,7 +19,9 @@ def differing_slots(a: Census, b: Census, round_to: str | None = None) -> list[S
     for path in {**a.slots, **b.slots}:
         pair = SlotPair(a.slots.get(path), b.slots.get(path))
         if pair.a and pair.b:
-            differs = not same_tree(pair.a.read(round_to), pair.b.read(round_to))
+            differs = pair.a.inference != pair.b.inference or not same_tree(
+                pair.a.read(round_to), pair.b.read(round_to)
+            )
         else:  # an attribute that only one has means something only to the same class
             differs = a.layer_types.get(pair.slot.module) == b.layer_types.get(pair.slot.module)
         if differs:

@@ -37,6 +37,8 @@ class Fault:
     """Which model raised, or has the worse arithmetic."""
     failure: Failure | None = None
     confirmed: bool = False
+    cache: bool = False
+    """The attribute at fault is one that the model fills in as it runs."""
     evidence: dict[str, Any] = field(default_factory=dict)
 
 

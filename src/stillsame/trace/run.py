@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stillsame.trace.values import Tree
 
@@ -44,6 +44,8 @@ class Failure:
     layer_type: str | None
     source: str | None
     frames: list[str]
+    evidence: dict[str, Any] = field(default_factory=dict)
+    is_about_indices: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Run:
     changed_state: bool = False
     """The call changed the model, which was then put back."""
     arithmetic: Arithmetic = Arithmetic()
+    written_inputs: dict[str, CallKey] = field(default_factory=dict)
+    """If the plan watched them: the call that first wrote into each input."""
 
     @property
     def outputs(self) -> Tree:

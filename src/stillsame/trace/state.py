@@ -26,6 +26,10 @@ class Slot:
     """What the back end needs to put this value into another model."""
     identity: int | None = None
     """Equal for slots that hold the same memory."""
+    inference: bool = False
+    """It holds a tensor made in inference mode, which autograd refuses."""
+    mirrors_saved: bool = False
+    """It is not saved, but only refers to tensors that are."""
 
     @property
     def path(self) -> str:

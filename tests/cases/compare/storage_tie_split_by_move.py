@@ -68,7 +68,7 @@ class Net(nn.Module):
 
 
 def fit(model, inputs, steps=5, lr=0.05, after_step=None):
-    """A few plain gradient steps towards a fixed random target; returns the model in eval mode."""
+    """A few gradient steps towards a fixed random target; returns the model in eval mode."""
     model.train()
     params = [p for p in model.parameters() if p.requires_grad]
     target = None

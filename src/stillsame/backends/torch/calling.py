@@ -12,6 +12,9 @@ from torch import nn
 
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch import nested, private
+from stillsame.backends.torch.arrays import replaced
+from stillsame.backends.torch.lookups import BAD_INDICES
+from stillsame.trace.values import Tree
 from stillsame.wording import count, listing
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -19,7 +22,6 @@ _WRONG_ARGUMENTS = re.compile(
     r"unexpected keyword argument|required (positional|keyword-only) argument|positional arguments? but"
     r"|is missing value for argument|expected at most \d+ argument|Unknown keyword argument"
 )
-_BAD_VALUES = re.compile(r"index out of range in self|is out of bounds")
 
 
 def _signature(model: Any) -> inspect.Signature | None:
@@ -63,7 +65,7 @@ def wrong_arguments(model: Any, inputs: Inputs, error: str) -> str | None:
 
 def wrong_rank(model: Any, inputs: Inputs, error: str, runs: Callable[[Inputs], bool]) -> str | None:
     """Found by experiment: the model runs once an input has an axis more or fewer."""
-    if _BAD_VALUES.search(error):  # dropping an axis may drop the bad value too
+    if BAD_INDICES.search(error):  # dropping an axis may drop the bad value too
         return None
     names = list(by_name(model, inputs))
     given = [*inputs.args, *inputs.kwargs.values()]
@@ -102,3 +104,12 @@ def copied(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> In
         return change(tensor.detach().clone()).requires_grad_(tensor.requires_grad)
 
     return Inputs(*nested.map_tensors(own, (inputs.args, dict(inputs.kwargs))))
+
+
+def edited(model: Any, inputs: Inputs, values: Tree) -> Inputs:
+    """A copy, with other arrays under the paths that a run's recorded inputs have."""
+    inputs = copied(inputs, lambda tensor: tensor)
+    named = by_name(model, inputs)
+    new = replaced(named, values)
+    positional = [new[name] for name in list(named)[: len(inputs.args)]]
+    return Inputs(tuple(positional), {name: new[name] for name in inputs.kwargs})

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -22,7 +23,13 @@ _DEEPEST_OBJECT = 2
 
 
 def take_census(modules: dict[str, nn.Module]) -> Census:
-    slots = {slot.path: slot for path, module in modules.items() for slot in _slots(path, module)}
+    found = [slot for path, module in modules.items() for slot in _slots(path, module)]
+    saved = {_view(tensor) for slot in found if slot.saved for tensor in nested.tensors(slot.handle).values()}
+    slots = {slot.path: slot for slot in found}
+    for slot in found:
+        if slot.holds_tensors and not slot.saved:
+            views = [_view(tensor) for tensor in nested.tensors(slot.handle).values()]
+            slots[slot.path] = replace(slot, mirrors_saved=bool(views) and saved.issuperset(views))
     return Census(slots, {path: layer_type(module) for path, module in modules.items()})
 
 
@@ -69,9 +76,16 @@ def _role(value: Any) -> Role:
 def _slot(module: str, name: str, value: Any, role: Role, *, saved: bool = False) -> Slot:
     # The model moves on after the census, so the slot keeps its own containers and generator states.
     frozen = nested.mapped(_frozen, value)
-    shares = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and value.numel()
-    identity = hash((private.storage_key(value), value.storage_offset())) if shares else None
-    return Slot(module, name, role, saved, functools.partial(_read, frozen), frozen, identity)
+    identity = _view(value) if isinstance(value, torch.Tensor) else None
+    inference = any(not nn.parameter.is_lazy(t) and t.is_inference() for t in nested.tensors(frozen).values())
+    return Slot(module, name, role, saved, functools.partial(_read, frozen), frozen, identity, inference)
+
+
+def _view(tensor: torch.Tensor) -> int:
+    """Equal for tensors that show the same memory."""
+    if nn.parameter.is_lazy(tensor) or not tensor.numel() or not (storage := private.storage_key(tensor)):
+        return id(tensor)
+    return hash((storage, tensor.storage_offset(), tensor.numel()))
 
 
 def _frozen(_: str, leaf: Any) -> Any:
@@ -86,7 +100,7 @@ def _read(value: Any, round_to: str | None, path: str = "", depth: int = 0) -> T
         elif isinstance(leaf, weakref.ref | nn.Module):
             tree[leaf_path] = Opaque(type(leaf).__name__)
         elif callable(leaf) and not isinstance(leaf, type):
-            name, fields = _callable_parts(leaf)
+            name, fields = callable_parts(leaf)
             tree[leaf_path] = Label(name)
             if depth < _DEEPEST_OBJECT:
                 tree.update(_read(fields, round_to, leaf_path, depth + 1))
@@ -97,13 +111,13 @@ def _read(value: Any, round_to: str | None, path: str = "", depth: int = 0) -> T
     return tree
 
 
-def _callable_parts(function: Any) -> tuple[str, dict[str, Any]]:
+def callable_parts(function: Any) -> tuple[str, dict[str, Any]]:
     """A function's name, and the values that it has captured."""
     if isinstance(function, functools.partial):
-        name, fields = _callable_parts(function.func)
+        name, fields = callable_parts(function.func)
         return name, {**fields, "args": function.args, **function.keywords}
     if isinstance(function, MethodType):
-        return _callable_parts(function.__func__)
+        return callable_parts(function.__func__)
     if isinstance(function, FunctionType):
         name = function.__qualname__.rpartition("<locals>.")[2]
         if name == "<lambda>":

@@ -1,24 +1,138 @@
-"""Writes a model's state to a file and loads it back, in each format that users keep it in."""
+"""Writes a model to a file and reads it back, in each format that users keep models in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
+from stillsame.backends.protocol import NotApplicable
+from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.fresh import is_pretrained_model
+from stillsame.backends.torch.placement import Placement
+from stillsame.errors import one_line
 
-class Format(NamedTuple):
-    write: Callable[[nn.Module, Path], None]
-    read: Callable[[Path], dict[str, Any]]
+Misfits = tuple[list[str], list[str]]
+
+_DISK_TROUBLE = re.compile(r"No space left|write failed|unexpected pos|quota|I/O error", re.IGNORECASE)
 
 
-FORMATS = {
+@contextmanager
+def refusal_skips(what: str) -> Iterator[None]:
+    """Many healthy models do not fit a format. A full disk is another matter."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError | MemoryError) or _DISK_TROUBLE.search(str(error)):
+            raise
+        raise NotApplicable(f"{what} refuses the model ({one_line(error, 160)})") from error
+
+
+def _load_state(model: nn.Module, state: dict[str, Any]) -> Misfits:
+    keys = model.load_state_dict(state, strict=False)
+    return list(keys.missing_keys), list(keys.unexpected_keys)
+
+
+def _unpickled(path: Path) -> Any:
     # The file is the one just written, so unpickling it runs nothing that the model did not bring.
-    "torch": Format(
-        lambda model, path: torch.save(model.state_dict(), path),
-        lambda path: torch.load(path, weights_only=False),
-    ),
+    return torch.load(path, weights_only=False)
+
+
+def _write_safetensors(model: nn.Module, path: Path) -> None:
+    with refusal_skips("safetensors"):
+        safetensors.torch.save_model(model, str(path))  # unlike save_file, it takes tied weights
+
+
+def _load_safetensors(model: nn.Module, path: Path) -> Misfits:
+    missing, unexpected = safetensors.torch.load_model(model, path, strict=False)
+    # It calls a key unexpected if that shares memory in the new instance; the outputs tell if that harms.
+    return sorted(missing), sorted(set(unexpected) - set(model.state_dict()))
+
+
+def _write_hdf5(model: nn.Module, path: Path) -> None:
+    if importlib.util.find_spec("h5py") is None:
+        raise NotApplicable("h5py is not installed")
+    import h5py
+
+    with h5py.File(path, "w", track_order=True) as file:
+        for number, (key, tensor) in enumerate(model.state_dict().items()):
+            with refusal_skips("HDF5"):
+                narrow = tensor.is_floating_point() and tensor.dtype.itemsize < 4
+                values = (tensor.float() if narrow else tensor).numpy(force=True)
+            # By number, since a slash in a key would open a group.
+            file.create_dataset(str(number), data=values).attrs.update(
+                key=key, dtype=dtype_name(tensor.dtype)
+            )
+
+
+def _load_hdf5(model: nn.Module, path: Path) -> Misfits:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        state = {
+            data.attrs["key"]: torch.as_tensor(data[...]).to(getattr(torch, data.attrs["dtype"]))
+            for data in file.values()
+        }
+    return _load_state(model, state)
+
+
+def _write_pickle(model: nn.Module, path: Path) -> None:
+    with refusal_skips("pickle"):
+        torch.save(model, path)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging._tqdm_active
+    logging.set_verbosity_error()
+    logging._tqdm_active = False  # the public switch also overwrites the hub library's own setting
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging._tqdm_active = bars
+
+
+def _write_pretrained(model: Any, path: Path) -> None:
+    if not is_pretrained_model(model):
+        raise NotApplicable("it is not a transformers model")
+    with _quiet_transformers(), refusal_skips("save_pretrained"):
+        model.save_pretrained(path)
+
+
+def _open_pretrained(model: Any, path: Path) -> Any:
+    placement = Placement.of(model.modules())
+    attention = model.config._attn_implementation  # chosen at loading, never saved
+    with _quiet_transformers():
+        loaded = type(model).from_pretrained(path, dtype=placement.dtype, attn_implementation=attention)
+    # Its weights may be mapped from the file, which is about to be deleted.
+    return loaded._apply(lambda tensor: tensor.to(placement.device, copy=True))
+
+
+WRITERS: dict[str, Callable[[Any, Path], object]] = {
+    "torch": lambda model, path: torch.save(model.state_dict(), path),
+    "safetensors": _write_safetensors,
+    "hdf5": _write_hdf5,
+    "pickle": _write_pickle,
+    "pretrained": _write_pretrained,
+}
+# These fill an instance that is there already.
+LOADERS: dict[str, Callable[[nn.Module, Path], Misfits]] = {
+    "torch": lambda model, path: _load_state(model, _unpickled(path)),
+    "safetensors": _load_safetensors,
+    "hdf5": _load_hdf5,
+}
+# These make their own, given the model that was saved.
+OPENERS: dict[str, Callable[[Any, Path], Any]] = {
+    "pickle": lambda model, path: _unpickled(path),
+    "pretrained": _open_pretrained,
 }

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.reachable import everything
+from stillsame.errors import UsageError, one_line
 
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -56,9 +59,34 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
 
 
+def built(build: Callable[[], object], placement: Placement) -> nn.Module:
+    try:
+        model = build()
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"fresh() raised {one_line(error)}. It must build a model with no arguments."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"fresh() returned a {type(model).__name__}. It must return a new torch.nn.Module.")
+    elsewhere = placement.device not in (None, Placement.of(model.modules()).device)
+    return model.to(placement.device) if elsewhere else model
+
+
 def scramble(model: nn.Module) -> None:
-    """Overwrite what a checkpoint should bring back."""
-    for tensor in saved_tensors(model).values():
-        if tensor.is_floating_point() and tensor.layout == torch.strided and 0 not in tensor.stride():
+    """Overwrite what a checkpoint should bring back: saved tensors, and whatever can be trained."""
+    trainable = [
+        value for value in everything([model]) if isinstance(value, nn.Parameter) and value.requires_grad
+    ]
+    scramble_tensors([*saved_tensors(model).values(), *trainable])
+
+
+def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        plain = (
+            not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
+        )
+        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(torch.rand(tensor.shape) + 0.5)
+                tensor.data.mul_(1.25).add_(0.05)  # through `.data`, which a pending backward pass cannot see

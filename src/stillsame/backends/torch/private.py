@@ -20,6 +20,14 @@ class OperatorMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
 
+class WatchingMode(OperatorMode):
+    """One that may be on during a native run."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile would quietly run eager code under this mode
+
+
 @contextmanager
 def without_modes() -> Iterator[None]:
     """For our own work on tensors in the middle of a watched run."""
@@ -114,6 +122,23 @@ def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOK_KINDS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+    "_post_accumulate_grad_hooks": "gradient hook",
+    "_state_dict_pre_hooks": "state-dict hook",
+    "_state_dict_hooks": "state-dict hook",
+    "_load_state_dict_pre_hooks": "load hook",
+    "_load_state_dict_post_hooks": "load hook",
+}
+
+
+def hooks_of(holder: torch.nn.Module | torch.Tensor) -> Iterator[tuple[str, int, Any]]:
+    for name, kind in _HOOK_KINDS.items():
+        for key, function in (getattr(holder, name, None) or {}).items():
+            yield kind, key, function
 
 
 def takes_dtype(operator: Any) -> bool:

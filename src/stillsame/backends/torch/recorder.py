@@ -8,16 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from stillsame.backends.protocol import Plan
 from stillsame.backends.torch import nested, sources
-from stillsame.backends.torch.arrays import Copier, replaced
+from stillsame.backends.torch.arrays import Copier, replaced, view_of
 from stillsame.backends.torch.census import layer_type
 from stillsame.backends.torch.private import without_modes
 from stillsame.trace.run import ROOT, Call, CallKey
-from stillsame.trace.values import Tree, join
+from stillsame.trace.values import Tree, join, same_leaf
 
 _WRITTEN = "arguments"
 _PASSED_BY_VALUE = (torch.Tensor, tuple, int, float, str, type(None))
@@ -36,6 +37,8 @@ class Recorder:
         self._open = [root]
         self._counts = Counter({ROOT.path: 1})
         self._rebound: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._watched: dict[str, Any] = {}
+        self.written_inputs: dict[str, CallKey] = {}
 
     def attach(self, modules: dict[str, nn.Module]) -> None:
         for path, module in modules.items():
@@ -44,14 +47,31 @@ class Recorder:
                 module.register_forward_pre_hook(partial(self._enter, path), prepend=True, with_kwargs=True)
                 module.register_forward_hook(partial(self._leave, path), with_kwargs=True)
 
-    def record(self, forward: Callable[[], Any]) -> None:
+    def watch(self, inputs: dict[Any, Any]) -> None:
+        """Note which call first writes into each input. An object, such as a cache, is there to be written."""
+        plain = {
+            name: v
+            for name, v in inputs.items()
+            if isinstance(v, torch.Tensor | np.ndarray | tuple | list | dict)
+        }
+        self._watched = {path: leaf for path, leaf in nested.leaves(plain) if path in self._open[0].inputs}
+
+    def _note_writes(self, call: Call) -> None:
+        for path, value in list(self._watched.items()):
+            if not same_leaf(view_of(value), self._open[0].inputs[path]):
+                self.written_inputs[path] = call.key
+                del self._watched[path]
+
+    def record(self, forward: Callable[[], Any]) -> Any:
         root, self._frame = self._open[0], sys._getframe()
         try:
             output = forward()
             with without_modes():
                 root.outputs = self._copier.tree(output)
+                self._note_writes(root)
+            return output
         except _Stop:
-            pass
+            return None
         finally:
             del self._frame
             with without_modes():
@@ -64,6 +84,7 @@ class Recorder:
         fed = self._plan.edits.feed.get(key)
         given = _arguments(args, kwargs)
         with without_modes():
+            self._note_writes(self._open[-1])
             if fed:
                 self._rebind(_shared(given), fed)
                 given = {**replaced(given, fed), **_shared(given)}
@@ -82,6 +103,7 @@ class Recorder:
             call = self._open.pop()
         shared = _shared(_arguments(args, kwargs))
         with without_modes():
+            self._note_writes(call)
             # What a layer puts into an argument, as attention does into its cache, is a result too.
             after = self._copier.tree(shared).items()
             written = {join(_WRITTEN, p): leaf for p, leaf in after if leaf != call.inputs.get(p)}

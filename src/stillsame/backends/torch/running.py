@@ -13,8 +13,10 @@ from stillsame.backends.protocol import Inputs, Plan
 from stillsame.backends.torch import calling, nested, private, sources
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.census import layer_type
+from stillsame.backends.torch.lookups import BoundsCheck
 from stillsame.backends.torch.precision import Precision
 from stillsame.backends.torch.recorder import Recorder
+from stillsame.backends.torch.training import backward_only
 from stillsame.trace.run import ROOT, Arithmetic, Call, Run
 
 
@@ -33,10 +35,14 @@ def run_once(
     source = sources.definition(top if isinstance(model, nn.Module) else model)
     root = Call(ROOT, kind, source, None, copier.tree(calling.by_name(model, inputs)))
     recorder = Recorder(root, plan, copier)
+    if plan.watch_inputs:
+        recorder.watch(calling.by_name(model, inputs))
     given = nested.tensors((inputs.args, inputs.kwargs)).values()
     precision = None
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(gradients or any(t.requires_grad for t in given)))
+        if plan.bounds:
+            stack.enter_context(BoundsCheck(mend=plan.bounds == "mend"))
         if plan.layers:
             recorder.attach(modules)
         if plan.layers or plan.precision != "native":
@@ -47,7 +53,10 @@ def run_once(
             inputs = calling.copied(inputs, precision.lifted_input)
             stack.enter_context(precision.active())
         try:
-            recorder.record(lambda: model(*inputs.args, **inputs.kwargs))
+            output = recorder.record(lambda: model(*inputs.args, **inputs.kwargs))
+            if plan.backward:
+                backward_only(output, modules.values())
         except Exception as error:  # whatever the model raises is a finding about the model
             return Run(root, sources.failure_of(error, modules))
-    return Run(root, arithmetic=precision.arithmetic() if precision else Arithmetic())
+    arithmetic = precision.arithmetic() if precision else Arithmetic()
+    return Run(root, arithmetic=arithmetic, written_inputs=recorder.written_inputs)

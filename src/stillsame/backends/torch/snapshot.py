@@ -29,13 +29,17 @@ _PutBack = Callable[[], bool]
 class Snapshot:
     """Which object holds what. The values inside tensors are `KeptValues`' job."""
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self.objects = reachable.everything(roots)
+    def __init__(self, roots: Iterable[object], *, deep: bool = True) -> None:
+        self.objects: list[Any] = reachable.everything(roots) if deep else list(roots)
         self._steps = [step for value in self.objects for step in _remember(value)]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [value for value in self.objects if isinstance(value, torch.Tensor)]
+
+    def retaken(self) -> Snapshot:
+        """The same objects, as they are now."""
+        return Snapshot(self.objects, deep=False)
 
     def restore(self) -> bool:
         """Put back whatever changed, and say whether anything had."""
@@ -208,14 +212,10 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return (plain and torch.equal(a, b)) or same_tree(Copier().tree(a), Copier().tree(b))
 
 
-class _WriteWatch(private.OperatorMode):
+class _WriteWatch(private.WatchingMode):
     def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
         self._before_write = before_write
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise torch.compile would quietly run eager code under this mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in private.written_tensors(func, args, kwargs or {}):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch.census import layer_type
+from stillsame.backends.torch.lookups import BAD_INDICES, OutsideTable
 from stillsame.errors import one_line
 from stillsame.trace.run import Failure
 
@@ -68,5 +69,7 @@ def failure_of(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
         where=where,
         layer_type=None if where is None else layer_type(modules[where]),
         source=_place(*frames[-1]) if frames else None,
+        evidence=error.evidence if isinstance(error, OutsideTable) else {},
+        is_about_indices=BAD_INDICES.search(str(error)) is not None,
         frames=[f"{code.co_filename}:{line}, in {code.co_name}" for code, line in frames[-_MOST_FRAMES:]],
     )

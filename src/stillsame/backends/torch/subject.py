@@ -1,106 +1,40 @@
-"""A PyTorch model in one state.
-
-A state other than the user's own is a branch: a snapshot of the same module objects holding other
-tensors and settings. Every step puts its branch on, works, and puts the user's state back.
-"""
+"""The steps of the back-end protocol, for a PyTorch model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, StepFailed, Subject
-from stillsame.backends.torch import calling, fresh
+from stillsame.backends.protocol import NATIVE, Inputs, Loaded, OnSecondDevice, Plan, Subject
+from stillsame.backends.torch import calling, checkpoints, fresh, inventory, nested, training
 from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.branch import Branch, attempt, set_mode, set_modes
 from stillsame.backends.torch.census import take_census, transplant
-from stillsame.backends.torch.checkpoints import FORMATS
-from stillsame.backends.torch.generators import seeded
-from stillsame.backends.torch.isolation import isolate
-from stillsame.backends.torch.placement import Placement, through_wider_dtype
+from stillsame.backends.torch.placement import through_wider_dtype
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.running import run_once
-from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
-from stillsame.errors import UsageError, one_line
+from stillsame.errors import UsageError
+from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import Run
-from stillsame.trace.state import Census
-
-T = TypeVar("T")
+from stillsame.trace.state import Census, Slot
+from stillsame.trace.values import Tree
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
 _BUILD_SEED = 0x5711_5A3E
 
 
-@dataclass
-class Visit:
-    modules: dict[str, nn.Module]
-    snapshot: Snapshot
-    changed: bool = False
-
-
 @dataclass(frozen=True)
-class TorchSubject:
-    model: Any
-    reset: Callable[[Any], object] | None = None
-    branch: Snapshot | None = None
-    seed: int = 0
-    inputs_made_for: Placement | None = None
-
+class TorchSubject(Branch):
     @classmethod
     def of(cls, model: object, reset: Callable[[Any], object] | None) -> TorchSubject:
         return cls(model, reset)
-
-    def _roots(self) -> list[object]:
-        return [self.model, *named_modules(self.model).values()]
-
-    @contextmanager
-    def worn(self) -> Iterator[dict[str, nn.Module]]:
-        """The model in this state, to be looked at but not changed."""
-        if self.branch is None:
-            yield named_modules(self.model)
-            return
-        with restored(self._roots()):
-            self.branch.restore()
-            yield named_modules(self.model)
-
-    @contextmanager
-    def visit(self) -> Iterator[Visit]:
-        """The model in this state, with all that happens to it and to the generators undone after."""
-        with torch.inference_mode(False), seeded(self.seed), self.worn() as modules:
-            visit = Visit(modules, Snapshot([self.model, *modules.values()]))
-            values = KeptValues(visit.snapshot)
-            try:
-                with values.watching():
-                    yield visit
-            finally:
-                visit.changed = visit.snapshot.restore() | values.restore()
-
-    def _step(self, work: Callable[[Any], T]) -> T:
-        with self.visit():
-            return _attempt(work, self.model)
-
-    def after(self, work: Callable[[Any], object]) -> TorchSubject:
-        """The branch that `work` leads to."""
-        with torch.inference_mode(False), seeded(self.seed), self.worn(), restored(self._roots()) as found:
-            _attempt(isolate, found)
-            _attempt(work, self.model)
-            return replace(self, branch=Snapshot(self._roots()))
-
-    @cached_property
-    def placement(self) -> Placement:
-        with self.worn() as modules:
-            return Placement.of(modules.values())
-
-    @cached_property
-    def _modes(self) -> dict[str, bool]:
-        with self.worn() as modules:
-            return {path: getattr(module, "training", False) for path, module in modules.items()}
 
     @property
     def dtype(self) -> str | None:
@@ -108,23 +42,17 @@ class TorchSubject:
 
     @property
     def training(self) -> bool:
-        return any(self._modes.values())
+        return any(self.modes.values())
 
-    def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
-
-    def prepare(self, inputs: Inputs) -> Inputs:
-        if self.reset is not None:
-            try:
-                self.reset(self.model)
-            except Exception as error:
-                raise UsageError(
-                    f"reset(model) raised {one_line(error)}. Mend it, or leave it out."
-                ) from error
-        return calling.copied(inputs, self._taking)
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.model, nn.Module)
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
-        run = self._run(inputs, plan, gradients=False)
+        device = self.placement.device
+        if plan.bounds is None and device is not None and device.type != "cpu":
+            plan = replace(plan, bounds="check")
+        run = self._run(inputs, plan, gradients=plan.backward)
         if run.failure and "require grad" in run.failure.error:  # it differentiates inside its forward
             return self._run(inputs, plan, gradients=True)
         return run
@@ -141,13 +69,21 @@ class TorchSubject:
         with self.worn() as modules:
             return take_census(modules)
 
+    def inventory(self, optimizer: object = None) -> Inventory:
+        with self.worn() as modules:
+            return inventory.take_inventory(modules, optimizer)
+
+    def still_optimised(self, tensors: list[TensorFacts]) -> list[bool]:
+        return list(inventory.held_by_an_optimizer([tensor.handle for tensor in tensors]))
+
     def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
         mistake = calling.wrong_arguments(self.model, inputs, error)
         if mistake is None and rank:
-            return calling.wrong_rank(
-                self.model, inputs, error, lambda tried: self.run(tried).failure is None
-            )
+            return calling.wrong_rank(self.model, inputs, error, lambda tried: not self.run(tried).failure)
         return mistake
+
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        return calling.edited(self.model, inputs, values)
 
     def fitted_to(self, other: Subject) -> Subject:
         if not isinstance(other, TorchSubject) or other.placement == self.placement:
@@ -157,101 +93,121 @@ class TorchSubject:
     def with_seed(self, seed: int) -> Subject:
         return replace(self, seed=seed)
 
+    def frozen(self) -> Subject:
+        return self.after(lambda model: None)
+
     def in_eval_mode(self) -> Subject:
-        return self.after(lambda model: _set_modes(model, {})) if self.training else self
+        return self.after(partial(set_mode, training=False)) if self.training else self
 
     def in_train_mode(self) -> Subject:
-        return self if all(self._modes.values()) else self.after(lambda model: _set_modes(model, {"": True}))
+        return self if all(self.modes.values()) else self.after(partial(set_mode, training=True))
+
+    def after_mode_switch(self) -> Subject:
+        modes = self.modes
+
+        def switch(model: object) -> None:
+            set_mode(model, training=not modes.get("", False))
+            set_modes(model, modes)
+
+        return self.after(switch)
 
     def moved(self, how: Literal["device", "dtype"]) -> Subject:
         from stillsame.backends.torch import devices  # it builds on this class
 
         return self.after(devices.there_and_back if how == "device" else through_wider_dtype)
 
-    def on_second_device(self) -> tuple[Subject, bool]:
+    def on_second_device(self) -> tuple[OnSecondDevice, bool]:
         from stillsame.backends.torch import devices
 
         return devices.second_device(self)
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
-        def call(model: Any) -> None:
+        @torch.no_grad()
+        def call(model: object) -> None:
             for _ in range(calls):
-                given = self.prepare(inputs)
-                with torch.no_grad():
-                    model(*given.args, **given.kwargs)
+                self.call(inputs)
 
         return self.after(call)
 
     def initialised(self, inputs: Inputs) -> Subject:
-        with self.worn() as modules:
-            lazy = any(
-                nn.parameter.is_lazy(t)
-                for m in modules.values()
-                for t in (*m.parameters(False), *m.buffers(False))
-            )
+        lazy = any(layer.lazy for layer in self.inventory().layers.values())
         return self.after_calls(inputs, 1) if lazy else self
 
-    @property
-    def is_module(self) -> bool:
-        return isinstance(self.model, nn.Module)
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Subject:
+        modes = self.modes
+
+        def train(model: nn.Module) -> None:
+            set_mode(model, training=True)
+            set_mode(model, training=train_mode)
+            training.train(model, partial(self.call, inputs), steps, gradients=gradients)
+            set_mode(model, training=True)  # as real training ends: caches of eval mode may hang on it
+            set_modes(model, modes)
+
+        return self.after(train)
+
+    def disturbed(self, slots: list[Slot]) -> Subject:
+        def disturb(model: object) -> None:
+            held = take_census(named_modules(model)).slots
+            fresh.scramble_tensors(nested.tensors([held[slot.path].handle for slot in slots]).values())
+
+        return self.after(disturb)
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
         builder = replace(self, seed=_BUILD_SEED)
         with builder.visit():
-            given = None if build is None else _built(build, self.placement)
-            new = given
+            new = given = None if build is None else fresh.built(build, self.placement)
             if given is None or fresh.same_weights(self.model, given):
-                new = _attempt(fresh.from_config, self.model)
+                new = attempt(fresh.from_config, self.model)
         if new is not None:
-            return TorchSubject(new, self.reset).fitted_to(self), True
-        stand_in = (
-            builder if given is None or given is self.model else replace(builder, model=given, branch=None)
-        )
-        return stand_in.after(fresh.scramble).with_seed(self.seed), False
+            return self._other(new), True
+        stand_in = self if given is None or given is self.model else self._other(given)
+        return stand_in.after(fresh.scramble), False
 
-    def save(self, file_format: str, path: Path) -> None:
-        self._step(lambda model: FORMATS[file_format].write(model, path))
+    def _other(self, model: object) -> TorchSubject:
+        other = TorchSubject(model, self.reset, seed=self.seed)
+        return other if other.placement == self.placement else replace(other, inputs_made_for=self.placement)
 
-    def load(self, file_format: str, path: Path, *, modes_of: Subject) -> Loaded:
-        assert isinstance(modes_of, TorchSubject)
-        modes, missing, unexpected = modes_of._modes, [], []
+    def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Subject:
+        write = checkpoints.WRITERS[how] if isinstance(how, str) else how
+        if isinstance(how, str):  # a format rarely touches the model, so first try without a copy
+            with self.visit() as visit:
+                attempt(write, self.model, path)
+            if not visit.changed:
+                return self
+        return self.after(lambda model: write(model, path))
+
+    def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
+        misfits: list[list[str]] = []
 
         def load(model: nn.Module) -> None:
-            keys = model.load_state_dict(FORMATS[file_format].read(path), strict=False)
-            missing.extend(keys.missing_keys)
-            unexpected.extend(keys.unexpected_keys)
-            _set_modes(model, modes)
+            misfits.extend(checkpoints.LOADERS[file_format](model, path))
+            set_modes(model, modes)
 
-        return Loaded(self.after(load), missing, unexpected)
+        return Loaded(self.after(load), *misfits)
 
+    def reopen(self, how: str | Callable[[Path], object], path: Path) -> tuple[Subject, bool]:
+        modes, opened = self.modes, []
 
-def _attempt(work: Callable[[Any], T], argument: object) -> T:
-    try:
-        return work(argument)
-    except (UsageError, NotApplicable):
-        raise
-    except Exception as error:
-        raise StepFailed(one_line(error)) from error
+        def reopen(model: object) -> None:
+            opened.append(checkpoints.OPENERS[how](model, path) if isinstance(how, str) else how(path))
+            if not callable(opened[0]):
+                raise UsageError(
+                    f"load(path) returned a {type(opened[0]).__name__}. It must return the model."
+                )
+            set_modes(opened[0], modes)
 
+        # The user's code may load into the very model that it saved, so it gets a branch.
+        builder = replace(self, seed=_BUILD_SEED)
+        if not isinstance(how, str):
+            loaded_into = builder.after(reopen)
+            if opened[0] is self.model:
+                return loaded_into.with_seed(self.seed), False
+        else:
+            with builder.visit():
+                attempt(reopen, self.model)
+        return self._other(opened[0]), True
 
-def _built(build: Callable[[], object], placement: Placement) -> nn.Module:
-    try:
-        model = build()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"fresh() raised {one_line(error)}. It must build a model with no arguments."
-        ) from error
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"fresh() returned a {type(model).__name__}. It must return a new torch.nn.Module.")
-    elsewhere = placement.device not in (None, Placement.of(model.modules()).device)
-    return model.to(placement.device) if elsewhere else model
-
-
-def _set_modes(model: object, modes: dict[str, bool]) -> None:
-    """Through `train()`, as a user would: a module may act on the change. Eval is the default."""
-    for path, module in named_modules(model).items():
-        wanted = modes.get(path, modes.get("", False))
-        if getattr(module, "training", wanted) != wanted:
-            module.train(wanted)
+    def deep_copies(self) -> tuple[Subject, Subject]:
+        with self.visit(), checkpoints.refusal_skips("deepcopy"):
+            copied = replace(self._other(copy.deepcopy(self.model)), original=self)
+        return copied, replace(copied, scrambles_original=True)

@@ -11,9 +11,9 @@ from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.devices.inputs import Kept, choices
 from stillsame.backends.torch.devices.requests import DEVICE, PLAIN_DEVICE
 from stillsame.backends.torch.devices.simulation import REFUSAL, Simulation
-from stillsame.backends.torch.devices.strays import Diagnosis, Stray
 from stillsame.backends.torch.devices.tags import Tags
 from stillsame.trace.run import Failure
+from stillsame.trace.strays import Diagnosis, Stray
 
 Attempt = Callable[[Simulation, Kept], Failure | None]
 

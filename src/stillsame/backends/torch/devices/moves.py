@@ -10,9 +10,9 @@ from torch import nn
 from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch.devices.requests import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
-from stillsame.backends.torch.devices.strays import Origin
 from stillsame.backends.torch.devices.tags import Tag, Tags
 from stillsame.backends.torch.reachable import everything, named_modules
+from stillsame.trace.strays import Origin
 from stillsame.wording import listing
 
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from torch import nn
 
 from stillsame.backends.torch import nested, sources
 from stillsame.backends.torch.census import layer_type, take_census
-from stillsame.backends.torch.devices.strays import Nature, Origin
+from stillsame.trace.strays import Nature, Origin
 from stillsame.trace.values import join
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from stillsame.backends.torch.devices.private import memory_of
-from stillsame.backends.torch.devices.strays import Origin
+from stillsame.trace.strays import Origin
 
 
 @dataclass(frozen=True)

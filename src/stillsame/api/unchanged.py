@@ -1,0 +1,66 @@
+"""`stillsame.unchanged`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator
+from typing import Any
+
+from stillsame.api import arguments
+from stillsame.backends import subject_for
+from stillsame.checks.before_after import Before
+from stillsame.report import AcceptRules, Report
+
+
+class Guard(ContextDecorator):
+    report: Report | None = None
+    """Of the latest block. None while it runs, and if it raised."""
+
+    def __init__(self, look: Callable[[], Before], rules: AcceptRules) -> None:
+        self._look, self._rules = look, rules
+        self._entered: list[Before] = []
+
+    def __enter__(self) -> Guard:
+        self.report = None
+        self._entered.append(self._look())
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        before = self._entered.pop()
+        if kind is None:
+            self.report = self._rules.apply(before.held_against_now())
+            self.report.assert_same()
+
+
+def unchanged(
+    model: object,
+    inputs: object,
+    *,
+    batches: Iterable[object] | None = None,
+    optimizer: object = None,
+    reset: Callable[[Any], object] | None = None,
+    accept: str | Iterable[str] | None = None,
+    tolerance: float | None = None,
+) -> Guard:
+    """Did this code harm my model? A context manager and decorator that raises `Changed` if it did.
+
+    Args:
+        inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
+        batches: more inputs to judge.
+        optimizer: watched as well: its settings, its state and the parameters that it holds.
+        reset: called with the model before each run, for models that carry state on purpose.
+        accept: findings that are intended, as "kind" or "kind:where-glob".
+        tolerance: the relative gap to allow in the outputs.
+    """
+    rules, given = AcceptRules(accept), arguments.all_batches(inputs, batches)
+    arguments.require_functions(reset=reset)
+    arguments.require_tolerance(tolerance)
+    subject_for(model, "model", reset)
+
+    def look() -> Before:
+        before = Before(lambda: subject_for(model, "model", reset), given, optimizer, tolerance)
+        for side in before.sides:
+            arguments.require_fitting_inputs(side, "the model")
+        return before
+
+    return Guard(look, rules)

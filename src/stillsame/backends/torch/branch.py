@@ -1,0 +1,152 @@
+"""A PyTorch model in one state.
+
+A state other than the user's own is a branch: a snapshot of the same module objects holding other
+tensors and settings. Every step puts its branch on, works, and puts the user's state back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from stillsame.backends.protocol import Inputs, NotApplicable, StepFailed
+from stillsame.backends.torch import calling
+from stillsame.backends.torch.fresh import scramble
+from stillsame.backends.torch.generators import seeded
+from stillsame.backends.torch.isolation import isolate
+from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.reachable import named_modules
+from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
+from stillsame.errors import UsageError, one_line
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Branch")
+
+
+@dataclass
+class Visit:
+    modules: dict[str, nn.Module]
+    snapshot: Snapshot
+    changed: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    model: Any
+    reset: Callable[[Any], object] | None = None
+    branch: Snapshot | None = None
+    seed: int = 0
+    inputs_made_for: Placement | None = None
+    original: Branch | None = None
+    """What this model was copied from. It is guarded too, since a copy may still reach into it."""
+    scrambles_original: bool = False
+
+    def _roots(self) -> list[object]:
+        return [self.model, *named_modules(self.model).values()]
+
+    @contextmanager
+    def worn(self) -> Iterator[dict[str, nn.Module]]:
+        """The model in this state, to be looked at but not changed."""
+        if self.branch is None:
+            yield named_modules(self.model)
+            return
+        found = self.branch.retaken()
+        try:
+            self.branch.restore()
+            yield named_modules(self.model)
+        finally:
+            found.restore()
+
+    @contextmanager
+    def visit(self) -> Iterator[Visit]:
+        """The model in this state, with all that happens to it and to the generators undone after."""
+        with self._surroundings() as modules:
+            visit = Visit(modules, Snapshot([self.model, *modules.values()]))
+            values = KeptValues(visit.snapshot)
+            try:
+                with values.watching():
+                    yield visit
+            finally:
+                visit.changed = visit.snapshot.restore() | values.restore()
+
+    def after(self: B, work: Callable[[Any], object]) -> B:
+        """The branch that `work` leads to."""
+        with self._surroundings(), restored(self._roots()) as found:
+            attempt(isolate, found)
+            attempt(work, self.model)
+            return replace(self, branch=Snapshot(self._roots()))
+
+    @contextmanager
+    def _surroundings(self) -> Iterator[dict[str, nn.Module]]:
+        with ExitStack() as stack:
+            if self.original is not None:
+                stack.enter_context(self.original.visit())
+                if self.scrambles_original:
+                    scramble(self.original.model)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(seeded(self.seed))
+            yield stack.enter_context(self.worn())
+
+    @cached_property
+    def placement(self) -> Placement:
+        with self.worn() as modules:
+            return Placement.of(modules.values())
+
+    @cached_property
+    def modes(self) -> dict[str, bool]:
+        with self.worn() as modules:
+            return modes_of(modules)
+
+    def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        """Inside a visit: reset the model, and give it inputs of its own."""
+        if self.reset is not None:
+            try:
+                self.reset(self.model)
+            except Exception as error:
+                raise UsageError(
+                    f"reset(model) raised {one_line(error)}. Mend it, or leave it out."
+                ) from error
+        return calling.copied(inputs, self._taking)
+
+    def call(self, inputs: Inputs) -> Any:
+        """Inside a visit: one plain call."""
+        given = self.prepare(inputs)
+        return self.model(*given.args, **given.kwargs)
+
+
+def attempt(work: Callable[..., T], *arguments: object) -> T:
+    try:
+        return work(*arguments)
+    except (UsageError, NotApplicable):
+        raise
+    except Exception as error:
+        raise StepFailed(one_line(error)) from error
+
+
+def modes_of(modules: dict[str, nn.Module]) -> dict[str, bool]:
+    return {path: getattr(module, "training", False) for path, module in modules.items()}
+
+
+def set_modes(model: object, modes: dict[str, bool]) -> None:
+    """Through `train()`, as a user would: a module may act on the change."""
+    for path, module in named_modules(model).items():
+        wanted = modes.get(path, modes.get("", False))
+        if getattr(module, "training", wanted) != wanted:
+            module.train(wanted)
+
+
+def set_mode(model: object, *, training: bool) -> None:
+    """`model.train()` or `model.eval()`, with whatever the model makes of that."""
+    if isinstance(model, nn.Module):
+        model.train(training)
+    else:
+        set_modes(model, {"": training})

@@ -1,0 +1,22 @@
+"""A row's result depends on its batch mates, or on its padding."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.judge.fault import Fault
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    if scene.relation != "other-batch":
+        return None
+    if scene.check == "padding":
+        return Cause(
+            "padding-dependence",
+            "masked padding reaches the results for real positions here",
+            "Apply the mask here: zero the padding before a convolution, and pool over real positions only.",
+        )
+    return Cause(
+        "batch-dependence",
+        "a row's result depends on the other rows here, or on its place among them",
+        "Take statistics and scales for each row, not across the batch. If the axis is wrong, pass batch_axis=.",
+    )

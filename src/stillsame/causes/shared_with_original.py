@@ -1,0 +1,19 @@
+"""A deep copy still reaches into the model that it was copied from."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.judge.fault import Fault
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    if scene.relation != "changed-original":
+        return None
+    return Cause(
+        "shared-with-original",
+        "the copy still computes with the original's weights here, so it changes when the original is trained",
+        "Do not capture the module in a closure or weak reference: patch with types.MethodType, or subclass.",
+        proof="with this layer's earlier result put in, the copy's outputs no longer move"
+        if fault.confirmed
+        else None,
+    )

@@ -1,0 +1,163 @@
+"""`batch`: in eval mode, a row gives alone what it gives among its batch mates."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.causes.scene import Scene
+from stillsame.checks.results import Result
+from stillsame.checks.trial import Trial
+from stillsame.judge.contrast import contrast
+from stillsame.judge.cut_side import Cut, cut_sides
+from stillsame.judge.side import Side
+from stillsame.trace.gap import measure
+from stillsame.trace.values import Array, Tree, unit_roundoff
+
+_NO_AXIS = "no batch axis was found: no single row of the inputs runs and gives a row of the outputs"
+
+
+def run(trial: Trial) -> Result:
+    return Result.worst(_on_one_batch(side, trial) for side in trial.steady_in_eval_mode())
+
+
+def _on_one_batch(side: Side, trial: Trial) -> Result:
+    arrays, given = _input_arrays(side), trial.options.batch_axis
+    if not arrays:
+        return Result("skipped", _NO_AXIS)
+    main = max(arrays.values(), key=lambda array: array.data.ndim).data
+    sequence_first = _declares_sequence_first(side)
+    axes = [given] if given is not None else [1, 0] if sequence_first else [0, 1]
+    found: Result | None = None
+    for axis in (axis for axis in axes if axis < main.ndim):
+        if main.shape[axis] == 1 and axis == axes[0]:
+            return Result("skipped", "the batch has one row")
+        result = _along(side, axis, main.shape[axis], trial.tolerance)
+        if result is None:
+            continue
+        # Rows that mix by their order are steps in time. Rows that mix in any order are batch mates.
+        if not result.findings and (found is None or _order_matters(side, axes[0], main.shape[axes[0]])):
+            return result
+        found = found or result
+    if found and given is None and _takes_a_batch_of_these(side):
+        return Result("skipped", "the inputs are one example, with no batch axis")
+    return found or Result("skipped", _NO_AXIS)
+
+
+def _input_arrays(side: Side) -> dict[str, Array]:
+    inputs = side.native.root.inputs.items()
+    return {path: leaf for path, leaf in inputs if isinstance(leaf, Array) and leaf.data.ndim}
+
+
+def _declares_sequence_first(side: Side) -> bool:
+    """torch's sequence layers say which axis they take for the batch."""
+    slots = side.subject.census().slots.values()
+    leaves = [leaf for slot in slots if slot.name == "batch_first" for leaf in slot.read(None).values()]
+    return bool(leaves) and not any(isinstance(leaf, Array) and leaf.data for leaf in leaves)
+
+
+def _with_rows(side: Side, axis: int, size: int, rows: list[int]) -> Side:
+    values: Tree = {}
+    for path, array in _input_arrays(side).items():
+        fitting = [k for k in (axis, 0, 1) if k < array.data.ndim and array.data.shape[k] == size]
+        if fitting:
+            values[path] = Array(array.data.take(rows, fitting[0]), array.dtype)
+    return Side(side.subject, side.subject.edited_inputs(side.inputs, values))
+
+
+def _along(side: Side, axis: int, size: int, tolerance: float | None) -> Result | None:
+    """None if this cannot be the batch axis."""
+    shapes = [leaf.data.shape for leaf in side.native.outputs.values() if isinstance(leaf, Array)]
+    if size < 2 or not any(length and length % size == 0 for shape in shapes for length in shape):
+        return None
+    scene = Scene(
+        "batch", "other-batch", "the batch", "the row alone", f"when a row of axis {axis} is run alone"
+    )
+    # Two rows, since one of them may be the one that sets a shared scale; pairs, where one row is refused.
+    for choices in ([[size - 1], [0]], [[size - 2, size - 1], [0, 1]] if size > 2 else []):
+        results = []
+        for rows in choices:
+            result = _held_against(
+                side, _with_rows(side, axis, size, rows), partial(_rows_of, size, rows), scene, tolerance
+            )
+            if result is None:
+                break
+            if result.findings:
+                return result
+            results.append(result)
+        if results:
+            return Result.worst(results)
+    return None
+
+
+def _held_against(whole: Side, part: Side, cut: Cut, scene: Scene, tolerance: float | None) -> Result | None:
+    """On the outputs that have rows; a loss or a statistic is meant to depend on all of them."""
+    outputs = [
+        path
+        for path, leaf in whole.native.outputs.items()
+        if isinstance(leaf, Array)
+        and isinstance(other := part.native.outputs.get(path), Array)
+        and leaf.data.shape != other.data.shape
+        and cut(leaf.data, other.data) is not None
+    ]
+    if not outputs:
+        return None
+    result = Result.of(contrast(*cut_sides(whole, part, cut, outputs), tolerance), scene)
+    result.notes = []  # of masked positions and ties in one row, which say nothing of the model
+    return result
+
+
+def _rows_of(size: int, rows: list[int], whole: NDArray[Any], part: NDArray[Any]) -> NDArray[Any] | None:
+    axes = [k for k in range(whole.ndim) if whole.ndim == part.ndim and whole.shape[k] != part.shape[k]]
+    if len(axes) != 1 or whole.shape[axes[0]] * len(rows) != part.shape[axes[0]] * size:
+        return None
+    # The batch may be merged with another axis, such as heads or time, in either order.
+    places = np.arange(whole.shape[axes[0]])
+    if len(places) % size:
+        return None
+    orders = (places.reshape(size, -1)[rows], places.reshape(-1, size)[:, rows])
+    cuts = [whole.take(order.ravel(), axes[0]) for order in orders[: 1 + (len(places) > size)]]
+    return (
+        min(cuts, key=lambda cut: measure(Array(cut, ""), Array(part, "")).distance) if cuts[1:] else cuts[0]
+    )
+
+
+def _order_matters(side: Side, axis: int, size: int) -> bool:
+    """Reversing the axis does more than move the output values around."""
+    other = _with_rows(side, axis, size, list(reversed(range(size)))).native.outputs
+    for path, leaf in side.native.outputs.items():
+        if isinstance(leaf, Array) and isinstance(again := other.get(path), Array):
+            gap = measure(Array(np.sort(leaf.data, axis=None), ""), Array(np.sort(again.data, axis=None), ""))
+            if gap.relative > (math.sqrt(unit_roundoff(leaf.dtype)) if leaf.inexact else 0):
+                return True
+    return False
+
+
+def _takes_a_batch_of_these(side: Side) -> bool:
+    """Stacked along a new axis, two such inputs run, and do not affect each other."""
+    arrays = _input_arrays(side)
+    weaker = {
+        path: Array(a.data / 2 if a.inexact else np.full_like(a.data, a.data.flat[0]), a.dtype)
+        for path, a in arrays.items()
+        if a.data.size
+    }
+    alone = Side(side.subject, side.subject.edited_inputs(side.inputs, dict(weaker)))
+    for axis in (0, 1):
+        stacked: Tree = {
+            p: Array(np.stack([a.data, arrays[p].data], axis), a.dtype) for p, a in weaker.items()
+        }
+        both = Side(side.subject, side.subject.edited_inputs(side.inputs, stacked))
+        result = _held_against(both, alone, _first_of_new_axis, Scene("batch", "other-batch", "", ""), None)
+        if result is not None and result.status in ("identical", "rounding"):
+            return True
+    return False
+
+
+def _first_of_new_axis(whole: NDArray[Any], part: NDArray[Any]) -> NDArray[Any] | None:
+    firsts = [whole.take(0, k) for k in range(whole.ndim) if whole.shape[k] == 2]
+    fitting = [first for first in firsts if first.shape == part.shape]
+    return min(fitting, key=lambda cut: measure(Array(cut, ""), Array(part, "")).distance, default=None)

@@ -1,0 +1,132 @@
+"""The checks of `unchanged`: a model as it was, against the same model after the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stillsame.backends.protocol import Inputs, Plan, StepFailed, Subject
+from stillsame.causes.scene import Scene
+from stillsame.checks.damage import damage, with_outputs
+from stillsame.checks.results import Result, report_of
+from stillsame.checks.trial import Options, Trial, attempted, fair_contrast
+from stillsame.judge.differences import differing_slots
+from stillsame.judge.failure import failure_fault
+from stillsame.judge.fault import Outcome
+from stillsame.judge.measurements import FLOAT32_UNIT, ROUNDING_SLACK
+from stillsame.judge.side import Side
+from stillsame.judge.yardstick import Yardstick, roots
+from stillsame.report import Finding, Report
+from stillsame.trace.padding import Padding
+from stillsame.trace.values import same_tree
+
+_NOW = Scene("outputs", "after-block", "the model before", "the model after", "after the block")
+_OTHER_MODE = "after the block, in {} mode"
+_NEXT_STEP = replace(_NOW, check="training", when="at the next training step")
+
+
+class Before:
+    def __init__(
+        self, look: Callable[[], Subject], batches: list[Inputs], optimizer: object, tolerance: float | None
+    ) -> None:
+        self._look, self._optimizer = look, optimizer
+        live = look()
+        self._facts = live.inventory(optimizer)
+        self._subject = live.frozen()
+        self.sides = [Side(self._subject, self._subject.edited_inputs(batch, {})) for batch in batches]
+        self._trial = Trial(self.sides, Options(tolerance=tolerance))
+        # Run now, and twice: later, a gap could be the model's own or come from outside it.
+        self._repeats = [same_tree(s.native.outputs, self._subject.run(s.inputs).outputs) for s in self.sides]
+
+    def held_against_now(self) -> Report:
+        after = self._look()
+        facts = self._facts, after.inventory(self._optimizer)
+        state = damage(self._subject, after, replace(_NOW, check="state"), facts)
+        if any(
+            layer.lazy and not facts[1].layers.get(path, layer).lazy
+            for path, layer in self._facts.layers.items()
+        ):
+            why = Result(
+                "inconclusive",
+                "lazy layers got their weights inside the block; call the model once before it",
+            )
+            return report_of({"state": state, "outputs": why})
+        changed = bool(differing_slots(self._subject.census(), after.census()))
+        outputs = attempted(lambda trial: self._outputs(after, changed=changed), self._trial)
+        merged = with_outputs(state, outputs)
+        results = {
+            "outputs": replace(outputs, findings=merged.findings),
+            "state": replace(state, findings=[]),
+        }
+        if merged.findings:
+            results["training"] = Result("skipped", "the model has changed already")
+        elif changed:
+            results["training"] = attempted(lambda trial: self._next_step(after), self._trial)
+        else:
+            results["training"] = Result("identical", "no attribute changed")
+        return report_of(results)
+
+    def _outputs(self, after: Subject, *, changed: bool) -> Result:
+        results = []
+        for side, repeats in zip(self.sides, self._repeats, strict=True):
+            if failure := side.native.failure:
+                raise StepFailed(f"before the block the model already raises {failure.error}")
+            now = Side(after, side.inputs)
+            if repeats and not same_tree(side.native.outputs, now.native.outputs):
+                again = Side(self._subject, side.inputs)
+                if not same_tree(side.native.outputs, again.native.outputs):
+                    results.append(_from_outside(side, again))
+                    side = again
+            results.append(fair_contrast(side, now, _NOW, self._trial.tolerance))
+        if changed and not any(result.findings for result in results) and self._subject.training:
+            scene = replace(_NOW, when=_OTHER_MODE.format("eval"))
+            results.append(
+                self._trial.of_stand_in(self._subject.in_eval_mode()).held_against(
+                    after.in_eval_mode(), scene
+                )
+            )
+        return Result.worst(results)
+
+    def _next_step(self, after: Subject) -> Result:
+        inputs, plan = self.sides[0].inputs, Plan(backward=True)
+        was, now = Side(self._subject.in_train_mode(), inputs), Side(after.in_train_mode(), inputs)
+        if failure := was.run(plan).failure:
+            return Result("skipped", f"before the block a training step already raises {failure.error}")
+        if failure := now.run(plan).failure:
+            return Result.of(Outcome("differs", faults=[failure_fault(failure, now, was, plan)]), _NEXT_STEP)
+        forward = fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance)
+        if forward.findings or not was.native.changed_state:
+            return forward
+        # What the step writes, such as running statistics, shows only in a later evaluation.
+        was, now = (Side(side.subject.after_calls(inputs, 1).in_eval_mode(), inputs) for side in (was, now))
+        return Result.worst(
+            [forward, _blaming_the_start(fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance))]
+        )
+
+
+def _blaming_the_start(result: Result) -> Result:
+    fix = "A setting of this layer, such as its momentum, was changed in the block: put it back."
+    return replace(result, findings=[replace(finding, fix=fix) for finding in result.findings])
+
+
+def _from_outside(then: Side, now: Side) -> Result:
+    """The model, put back as it was, no longer gives what it gave."""
+    yardstick = Yardstick(Padding.of(then.native.root.inputs), floor=FLOAT32_UNIT)
+    yardstick.add_noise("b", now.native, now.run(Plan("float64")), ROUNDING_SLACK)
+    if not now.native.failure and not yardstick.differ(roots(then.native, now.native)):
+        return Result(
+            "rounding", "something outside the model, such as the thread count, changed its rounding"
+        )
+    finding = Finding(
+        check="outputs",
+        kind="process-changed",
+        where=None,
+        message="the outputs changed, and stay so with the model put back: the cause lies outside it",
+        evidence={
+            "when": _NOW.when,
+            "output": "the outputs",
+            "gap": yardstick.largest(roots(then.native, now.native)),
+        },
+        fix="Look for a global, a class attribute, a patched function or a torch setting that the block changes.",
+    )
+    return Result("differs", findings=[finding])

@@ -1,0 +1,52 @@
+"""`inputs`: the model runs on its inputs, and leaves them as they were."""
+
+from __future__ import annotations
+
+from stillsame.backends.protocol import Edits, Plan
+from stillsame.causes.scene import Scene
+from stillsame.checks.results import Result
+from stillsame.checks.trial import Trial
+from stillsame.judge.failure import failure_fault
+from stillsame.judge.fault import Outcome
+from stillsame.judge.side import Side
+from stillsame.report import Finding
+from stillsame.trace.run import ROOT, Call
+
+_SCENE = Scene("inputs", "two-models", "the model", "the model")
+
+
+def run(trial: Trial) -> Result:
+    return Result.worst(map(on_one_batch, trial.sides))
+
+
+def on_one_batch(side: Side) -> Result:
+    if failure := side.native.failure:
+        return Result.of(Outcome("differs", faults=[failure_fault(failure, side, None)]), _SCENE)
+    if not side.run(Plan(watch_inputs=True)).written_inputs:
+        return Result("identical")
+    run = side.run(Plan(layers=True, watch_inputs=True))
+    calls = run.calls()
+    return Result(
+        "differs", findings=[_finding(side, path, calls[key]) for path, key in run.written_inputs.items()]
+    )
+
+
+def _finding(side: Side, path: str, call: Call) -> Finding:
+    evidence = {"layer_type": call.layer_type, "input_name": path}
+    confirmed = False
+    if call.key != ROOT:
+        fed = side.run(Plan(layers=True, watch_inputs=True, edits=Edits(feed={call.key: call.inputs})))
+        confirmed = not fed.failure and path not in fed.written_inputs
+        evidence["proof"] = (
+            f"given a copy to work on, it {'leaves' if confirmed else 'does not leave'} the input intact"
+        )
+    return Finding(
+        check="inputs",
+        kind="writes-input",
+        where=call.key.path,
+        source=call.source,
+        message=f"it writes into the caller's input {path}, so a second call on it sees other data",
+        confirmed=confirmed,
+        evidence=evidence,
+        fix="Write x = x + y for x += y, turn inplace= off, or clone the input first.",
+    )

@@ -1,0 +1,116 @@
+"""A healthy model with properly tied input and output weights and one layer used twice. It returns a dict
+in which reserved tokens have -inf logits and padding positions have NaN entropy, both on purpose.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+JOB = "check"
+WHERE = []
+
+
+class Mixer(nn.Module):
+    def __init__(self, width=16, heads=2):
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def attend(self, q, k, v):
+        return (q @ k.transpose(-1, -2) * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+    def forward(self, x):
+        b, t, w = x.shape
+        q, k, v = self.qkv(x).view(b, t, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        return self.out(self.attend(q, k, v).transpose(1, 2).reshape(b, t, w))
+
+
+class Layer(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width)
+        self.mixer = Mixer(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.ffn = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(0.1), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x):
+        x = x + self.mixer(self.norm1(x))
+        return x + self.ffn(self.norm2(x))
+
+
+class Encoder(nn.Module):
+    def __init__(self, width=16, depth=3):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(width) for _ in range(depth))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.norm(x)
+
+
+class Net(nn.Module):
+    def __init__(self, vocab=40, width=16):
+        super().__init__()
+        self.embed = nn.Embedding(vocab, width)
+        self.encoder = Encoder(width)
+        self.head = nn.Linear(width, vocab)
+
+    def forward(self, tokens):
+        return self.head(self.encoder(self.embed(tokens)))
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+        self.net.embed.weight = self.net.head.weight
+        self.net.encoder.layers[2] = self.net.encoder.layers[0]
+        self.register_buffer("reserved", torch.arange(40) < 3, persistent=False)
+
+    def forward(self, tokens):
+        raw = self.net(tokens)
+        entropy = -(raw.softmax(-1) * raw.log_softmax(-1)).sum(-1)
+        return {
+            "logits": raw.masked_fill(self.reserved, -math.inf),
+            "extras": {"entropy": entropy.masked_fill(tokens == 0, math.nan), "loss": None},
+        }
+
+
+def fit(model, inputs, steps=5, lr=0.05, after_step=None):
+    """A few gradient steps towards a fixed random target; returns the model in eval mode."""
+    model.train()
+    params = [p for p in model.parameters() if p.requires_grad]
+    target = None
+    for _ in range(steps):
+        out = model(*[t.clone() for t in inputs])
+        if target is None:
+            target = torch.randn_like(out)
+        grads = torch.autograd.grad(F.mse_loss(out, target), params, allow_unused=True)
+        with torch.no_grad():
+            for p, g in zip(params, grads, strict=False):
+                if g is not None:
+                    p.sub_(lr * g)
+        if after_step:
+            after_step()
+    return model.eval()
+
+
+def build(faulty):
+    torch.manual_seed(28)
+    tokens = torch.randint(3, 40, (4, 9))
+    tokens[1, 6:] = 0
+    tokens[3, 4:] = 0
+    model = Scorer()
+    fit(model.net, (tokens,))
+    return {"model": model.eval(), "inputs": (tokens,), "fresh": Scorer}
+
+
+def witness(faulty):
+    return False

@@ -1,0 +1,62 @@
+"""For a command-line target, one reload happens in a new process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+TARGET = """
+import os, torch
+
+DRAWN_AT_IMPORT = os.getpid() / 1e6
+
+
+class Scaled(torch.nn.Linear):
+    def __init__(self, scale):
+        super().__init__(4, 4)
+        self.scale, self.unpicklable = scale, lambda: None
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def build(fault):
+    print("building")
+    if fault == "crash" and os.environ.setdefault("FIRST_PROCESS", str(os.getpid())) != str(os.getpid()):
+        os._exit(7)
+    return torch.nn.Sequential(Scaled(DRAWN_AT_IMPORT if fault == "global" else 2.0)), torch.randn(3, 4)
+"""
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(fault):
+        (tmp_path / "model.py").write_text(TARGET)
+        command = [
+            sys.executable,
+            "-m",
+            "stillsame",
+            "check",
+            f"model.py:build,fault={fault}",
+            "--checks=state-dict",
+            "--json",
+        ]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return done.returncode, json.loads(done.stdout)
+
+    return run
+
+
+def test_a_value_that_each_process_draws_anew(check):
+    code, report = check("global")
+    (finding,) = report["findings"]
+    assert (code, finding["where"], finding["confirmed"]) == (1, "0.scale", True)
+    assert finding["evidence"]["when"] == "after save and load in a new process"
+    assert check("none")[0] == 0
+
+
+def test_a_process_that_dies_is_undecided(check):
+    code, report = check("crash")
+    assert code == 3
+    assert "ended with code 7" in report["checks"][0]["reason"]
