@@ -118,7 +118,7 @@ def test_pruning_left_in_place_and_a_broken_tie():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight
     with (
-        pytest.raises(stillsame.Changed, match="no longer tied to 0.weight"),
+        pytest.raises(stillsame.Changed, match=r"no longer tied to 0\.weight"),
         stillsame.unchanged(model, torch.ones(4)),
     ):
         model[1].weight = nn.Parameter(model[0].weight.clone())
@@ -170,7 +170,9 @@ def test_it_leaves_what_the_block_did_and_nothing_else():
 
 
 def test_hooks_that_transformers_installs_by_itself_are_no_damage():
-    model = transformers.BertModel(transformers.BertConfig(50, 16, 1, 2, 32)).eval()
+    model = transformers.BertModel(
+        transformers.BertConfig(vocab_size=50, hidden_size=24, num_hidden_layers=1)
+    ).eval()
     with stillsame.unchanged(model, tokens()) as guard:
         model(tokens(), output_hidden_states=True)
     assert guard.report.verdict == "same"

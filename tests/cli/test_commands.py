@@ -3,8 +3,6 @@ import pytest
 import torch
 from targets.target_fixtures import save_tokenizer, write
 
-import stillsame
-
 TANH = "mlp.py:build,approximate=tanh"
 
 
@@ -73,10 +71,14 @@ def test_each_side_is_reset_in_its_own_way(command):
     assert command("compare", "stateful.py:build,slot=a", "stateful.py:build,slot=b").code == 0
 
 
-def test_checkpoint_code_that_did_not_run_is_no_pass(command):
-    write("own.py", "import mlp\ndef build(): return dict(zip(('model', 'inputs'), mlp.build()), save=print)")
-    outcome = command("check", "own.py:build", "--json")
-    assert (outcome.code, outcome.report["verdict"]) == (3, "inconclusive")
+def test_a_targets_own_checkpoint_code_is_run(command):
+    write(
+        "own.py",
+        "import mlp\ndef build(): return dict(zip(('model', 'inputs'), mlp.build()), "
+        "save=lambda model, path: path.touch(), load=lambda path: mlp.build()[0])",
+    )
+    outcome = command("check", "own.py:build", "--checks", "checkpoint", "--json")
+    assert (outcome.code, outcome.report["findings"][0]["kind"]) == (1, "not-restored")
 
 
 def test_missing_keys_come_first_and_can_be_accepted(command):
@@ -175,7 +177,7 @@ def test_code_that_never_gets_to_a_verdict(command, source, message):
 
 
 def test_a_fault_of_ours_is_code_4(command, monkeypatch):
-    monkeypatch.setattr(stillsame, "check", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("stillsame.cli.jobs.run_battery", lambda *args, **options: 1 / 0)
     outcome = command("check", "mlp.py:build")
     assert outcome.code == 4
     assert "stillsame itself failed" in outcome.err

@@ -15,7 +15,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     if fault.failure and after and after.inference and not (before and before.inference):
         return Cause(
             "inference-tensor",
-            f"{slot.name} now holds a tensor made in inference mode, which autograd refuses: {fault.failure.error}",
+            f"{slot.name} now holds a tensor made in inference mode, which autograd refuses to use",
             f"Use torch.no_grad() in place of inference_mode(), or clear {slot.name} afterwards.",
         )
     phrase, evidence = both_values(fault.slots[0], scene)

@@ -18,5 +18,5 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     return Cause(
         "batch-dependence",
         "a row's result depends on the other rows here, or on its place among them",
-        "Take statistics and scales for each row, not across the batch. If the axis is wrong, pass batch_axis=.",
+        "Take statistics for each row, not across the batch. If this is not the batch axis, give that.",
     )

@@ -21,7 +21,7 @@ _KINDS = [
     ),
     (
         "index-out-of-range",
-        r"outside a table|index out of range in self|index -?\d+ is out of bounds|Target -?\d+ is out of bounds",
+        r"outside a table|index out of range in self|(index|Target) -?\d+ is out of bounds",
         "Make the table large enough, or mend the code that makes the indices.",
     ),
 ]
@@ -39,7 +39,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     message = f"{scene.name(fault.side)} raises {error}"
     if fault.failure.evidence:
         message = f"{error.partition(': ')[2]}. A CPU raises, and a GPU aborts or reads stray memory"
-        proof = f"with those indices moved into the table, the model {'runs' if fault.confirmed else 'still raises'}"
+        proof = f"with them moved into the table, the model {'runs' if fault.confirmed else 'still raises'}"
         return Cause(kind, message, fix, evidence, proof)
     if fault.slots:
         message += f", because {fault.slots[0].slot.name} {both_values(fault.slots[0], scene)[0]}"

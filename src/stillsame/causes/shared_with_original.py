@@ -11,7 +11,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
         return None
     return Cause(
         "shared-with-original",
-        "the copy still computes with the original's weights here, so it changes when the original is trained",
+        "the copy still uses the original's weights here, so it changes when the original is trained",
         "Do not capture the module in a closure or weak reference: patch with types.MethodType, or subclass.",
         proof="with this layer's earlier result put in, the copy's outputs no longer move"
         if fault.confirmed

@@ -8,6 +8,7 @@ from stillsame.judge.fault import Fault
 
 _FIXES = {
     "buffer": "Register the buffer with persistent=True, then save again.",
+    "parameter": "Keep the layer in an nn.ModuleList or nn.ModuleDict, not a plain list or dict.",
     "tensor": "Register it as a buffer or parameter (or use ParameterList), then save again.",
     "setting": "Pass it to the constructor when loading, or save it with get_extra_state().",
     "generator": "Save its state with get_extra_state(), or draw from torch's global generator.",
@@ -29,10 +30,9 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
         return Cause("not-restored", message, f"Look at what the module's own {step} does to it.", evidence)
     if slot.saved:
         fix = (
-            "Look for a load hook that changes it, or another key that shares its memory in the new instance."
+            "See that it is saved, unrounded, and that no load hook or key sharing its memory overwrites it."
         )
-        return Cause(
-            "not-restored", f"{slot.name} is saved but does not come back: it {phrase}", fix, evidence
-        )
+        message = f"{slot.role} {slot.name} does not come back from the checkpoint: it {phrase}"
+        return Cause("not-restored", message, fix, evidence)
     message = f"{slot.role} {slot.name} affects the results but is not in the checkpoint: it {phrase}"
     return Cause("unsaved-state", message, _FIXES.get(slot.role, _FIXES["tensor"]), evidence)

@@ -43,7 +43,7 @@ def _on_one_batch(side: Side, trial: Trial) -> Result:
         if not result.findings and (found is None or _order_matters(side, axes[0], main.shape[axes[0]])):
             return result
         found = found or result
-    if found and given is None and _takes_a_batch_of_these(side):
+    if found and given is None and _takes_a_batch_of_these(side, axes[0]):
         return Result("skipped", "the inputs are one example, with no batch axis")
     return found or Result("skipped", _NO_AXIS)
 
@@ -137,7 +137,7 @@ def _order_matters(side: Side, axis: int, size: int) -> bool:
     return False
 
 
-def _takes_a_batch_of_these(side: Side) -> bool:
+def _takes_a_batch_of_these(side: Side, axis: int) -> bool:
     """Stacked along a new axis, two such inputs run, and do not affect each other."""
     arrays = _input_arrays(side)
     weaker = {
@@ -146,15 +146,10 @@ def _takes_a_batch_of_these(side: Side) -> bool:
         if a.data.size
     }
     alone = Side(side.subject, side.subject.edited_inputs(side.inputs, dict(weaker)))
-    for axis in (0, 1):
-        stacked: Tree = {
-            p: Array(np.stack([a.data, arrays[p].data], axis), a.dtype) for p, a in weaker.items()
-        }
-        both = Side(side.subject, side.subject.edited_inputs(side.inputs, stacked))
-        result = _held_against(both, alone, _first_of_new_axis, Scene("batch", "other-batch", "", ""), None)
-        if result is not None and result.status in ("identical", "rounding"):
-            return True
-    return False
+    stacked: Tree = {p: Array(np.stack([a.data, arrays[p].data], axis), a.dtype) for p, a in weaker.items()}
+    both = Side(side.subject, side.subject.edited_inputs(side.inputs, stacked))
+    result = _held_against(both, alone, _first_of_new_axis, Scene("batch", "other-batch", "", ""), None)
+    return result is not None and result.status in ("identical", "rounding")
 
 
 def _first_of_new_axis(whole: NDArray[Any], part: NDArray[Any]) -> NDArray[Any] | None:

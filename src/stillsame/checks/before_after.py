@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stillsame.backends.protocol import Inputs, Plan, StepFailed, Subject
 from stillsame.causes.scene import Scene
+from stillsame.causes.values import both_values
 from stillsame.checks.damage import damage, with_outputs
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.trial import Options, Trial, attempted, fair_contrast
@@ -18,6 +19,7 @@ from stillsame.judge.side import Side
 from stillsame.judge.yardstick import Yardstick, roots
 from stillsame.report import Finding, Report
 from stillsame.trace.padding import Padding
+from stillsame.trace.state import SlotPair
 from stillsame.trace.values import same_tree
 
 _NOW = Scene("outputs", "after-block", "the model before", "the model after", "after the block")
@@ -51,8 +53,8 @@ class Before:
                 "lazy layers got their weights inside the block; call the model once before it",
             )
             return report_of({"state": state, "outputs": why})
-        changed = bool(differing_slots(self._subject.census(), after.census()))
-        outputs = attempted(lambda trial: self._outputs(after, changed=changed), self._trial)
+        differences = differing_slots(self._subject.census(), after.census())
+        outputs = attempted(lambda trial: self._outputs(after, changed=bool(differences)), self._trial)
         merged = with_outputs(state, outputs)
         results = {
             "outputs": replace(outputs, findings=merged.findings),
@@ -60,8 +62,8 @@ class Before:
         }
         if merged.findings:
             results["training"] = Result("skipped", "the model has changed already")
-        elif changed:
-            results["training"] = attempted(lambda trial: self._next_step(after), self._trial)
+        elif differences:
+            results["training"] = attempted(lambda trial: self._next_step(after, differences), self._trial)
         else:
             results["training"] = Result("identical", "no attribute changed")
         return report_of(results)
@@ -87,7 +89,7 @@ class Before:
             )
         return Result.worst(results)
 
-    def _next_step(self, after: Subject) -> Result:
+    def _next_step(self, after: Subject, differences: list[SlotPair]) -> Result:
         inputs, plan = self.sides[0].inputs, Plan(backward=True)
         was, now = Side(self._subject.in_train_mode(), inputs), Side(after.in_train_mode(), inputs)
         if failure := was.run(plan).failure:
@@ -99,14 +101,28 @@ class Before:
             return forward
         # What the step writes, such as running statistics, shows only in a later evaluation.
         was, now = (Side(side.subject.after_calls(inputs, 1).in_eval_mode(), inputs) for side in (was, now))
-        return Result.worst(
-            [forward, _blaming_the_start(fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance))]
-        )
+        later = fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance)
+        later.findings = [_laid_to_settings(finding, differences) for finding in later.findings]
+        return Result.worst([forward, later])
 
 
-def _blaming_the_start(result: Result) -> Result:
-    fix = "A setting of this layer, such as its momentum, was changed in the block: put it back."
-    return replace(result, findings=[replace(finding, fix=fix) for finding in result.findings])
+def _laid_to_settings(finding: Finding, differences: list[SlotPair]) -> Finding:
+    """What a step wrote differs because of what the block had changed in that layer."""
+    layer = (finding.where or "").rpartition(".")[0]
+    pair = next(
+        (pair for pair in differences if pair.slot.module == layer and not pair.slot.holds_tensors), None
+    )
+    if pair is None:
+        return finding
+    name, (phrase, values) = pair.slot.name, both_values(pair, _NOW)
+    return replace(
+        finding,
+        where=pair.slot.path,
+        message=f"setting {name} {phrase}, so a training step leaves other values in {finding.where}",
+        confirmed=False,
+        evidence={**{k: v for k, v in finding.evidence.items() if k not in ("proof", "index")}, **values},
+        fix=f"Put {name} back afterwards, or work on a copy.",
+    )
 
 
 def _from_outside(then: Side, now: Side) -> Result:
@@ -127,6 +143,6 @@ def _from_outside(then: Side, now: Side) -> Result:
             "output": "the outputs",
             "gap": yardstick.largest(roots(then.native, now.native)),
         },
-        fix="Look for a global, a class attribute, a patched function or a torch setting that the block changes.",
+        fix="Look for a global, a class attribute or a torch setting that the block changes.",
     )
     return Result("differs", findings=[finding])

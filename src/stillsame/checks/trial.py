@@ -50,7 +50,10 @@ class Trial:
 
     @cached_property
     def fresh(self) -> tuple[Subject, bool]:
-        return self.parent.fresh if self.parent else self.subject.fresh(self.options.fresh)
+        if self.parent is None:
+            return self.subject.fresh(self.options.fresh)
+        # A scrambled copy keeps the caches of the model that it was made from, so each needs its own.
+        return self.parent.fresh if self.parent.fresh[1] else self.subject.fresh(None)
 
     @cached_property
     def in_eval_mode(self) -> list[Side]:

@@ -15,7 +15,7 @@ from stillsame.trace.state import SlotPair
 from stillsame.trace.values import same_tree, within
 
 # Up to this many layers with other weights are a finding each; more are another checkpoint.
-_MOST_SEPARATE_LAYERS = 3
+_MOST_SEPARATE_LAYERS = 2
 # A gap that leaps this much within one layer was not inherited smoothly.
 _LEAP = 1e3
 

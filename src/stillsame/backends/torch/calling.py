@@ -55,7 +55,8 @@ def wrong_arguments(model: Any, inputs: Inputs, error: str) -> str | None:
             else listing(map(repr, inputs.kwargs))
         )
         return (
-            f"the inputs are {given or 'empty'}, but the model takes {listing(takes) or 'none'} ({mismatch}). "
+            f"the inputs are {given or 'empty'}, but the model takes {listing(takes) or 'none'} "
+            f"({mismatch}). "
             "A tuple is positional arguments, a mapping keyword arguments, anything else one argument."
         )
     if takes and unknown and takes[0] not in by_name(model, inputs):  # swallowed by **kwargs

@@ -23,7 +23,9 @@ _DEEPEST_OBJECT = 2
 
 
 def take_census(modules: dict[str, nn.Module]) -> Census:
-    found = [slot for path, module in modules.items() for slot in _slots(path, module)]
+    # A module in a plain list is in no state dict, and so nothing in it is.
+    registered = set(map(id, modules[""].modules() if "" in modules else modules.values()))
+    found = [slot for path, m in modules.items() for slot in _slots(path, m, saved=id(m) in registered)]
     saved = {_view(tensor) for slot in found if slot.saved for tensor in nested.tensors(slot.handle).values()}
     slots = {slot.path: slot for slot in found}
     for slot in found:
@@ -37,12 +39,12 @@ def layer_type(module: nn.Module) -> str:
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
-def _slots(path: str, module: nn.Module) -> Iterator[Slot]:
+def _slots(path: str, module: nn.Module, *, saved: bool) -> Iterator[Slot]:
     parameters, buffers, unsaved = private.registered(module)
     for name, value in parameters.items():
-        yield _slot(path, name, value, "parameter", saved=True)
+        yield _slot(path, name, value, "parameter", saved=saved)
     for name, value in buffers.items():
-        yield _slot(path, name, value, "buffer", saved=name not in unsaved)
+        yield _slot(path, name, value, "buffer", saved=saved and name not in unsaved)
     yield _slot(path, "training", getattr(module, "training", False), "mode")
     for name, value in _settings(reachable.attributes(module)):
         yield _slot(path, name, value, _role(value))

@@ -15,8 +15,9 @@ from torch import nn
 
 from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.fresh import is_pretrained_model
+from stillsame.backends.torch.fresh import is_pretrained_model, saved_tensors
 from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.private import storage_key
 from stillsame.errors import one_line
 
 Misfits = tuple[list[str], list[str]]
@@ -51,9 +52,12 @@ def _write_safetensors(model: nn.Module, path: Path) -> None:
 
 
 def _load_safetensors(model: nn.Module, path: Path) -> Misfits:
-    missing, unexpected = safetensors.torch.load_model(model, path, strict=False)
-    # It calls a key unexpected if that shares memory in the new instance; the outputs tell if that harms.
-    return sorted(missing), sorted(set(unexpected) - set(model.state_dict()))
+    # Not `load_model`, which refuses a new instance with lazy layers or partly shared memory.
+    saved = safetensors.torch.load_file(path)
+    missing, unexpected = _load_state(model, saved)
+    memory = {key: storage_key(tensor) for key, tensor in saved_tensors(model).items()}
+    filled = {memory[key] for key in saved if key in memory} - {None}
+    return [key for key in missing if memory.get(key) not in filled], unexpected  # ties are saved once
 
 
 def _write_hdf5(model: nn.Module, path: Path) -> None:

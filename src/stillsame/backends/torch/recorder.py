@@ -48,7 +48,7 @@ class Recorder:
                 module.register_forward_hook(partial(self._leave, path), with_kwargs=True)
 
     def watch(self, inputs: dict[Any, Any]) -> None:
-        """Note which call first writes into each input. An object, such as a cache, is there to be written."""
+        """Note which call first writes into each input. A cache object is there to be written."""
         plain = {
             name: v
             for name, v in inputs.items()

@@ -77,5 +77,7 @@ def _explains(known: Finding, seen: Finding) -> bool:
         return False
     if same_sort is None and known.kind not in ("layer-changed", "weights-changed", "dtype-changed"):
         return False
+    if known.kind == "layer-changed" and within(known.where or "", seen.where or ""):
+        return True  # a layer that only one side has shows in its parent
     places = [known.where, *known.evidence.get("also_at", [])]
     return any(place is not None and within(seen.where or "", place) for place in places)

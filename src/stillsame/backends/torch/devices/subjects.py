@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
+from stillsame.backends.protocol import NATIVE, Inputs, OnSecondDevice, Plan
 from stillsame.backends.torch.branch import Visit
 from stillsame.backends.torch.devices import moves, origins
 from stillsame.backends.torch.devices.diagnosis import diagnose
@@ -30,7 +30,7 @@ Work = Callable[[Any], object]
 _KEPT_INPUT = Tag(origins=(Origin("input", "", None, None, "input"),))
 
 
-def second_device(subject: TorchSubject) -> tuple[Subject, bool]:
+def second_device(subject: TorchSubject) -> tuple[OnSecondDevice, bool]:
     """The model on another device, and whether that device is real."""
     with subject.worn():
         moves.home_of(subject.model)
