@@ -48,7 +48,7 @@ SHARED = {
     "mean": lambda x: x - x.mean(0),
     "largest value": lambda x: x / x.abs().max(),
     "batch size": lambda x: x / len(x),
-    "place in the batch": lambda x: x + torch.arange(len(x)).view(-1, *[1] * (x.ndim - 1)) * 1e-3,
+    "place in the batch": lambda x: x + x.abs() * torch.arange(len(x)).view(-1, *[1] * (x.ndim - 1)) / 999,
 }
 
 

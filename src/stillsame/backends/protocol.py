@@ -55,6 +55,7 @@ class Plan:
     precision: Literal["native", "plain", "float64"] = "native"
     """`plain` is the model's own precision, less any narrower cast, fused path or compiled code."""
     layers: bool = False
+    operators: bool = False
     round_to: str | None = None
     """In float64, first round each constant and input to this dtype."""
     nudge: Nudge | None = None
@@ -98,6 +99,10 @@ class Subject(Protocol):
     @property
     def modes(self) -> dict[str, bool]:
         """By module path: whether it is in training mode."""
+
+    @property
+    def exported(self) -> bool:
+        """It is a graph made by an exporter, which renames, flattens and drops outputs."""
 
     @property
     def is_module(self) -> bool:

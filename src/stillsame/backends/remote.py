@@ -67,6 +67,7 @@ class _Channel:
 class _Remote:
     channel: _Channel
     number: int
+    exported = False
 
     @property
     def dtype(self) -> str | None:

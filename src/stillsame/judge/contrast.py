@@ -33,10 +33,14 @@ def _contrast(a: Side, b: Side, tolerance: float | None) -> Outcome:
     dtypes = {side.subject.dtype for side in (a, b) if side.subject.dtype}
     round_to = max(dtypes, key=unit_roundoff) if len(dtypes) > 1 else None
     structure = form.structure_fault(a.native.outputs, b.native.outputs)
+    exported = a.subject.exported or b.subject.exported
     dtype = form.dtype_fault(a, b, cast=round_to is not None or tolerance is not None)
     padding = Padding.of(a.native.root.inputs)
     outcome = _numbers(a, b, padding, round_to, tolerance)
     outcome.notes += _masked_positions(a, b, padding)
+    if structure is not None and exported:
+        structure, unpaired = form.after_export(a.native.outputs, b.native.outputs)
+        outcome.notes += unpaired
     if dtype is not None:  # a narrower output also rounds more; that is one cause
         outcome.faults = [fault for fault in outcome.faults if fault.nature != "arithmetic"]
     outcome.faults[:0] = [fault for fault in (structure, dtype) if fault is not None]

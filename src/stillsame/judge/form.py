@@ -19,6 +19,20 @@ def structure_fault(a: Tree, b: Tree) -> Fault | None:
     return Fault("structure", "", evidence={"only_in_a": only_a, "only_in_b": only_b})
 
 
+def after_export(a: Tree, b: Tree) -> tuple[Fault | None, list[str]]:
+    """Exporters rename and drop outputs, so those of one side alone are listed. Both having some is a fault."""
+    pairs = dict(paired_paths(a, b))
+    unpaired = [
+        {path: leaf for path, leaf in tree.items() if path not in paired and isinstance(leaf, Array)}
+        for tree, paired in ((a, pairs.keys()), (b, pairs.values()))
+    ]
+    if all(unpaired):
+        names = [[f"{output_name(path)} ({leaf})" for path, leaf in tree.items()] for tree in unpaired]
+        return Fault("structure", "", evidence={"only_in_a": names[0], "only_in_b": names[1]}), []
+    rest = listing(map(output_name, [*unpaired[0], *unpaired[1]]), limit=3)
+    return None, [f"Only one side returns {rest}, which went uncompared."] if rest else []
+
+
 def dtype_fault(a: Side, b: Side, *, cast: bool) -> Fault | None:
     """`cast`: the models' own dtypes differ, so their floats are expected to."""
     mismatch = _dtype_mismatch(a.native.outputs, b.native.outputs, cast)

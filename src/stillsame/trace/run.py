@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stillsame.trace.operators import Operator
 from stillsame.trace.values import Tree
 
 
@@ -70,6 +71,8 @@ class Run:
     changed_state: bool = False
     """The call changed the model, which was then put back."""
     arithmetic: Arithmetic = Arithmetic()
+    operators: list[Operator] = field(default_factory=list)
+    """If the plan asked for them, in execution order."""
     written_inputs: dict[str, CallKey] = field(default_factory=dict)
     """If the plan watched them: the call that first wrote into each input."""
 

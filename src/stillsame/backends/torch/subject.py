@@ -45,6 +45,12 @@ class TorchSubject(Branch):
         return any(self.modes.values())
 
     @property
+    def exported(self) -> bool:
+        return isinstance(
+            self.model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.fx.GraphModule
+        )
+
+    @property
     def is_module(self) -> bool:
         return isinstance(self.model, nn.Module)
 

@@ -1,0 +1,43 @@
+"""The manual's examples run, and its tables name what the product has."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import stillsame
+from stillsame.checks import BATTERY
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+EXAMPLES = {
+    f"{name}-{number}": code
+    for name, text in PAGES.items()
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
+def test_an_example_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(code, names)
+    assert names["stillsame"] is stillsame
+
+
+def test_every_public_name_and_check_is_documented():
+    assert [name for name in stillsame.__all__ if f"`{name}" not in PAGES["library.md"]] == []
+    assert [name for name in BATTERY if f"`{name}`" not in PAGES["checks.md"]] == []
+
+
+def test_every_kind_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    kinds = set(re.findall(r'(?:Cause\(|Harm\(|Variant\(|kind=)\s*"([a-z-]+)"', source))
+    assert len(kinds) > 20
+    assert [kind for kind in sorted(kinds) if f"`{kind}`" not in PAGES["findings.md"]] == []
+
+
+def test_the_readme_links_every_page():
+    assert [
+        name for name in PAGES if name != "README.md" and f"(docs/{name})" not in PAGES["README.md"]
+    ] == []
