@@ -2,24 +2,54 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from stillsame.backends.formats import format_of
 from stillsame.backends.protocol import Subject
 from stillsame.errors import UsageError
 
 
+class Opened:
+    """An exported file that is already open, so that a command reads it once."""
+
+    def __init__(self, subject: Subject, input_names: list[str]) -> None:
+        self.subject = subject
+        self.input_names = input_names
+
+
 def subject_for(model: object, name: str, reset: Callable[[Any], object] | None = None) -> Subject:
+    """`reset` is for live models: it is not called with a file or an exported program."""
     if isinstance(model, str | PurePath):
-        raise UsageError(
-            f"{name} is the path {str(model)!r}, but exported files cannot be read yet. "
-            "Load the model and pass it."
-        )
+        model = open_file(Path(model))
+    if isinstance(model, Opened):
+        return model.subject
+    if isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
+        from stillsame.backends.torch.files import of_program
+
+        return of_program(model)
     if isinstance(model, type):
         raise UsageError(f"{name} is the class {model.__name__}. Pass an instance: {model.__name__}(...).")
     if not callable(model):
-        raise UsageError(f"{name} is a {type(model).__name__}. Pass a torch.nn.Module or another callable.")
+        raise UsageError(
+            f"{name} is a {type(model).__name__}. "
+            "Pass a torch.nn.Module, another callable, or the path of an exported file."
+        )
     from stillsame.backends.torch.subject import TorchSubject
 
     return TorchSubject.of(model, reset)
+
+
+def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:
+    file_format = format_of(path)
+    if file_format == "onnx":
+        from stillsame.backends.onnx import open_onnx
+
+        graph = open_onnx(path)
+        return Opened(graph, graph.input_names)
+    from stillsame.backends.torch import files
+
+    module = files.open_program(path, trust_pickle) if file_format == "pt2" else files.open_script(path)
+    return Opened(module, module.input_names)

@@ -1,0 +1,24 @@
+"""The ONNX back end: files run on ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stillsame.errors import UsageError, one_line
+
+if TYPE_CHECKING:
+    from stillsame.backends.onnx.subject import OnnxSubject
+
+
+def open_onnx(path: Path) -> OnnxSubject:
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+    except ImportError as error:
+        raise UsageError(
+            f"{path} needs onnx and onnxruntime ({one_line(error, 80)}). Run: pip install 'stillsame[onnx]'"
+        ) from None
+    from stillsame.backends.onnx.subject import OnnxSubject
+
+    return OnnxSubject.of(path)

@@ -1,0 +1,99 @@
+"""Reads an ONNX file, and the facts about its graph that need no run."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from stillsame.errors import UsageError, one_line
+
+FLOATS: dict[int, str] = {
+    TensorProto.DOUBLE: "float64",
+    TensorProto.FLOAT: "float32",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+}
+FLOAT_CODES = {name: code for code, name in FLOATS.items()}
+
+
+def read_model(path: Path) -> ModelProto:
+    """External weights stay on disk."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:  # protobuf's error types depend on its build
+        raise UsageError(
+            f"{path} is damaged or is not an ONNX file ({one_line(error, 120)}). Export or copy it again."
+        ) from None
+    if not model.graph.output:
+        raise UsageError(f"{path} is damaged or is not an ONNX file: it has no graph. Export it again.")
+    for tensor in stored_tensors(model.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            _require_data(tensor, path)
+    return model
+
+
+def _require_data(tensor: TensorProto, path: Path) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    data = path.parent / entries.get("location", "")
+    if not data.is_file():
+        raise UsageError(f"{path} keeps its weights in {data}, which is missing. Copy that file beside it.")
+    end = sum(int(entries[key]) for key in ("offset", "length") if entries.get(key, "").isdecimal())
+    if data.stat().st_size < end:
+        raise UsageError(f"{data}, which holds the weights of {path}, is cut short. Copy it again.")
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """This one, and the branches and loop bodies in it."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    for part in graphs(graph):
+        yield from part.initializer
+        yield from (a.t for node in part.node for a in node.attribute if a.HasField("t"))
+
+
+def needed_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def main_dtype(graph: GraphProto) -> str | None:
+    sizes: Counter[str] = Counter()
+    for tensor in stored_tensors(graph):
+        if tensor.data_type in FLOATS and tensor.dims:
+            sizes[FLOATS[tensor.data_type]] += math.prod(tensor.dims)
+    declared = (FLOATS.get(value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output))
+    return max(sizes, key=sizes.__getitem__, default=next(filter(None, declared), None))
+
+
+def module_path(node: NodeProto) -> str:
+    """The PyTorch module that a node came from, as far as the exporter noted it."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            try:
+                return str(ast.literal_eval(entry.value)[-2])  # the last is the node's own name
+            except (ValueError, SyntaxError, LookupError, TypeError):
+                return ""
+    path: list[str] = []
+    for scope in node.name.split("/")[1:-1] if node.name.startswith("/") else ():
+        # A numbered child repeats its container's name, as in /layer1/layer1.0/conv.
+        parts = scope.split(".")
+        shared = next((n for n in range(len(parts) - 1, 0, -1) if path[-n:] == parts[:n]), 0)
+        path += parts[shared:]
+    return ".".join(path)

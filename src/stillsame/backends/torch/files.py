@@ -1,0 +1,134 @@
+"""Programs from torch.export and TorchScript files, called by the names of their inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export.graph_signature import ConstantArgument, InputKind
+
+from stillsame.backends.protocol import Inputs, NotApplicable, Subject
+from stillsame.backends.torch.archives import require_intact, require_plain_data, silenced
+from stillsame.backends.torch.subject import TorchSubject
+from stillsame.errors import UsageError, one_line
+from stillsame.trace.values import Tree
+from stillsame.wording import count, listing
+
+
+@dataclass(frozen=True)
+class ExportedSubject(TorchSubject):
+    """A graph accepts its inputs only as they were passed to the exporter, so they are rearranged."""
+
+    names: tuple[str, ...] = ()
+    positional: int = 0
+    """How many of the names it takes by position."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Values that the exporter fixed, or that the signature supplies."""
+
+    @property
+    def input_names(self) -> list[str]:
+        return [name for name in self.names if name not in self.defaults]
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        return super().prepare(self._arranged(inputs))
+
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        return super().edited_inputs(self._arranged(inputs), values)
+
+    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
+        takes = listing(self.names) or "none"
+        if len(inputs.args) > len(self.names):
+            return f"the inputs are {count(len(inputs.args), 'argument')}, but the graph takes {takes}."
+        if missing := [name for name in self.names if name not in self._named(inputs)]:
+            return f"the inputs lack {listing(missing)}; the graph takes {takes}. Add what is missing."
+        return super().call_mistake(self._arranged(inputs), error, rank=rank)
+
+    def _named(self, inputs: Inputs) -> dict[str, Any]:
+        named = dict(zip(self.names, inputs.args, strict=False))
+        if known := {name: value for name, value in inputs.kwargs.items() if name in self.names}:
+            return {**self.defaults, **named, **known}
+        # A tracer may make up names of its own, and then only the order is left.
+        lacking = [name for name in self.input_names if name not in named]
+        given = [value for value in inputs.kwargs.values() if not isinstance(value, bool | str | None)]
+        by_order = dict(zip(lacking, given, strict=True)) if len(lacking) == len(given) else {}
+        return {**self.defaults, **named, **by_order}
+
+    def _arranged(self, inputs: Inputs) -> Inputs:
+        named = self._named(inputs)
+        if len(inputs.args) > len(self.names) or len(named) < len(self.names):
+            return inputs
+        return Inputs(
+            tuple(named[name] for name in self.names[: self.positional]),
+            {name: named[name] for name in self.names[self.positional :]},
+        )
+
+
+@dataclass(frozen=True)
+class ProgramSubject(ExportedSubject):
+    def in_train_mode(self) -> Subject:
+        raise NotApplicable("an exported program keeps the mode that it was exported in")
+
+    def after_mode_switch(self) -> Subject:
+        return self.in_train_mode()
+
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Subject:
+        return self.in_train_mode()
+
+
+def open_script(path: Path) -> ExportedSubject:
+    require_intact(path)
+    try:
+        with silenced():
+            module = torch.jit.load(str(path), map_location=None if torch.cuda.is_available() else "cpu")
+        arguments = module.forward.schema.arguments[1:]
+    except Exception as error:  # the loader has no error type of its own
+        raise UsageError(
+            f"{path} cannot be loaded as TorchScript ({one_line(error, 200)}). Save it again, with a "
+            "forward method; if it has custom operators, import their library first."
+        ) from None
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    return ExportedSubject(module, names=tuple(a.name for a in arguments), defaults=defaults)
+
+
+def open_program(path: Path, trust_pickle: bool) -> ExportedSubject:
+    require_intact(path)
+    if not trust_pickle:
+        require_plain_data(path)
+    with silenced() as logged:
+        try:
+            with path.open("rb") as file:  # given a name, the loader insists on the suffix
+                program = torch.export.load(file)
+        except Exception as error:  # the loader logs the real cause, and raises a general error
+            cause = logged[0] if logged else error
+            raise UsageError(
+                f"{path} cannot be loaded by torch {torch.__version__} ({one_line(cause.__cause__ or cause, 200)}). "
+                "Export it again with this version; if it has custom operators or output classes, "
+                "import their library first."
+            ) from None
+    return of_program(program)
+
+
+def of_program(program: Any) -> ExportedSubject:
+    try:
+        with silenced():
+            module: nn.Module = program.module()
+    except Exception as error:
+        raise UsageError(
+            f"The exported program cannot be run ({one_line(error)}). Export it again."
+        ) from None
+    for part in module.modules():
+        part.training = False  # the flag has no effect on a graph, and its eval() raises
+    specs = program.graph_signature.input_specs
+    leaves = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+    args, kwargs = program.call_spec.in_spec.unflatten(leaves)
+    own_names = program.module_call_graph[0].signature.forward_arg_names or []
+    names = [*(own_names[i] if i < len(own_names) else f"arg_{i}" for i in range(len(args))), *kwargs]
+    defaults = {
+        name: given.value
+        for name, given in zip(names, [*args, *kwargs.values()], strict=True)
+        if isinstance(given, ConstantArgument)
+    }
+    return ProgramSubject(module, names=tuple(names), positional=len(args), defaults=defaults)
