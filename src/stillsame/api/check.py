@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
 from stillsame.backends.protocol import Inputs
-from stillsame.checks import BATTERY
+from stillsame.checks import BATTERY, OPT_IN
+from stillsame.checks.exports.probes import declared_axes
 from stillsame.checks.inputs import on_one_batch
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.trial import Options, Trial, attempted
@@ -19,6 +20,10 @@ from stillsame.judge.side import Side
 from stillsame.progress import announce
 from stillsame.report import AcceptRules, Report
 from stillsame.wording import listing
+
+_LEFT_OUT = Result(
+    "skipped", f"slow, like {listing(OPT_IN[1:])}; name them in checks= or --checks to run them"
+)
 
 
 def check(
@@ -32,6 +37,7 @@ def check(
     load: Callable[[Path], object] | None = None,
     checks: str | Iterable[str] | None = None,
     batch_axis: int | None = None,
+    dynamic_axes: Mapping[Any, Sequence[int]] | None = None,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
 ) -> Report:
@@ -43,13 +49,22 @@ def check(
         fresh: builds a new, untrained instance, as the program that loads the checkpoint would.
         reset: called with the model before each run, for models that carry state on purpose.
         save, load: your own checkpoint code, as `save(model, path)` and `load(path) -> model`.
-        checks: the names of the checks to run; all of them by default.
+        checks: the names of the checks to run; by default all but the slow ones, which are
+            "compile", "export", "torchscript" and "onnx".
         batch_axis: the inputs' batch axis, if finding it by experiment goes wrong.
+        dynamic_axes: for those four, the axes whose size may change, as {input name or position: [axes]}.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a round trip that is lossy on purpose.
     """
     rules = AcceptRules(accept)
-    options = Options(fresh=fresh, save=save, load=load, batch_axis=batch_axis, tolerance=tolerance)
+    options = Options(
+        fresh=fresh,
+        save=save,
+        load=load,
+        batch_axis=batch_axis,
+        dynamic_axes=dynamic_axes,
+        tolerance=tolerance,
+    )
     return rules.apply(run_battery(model, arguments.all_batches(inputs, batches), reset, checks, options))
 
 
@@ -70,12 +85,15 @@ def run_battery(
         if side.native.failure:
             blocked = Result("inconclusive", "the model does not run on these inputs")
             return report_of({"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}})
+    declared_axes(sides[0], options.dynamic_axes)  # a mistake in them should not wait for the slow checks
     if (ready := subject.initialised(batches[0])) is not subject:
         sides = [Side(ready, batch) for batch in batches]
     trial = Trial(sides, options)
     for number, name in enumerate(names):
         announce(name, number, len(names))
         trial.results[name] = attempted(BATTERY[name], trial)
+    if checks is None:
+        trial.results[OPT_IN[0]] = _LEFT_OUT
     return report_of(trial.results, subject.census().layer_types)
 
 
@@ -92,7 +110,7 @@ def _require_sound(options: Options, reset: object) -> None:
 
 def _selected(checks: str | Iterable[str] | None) -> list[str]:
     if checks is None:
-        return list(BATTERY)
+        return [name for name in BATTERY if name not in OPT_IN]
     wanted = [name.strip() for name in checks.split(",")] if isinstance(checks, str) else list(checks)
     for name in wanted:
         if name not in BATTERY:

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stillsame.checks import batch, deepcopy, device, dtype, files, inputs, padding, repeat, state, training
+from stillsame.checks import (
+    batch,
+    deepcopy,
+    device,
+    dtype,
+    exports,
+    files,
+    inputs,
+    padding,
+    repeat,
+    state,
+    training,
+)
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial
 
@@ -25,4 +37,10 @@ BATTERY: dict[str, Callable[[Trial], Result]] = {
     "training": training.run,
     "batch": batch.run,
     "padding": padding.run,
+    "compile": exports.compile_,
+    "export": exports.export,
+    "torchscript": exports.torchscript,
+    "onnx": exports.onnx,
 }
+# These are slow, so they run only when asked for by name.
+OPT_IN = ("compile", "export", "torchscript", "onnx")

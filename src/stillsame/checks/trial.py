@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ class Options:
     load: Callable[[Path], object] | None = None
     new_process: NewProcess | None = None
     batch_axis: int | None = None
+    dynamic_axes: Mapping[Any, Sequence[int]] | None = None
     tolerance: float | None = None
 
 
@@ -111,7 +112,7 @@ def fair_contrast(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Re
     """A model that disagrees with itself must not get the other model, or the operation, blamed."""
     if own := self_disagreement(a, b, (scene.a, scene.b)):
         return own
-    outcome = contrast(a, b, tolerance)
+    outcome = contrast(a, b, tolerance, ports=scene.relation == "two-models")
     for fault in outcome.faults if scene.relation != "two-models" else ():
         fault.cache = _is_cache(fault, b)
     return Result.of(outcome, scene)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from stillsame.backends.conversion import Converter
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling, checkpoints, fresh, inventory, nested, training
 from stillsame.backends.torch.arrays import dtype_name
@@ -95,6 +96,9 @@ class TorchSubject(Branch):
         if not isinstance(other, TorchSubject) or other.placement == self.placement:
             return self
         return replace(self, inputs_made_for=other.placement)
+
+    def renamed(self, names: Mapping[str, str]) -> Subject:
+        return replace(self, names=names)
 
     def with_seed(self, seed: int) -> Subject:
         return replace(self, seed=seed)
@@ -217,3 +221,8 @@ class TorchSubject(Branch):
         with self.visit(), checkpoints.refusal_skips("deepcopy"):
             copied = replace(self._other(copy.deepcopy(self.model)), original=self)
         return copied, replace(copied, scrambles_original=True)
+
+    def converter(self) -> Converter:
+        from stillsame.backends.torch.exporters import TorchConverter  # it builds on this class
+
+        return TorchConverter(self)

@@ -1,0 +1,63 @@
+"""Compiling and exporting: steps that only some back ends have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, runtime_checkable
+
+from stillsame.backends.protocol import Inputs, StepFailed, Subject
+
+Format = Literal["export", "torchscript", "onnx"]
+Stage = Literal["eager", "aot_eager", "inductor"]
+Axes = Mapping[str, tuple[int, ...]]
+"""By the path of an array in a run's recorded inputs: the axes whose size may change."""
+
+
+@dataclass(frozen=True)
+class Compilation:
+    last_stage: Stage | None = None
+    """None is the compiler that the model came with, or else the default one."""
+    only: str | None = None
+    """The one module to compile. None is whatever came compiled, or else all of the model."""
+    without: tuple[str, ...] = ()
+    """Modules to leave uncompiled."""
+
+
+@dataclass(frozen=True)
+class Export:
+    afterwards: Subject
+    """The original as the exporter left it, which even a refusal may have harmed."""
+    artefact: Subject | None
+    """Loaded from its file. It takes the original's inputs and names its outputs alike."""
+    refusal: str | None = None
+
+
+class NothingCompiled(StepFailed):
+    """The run was eager from end to end, so it says nothing of the compiler."""
+
+
+class Converter(Protocol):
+    @property
+    def is_compiled(self) -> bool:
+        """The model came compiled, as a whole or in part."""
+
+    def uncompiled(self) -> Subject: ...
+
+    def compiled(self, how: Compilation) -> AbstractContextManager[Subject]:
+        """A run of it raises `StepFailed` if the compiler fails, or compiles nothing."""
+
+    def after_compiled_call(self, compiled: Subject, inputs: Inputs) -> Subject:
+        """The original, as one call of its compiled form leaves it."""
+
+    def exported(self, file_format: Format, inputs: Inputs, axes: Axes, folder: Path) -> Export: ...
+
+    def input_names(self, inputs: Inputs) -> Sequence[str]:
+        """The path of each argument in a run's recorded inputs, in the order given."""
+
+
+@runtime_checkable
+class Convertible(Protocol):
+    def converter(self) -> Converter: ...

@@ -1,0 +1,66 @@
+"""`export`, `torchscript` and `onnx`: the exported file, loaded again, gives what the model gives."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from stillsame.backends.conversion import Axes, Export, Format
+from stillsame.backends.protocol import StepFailed, Subject
+from stillsame.checks.exports.judging import Conversion, after_one_call, harm, summed_up
+from stillsame.checks.exports.probes import Probe, Probes, probes_of
+from stillsame.checks.results import Result
+from stillsame.checks.trial import Trial
+from stillsame.judge.side import Side
+from stillsame.wording import count
+
+
+def export(trial: Trial) -> Result:
+    return _run(trial, "export", "the exported program", "after torch.export")
+
+
+def torchscript(trial: Trial) -> Result:
+    return _run(trial, "torchscript", "the traced model", "after torch.jit.trace")
+
+
+def onnx(trial: Trial) -> Result:
+    return _run(trial, "onnx", "the ONNX model", "after export to ONNX")
+
+
+def _run(trial: Trial, check: Format, noun: str, when: str) -> Result:
+    probes = probes_of(trial)
+    conversion = Conversion(check, noun, when, trial.tolerance, partial(_at_one_size, probes, check))
+    result = summed_up([_on_group(group, probes, check, conversion) for group in probes.groups], probes)
+    if more := len(probes.groups) - 1:
+        result.notes.append(
+            f"The batches took {count(more, 'more export')}: they differ in other inputs than tensors, "
+            "or in the size of an axis that is not in dynamic_axes."
+        )
+    return result
+
+
+def _on_group(group: list[Probe], probes: Probes, check: Format, conversion: Conversion) -> Result:
+    side = group[0].side
+    with _exported(probes, check, side, probes.axes) as made:
+        before = after_one_call(side) if check == "torchscript" else side
+        harmed = harm(before, made.afterwards, check, conversion.tolerance)
+        if made.artefact is None:
+            return Result.worst([harmed, Result("inconclusive", made.refusal)])
+        return Result.worst([harmed, conversion.on_each(group, made.artefact)])
+
+
+@contextmanager
+def _exported(probes: Probes, check: Format, side: Side, axes: Axes) -> Iterator[Export]:
+    with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
+        yield probes.converter.exported(check, side.inputs, axes, Path(folder))
+
+
+@contextmanager
+def _at_one_size(probes: Probes, check: Format, side: Side) -> Iterator[Subject]:
+    with _exported(probes, check, side, {}) as made:
+        if made.artefact is None:
+            raise StepFailed(made.refusal)
+        yield made.artefact

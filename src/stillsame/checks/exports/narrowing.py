@@ -1,0 +1,138 @@
+"""A compiled model differs: which stage of the compiler brings that in, and in which module?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stillsame.backends.conversion import Compilation, Converter, Convertible, NothingCompiled, Stage
+from stillsame.backends.protocol import Plan, StepFailed
+from stillsame.checks.results import Result
+from stillsame.judge.contrast import contrast
+from stillsame.judge.side import Side
+from stillsame.progress import announce
+from stillsame.report import Finding
+from stillsame.trace.run import Call
+from stillsame.trace.values import within
+
+_MOST_CAUSES = 3
+_KEEP_OUT = "Until then, keep this module out of the graph with torch.compiler.disable."
+_STAGES: dict[Stage, tuple[str, str]] = {
+    "eager": (
+        "graph capture",
+        "Look for code that acts otherwise when traced, such as a branch on torch.compiler.is_compiling().",
+    ),
+    "aot_eager": (
+        "AOT autograd or its decompositions",
+        "Look for a custom operator that misdeclares what it writes or returns, or a wrong decomposition.",
+    ),
+    "inductor": (
+        "the back end's passes or generated code",
+        "Look at any passes and options of your own, or report it to the back end's makers.",
+    ),
+}
+
+
+def narrow_compiled(a: Side, b: Side, result: Result) -> Result:
+    """Gives a `fused-path` finding its stage and module, if a side came compiled."""
+    fused = [finding for finding in result.findings if finding.kind == "fused-path"]
+    for side in (b, a) if fused else ():
+        converter = side.subject.converter() if isinstance(side.subject, Convertible) else None
+        if converter is None or not converter.is_compiled:
+            continue
+        if found := _findings(converter, Side(converter.uncompiled(), side.inputs), fused[0]):
+            found = [_as_named_in(a, finding, fused[0]) for finding in found]
+            return replace(result, findings=[*found, *(f for f in result.findings if f not in fused)])
+    return result
+
+
+def narrowed(converter: Converter, plain: Side, result: Result) -> Result:
+    """For a model against its own compiled form, where any difference is the compiler's."""
+    return replace(result, findings=_findings(converter, plain, result.findings[0]) or result.findings)
+
+
+def _as_named_in(a: Side, finding: Finding, seen: Finding) -> Finding:
+    if finding.where in a.subject.census().layer_types:
+        return finding
+    message = f"{finding.message}; the module is {finding.where or 'the top level'} in b"
+    return replace(finding, where=seen.where, message=message)
+
+
+@dataclass
+class _Search:
+    converter: Converter
+    plain: Side
+
+    def differs(self, how: Compilation) -> bool:
+        announce(f"compiling {how.only or 'the model'}, up to {how.last_stage or 'the last stage'}")
+        with self.converter.compiled(how) as compiled:
+            try:
+                return bool(contrast(self.plain, Side(compiled, self.plain.inputs)).faults)
+            except NothingCompiled:
+                return False
+
+    def first_stage(self, without: tuple[str, ...]) -> Stage | None:
+        """None if it takes the whole compiler."""
+        early: tuple[Stage, ...] = ("eager", "aot_eager")
+        return next((stage for stage in early if self.differs(Compilation(stage, without=without))), None)
+
+    def smallest(self, call: Call, how: Compilation) -> Call:
+        children = {child.key.path: child for child in call.children if child.key.path != call.key.path}
+        for path, child in children.items():
+            if path not in how.without and self.differs(replace(how, only=path)):
+                return self.smallest(child, how)
+        return call
+
+    def alike(self, root: Call, culprit: Call, how: Compilation) -> list[str]:
+        """Other modules of its type that show it too."""
+        paths = {call.key.path: None for call in root.walk() if call.layer_type == culprit.layer_type}
+        done = (culprit.key.path, *how.without)
+        unrelated = (p for p in paths if not any(within(p, other) or within(other, p) for other in done))
+        return [path for path in unrelated if self.differs(replace(how, only=path))]
+
+
+def _findings(converter: Converter, plain: Side, seen: Finding) -> list[Finding]:
+    """Empty if compiling anew does not show the difference."""
+    search, root = _Search(converter, plain), plain.run(Plan(layers=True)).root
+    causes: list[tuple[Stage, Call, list[str]]] = []
+    without: tuple[str, ...] = ()
+    mended = False
+    try:
+        while not mended and len(causes) < _MOST_CAUSES:
+            how = Compilation(search.first_stage(without), without=without)
+            if not causes and how.last_stage is None and not search.differs(how):
+                break
+            culprit, also_at = search.smallest(root, how), []
+            causes.append((how.last_stage or "inductor", culprit, also_at))
+            if culprit is root:
+                mended = True  # the uncompiled model is the reference
+                break
+            without += (culprit.key.path,)
+            mended = not search.differs(Compilation(without=without))
+            if not mended and (alike := search.alike(root, culprit, how)):
+                also_at += alike
+                without += tuple(alike)
+                mended = not search.differs(Compilation(without=without))
+    except StepFailed:  # a part does not compile alone; what is known so far stands, unconfirmed
+        mended = False
+    return [_finding(seen, *cause, mended=mended) for cause in causes]
+
+
+def _finding(seen: Finding, stage: Stage, culprit: Call, also_at: list[str], *, mended: bool) -> Finding:
+    words, fix = _STAGES[stage]
+    where = culprit.key.path
+    evidence = {k: v for k, v in seen.evidence.items() if k not in ("also_at", "input", "layer_gap", "role")}
+    evidence.update(stage=stage, layer_type=culprit.layer_type, **({"also_at": also_at} if also_at else {}))
+    left = "these modules" if also_at else "this module" if where else "the model"
+    evidence["proof"] = f"with {left} left uncompiled, the outputs {'agree' if mended else 'still differ'}"
+    alone = "compiling this module alone shows it" if where else "no smaller module shows it alone"
+    what = f"makes it fail ({seen.message})" if seen.kind == "raises" else "changes the results"
+    return replace(
+        seen,
+        kind="fused-path",
+        where=where,
+        source=culprit.source,
+        message=f"torch.compile {what}, in {words}; {alone}",
+        confirmed=mended,
+        evidence=evidence,
+        fix=f"{fix} {_KEEP_OUT}" if where else fix,
+    )

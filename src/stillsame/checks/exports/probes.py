@@ -1,0 +1,132 @@
+"""The inputs that a converted model is tried on: the user's, and others made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stillsame.backends.conversion import Axes, Converter, Convertible
+from stillsame.backends.protocol import NotApplicable, Subject
+from stillsame.checks.exports import varying
+from stillsame.checks.trial import Trial
+from stillsame.errors import UsageError
+from stillsame.judge.side import Side
+from stillsame.trace.values import Array, Tree, within
+from stillsame.wording import count, listing
+
+DynamicAxes = Mapping[Any, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    side: Side
+    """The original model on these inputs."""
+    words: str | None = None
+    """What is other about them. None for the inputs that the model is converted with."""
+    resized: bool = False
+
+
+@dataclass(frozen=True)
+class Probes:
+    converter: Converter
+    axes: Axes
+    groups: list[list[Probe]]
+    """One conversion, made with a group's first inputs, has to serve all of that group."""
+    coverage: str
+
+    @property
+    def original(self) -> Subject:
+        return self.groups[0][0].side.subject
+
+
+def probes_of(trial: Trial) -> Probes:
+    if not isinstance(trial.subject, Convertible) or trial.subject.exported:
+        raise NotApplicable("the model is an export already; compare it with its original")
+    try:
+        sides = trial.steady_in_eval_mode()
+    except NotApplicable as reason:
+        raise NotApplicable(
+            "the model is random in eval mode, and converted code draws otherwise"
+        ) from reason
+    assert isinstance(sides[0].subject, Convertible)
+    converter = sides[0].subject.converter()
+    if converter.is_compiled:
+        sides = [Side(converter.uncompiled(), side.inputs) for side in sides]
+    first = sides[0]
+    axes, arrays = declared_axes(first, trial.options.dynamic_axes), _arrays(first)
+    values = _usable(first, varying.other_values(arrays), resized=False)
+    sizes = _usable(first, varying.other_sizes(arrays, axes), resized=True)
+    groups = {_form(first, axes): [Probe(first), *values]}
+    for number, side in enumerate(sides[1:]):
+        group = groups.setdefault(_form(side, axes), [])
+        resized = bool(group) and _form(side, {}) != _form(group[0].side, {})
+        group.append(Probe(side, f"batches[{number}]", resized))
+    groups[_form(first, axes)] += sizes
+    tried = [
+        "the given inputs",
+        *([count(len(sides) - 1, "more batch", "more batches")] if sides[1:] else []),
+    ]
+    coverage = f"tried {listing([*tried, *(probe.words for probe in values + sizes)], limit=12)}"
+    if not sizes:
+        coverage += "; the model takes no other size" if axes else "; no axis was declared dynamic"
+    return Probes(converter, axes, list(groups.values()), coverage)
+
+
+def declared_axes(side: Side, declared: DynamicAxes | None) -> Axes:
+    if declared is None or not isinstance(side.subject, Convertible):
+        return {}
+    example = "as in {'input_ids': [0, 1]} or {0: [0]}"
+    if not isinstance(declared, Mapping):
+        raise UsageError(f"dynamic_axes is {declared!r}. Map inputs to lists of axes, {example}.")
+    names, arrays, axes = side.subject.converter().input_names(side.inputs), _arrays(side), {}
+    for key, given in declared.items():
+        name = names[key] if isinstance(key, int) and 0 <= key < len(names) else str(key)
+        paths = [path for path in arrays if name and within(path, name)]
+        if not paths:
+            raise UsageError(
+                f"dynamic_axes names {key!r}, but the input tensors are {listing(arrays) or 'none'}."
+            )
+        # A mapping is torch.onnx.export's form, with a name for each axis.
+        if not isinstance(given, list | tuple | Mapping) or not all(isinstance(axis, int) for axis in given):
+            raise UsageError(f"dynamic_axes has {given!r} for {key!r}. Give a list of axes, {example}.")
+        for path in paths:
+            rank = arrays[path].data.ndim
+            if outside := [axis for axis in given if not -rank <= axis < rank]:
+                raise UsageError(f"dynamic_axes names axis {outside[0]} of {path}, which is {arrays[path]}.")
+            axes[path] = tuple(sorted({axis % rank for axis in given}))
+    return {path: own for path, own in axes.items() if own}
+
+
+def _arrays(side: Side) -> varying.Arrays:
+    inputs = side.native.root.inputs.items()
+    return {path: leaf for path, leaf in inputs if isinstance(leaf, Array) and leaf.data.ndim}
+
+
+def _form(side: Side, axes: Axes) -> tuple[object, ...]:
+    """What an export fixes: all but the values of arrays, and the sizes of declared axes."""
+    arrays = _arrays(side)
+    return tuple(
+        (path, arrays[path].dtype, *(None if k in axes.get(path, ()) else n for k, n in enumerate(shape)))
+        if path in arrays and (shape := arrays[path].data.shape)
+        else (path, str(leaf))
+        for path, leaf in side.native.root.inputs.items()
+    )
+
+
+def _usable(given: Side, made: Iterable[tuple[str, Tree]], *, resized: bool) -> list[Probe]:
+    """Inputs that the original raises on, or turns to NaN, were not valid after all."""
+    sides = ((words, Side(given.subject, given.subject.edited_inputs(given.inputs, v))) for words, v in made)
+    return [
+        Probe(side, words, resized)
+        for words, side in sides
+        if not side.native.failure and (_finite(side) or not _finite(given))
+    ]
+
+
+def _finite(side: Side) -> bool:
+    return all(
+        np.isfinite(leaf.data).all() for leaf in side.native.outputs.values() if isinstance(leaf, Array)
+    )
