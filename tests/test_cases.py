@@ -10,14 +10,6 @@ import stillsame
 from stillsame.trace.values import within
 
 CASES = sorted(Path(__file__).parent.glob("cases/*/*.py"))
-# Layers are matched by name, and in these the two sides share none.
-FOUND_BUT_NOT_LOCATED = {
-    "batchnorm_fold_bias_unscaled",
-    "fused_qkv_row_layout",
-    "gelu_tanh_vs_erf",
-    "rope_pair_layout",
-    "trace_bakes_padding_branch",
-}
 
 
 def load(path):
@@ -54,5 +46,4 @@ def test_the_fault_is_found_at_its_place(path):
     assert case.witness(True)
     report = report_on(case, faulty=True)
     assert report.verdict == "differs", report
-    if path.stem not in FOUND_BUT_NOT_LOCATED:
-        assert all(any(within(f.where, place) for place in case.WHERE) for f in report.findings), report
+    assert all(any(within(f.where, place) for place in case.WHERE) for f in report.findings), report

@@ -52,14 +52,17 @@ def test_only_same_is_true_and_passes_the_assertion(two_faults):
 
 def test_accepted_findings_stay_come_last_and_no_longer_decide(two_faults):
     report = two_faults(accept="setting:blocks.*.norm1.eps")
-    assert [(f.kind, f.accepted) for f in report.findings] == [("computation", False), ("setting", True)]
+    assert [(f.kind, f.accepted) for f in report.findings] == [
+        ("activation-variant", False),
+        ("setting", True),
+    ]
     assert report.verdict == "differs"
-    report = two_faults(accept=["setting", "computation:blocks.2.*"])
+    report = two_faults(accept=["setting", "activation-variant:blocks.2.*"])
     assert (report.verdict, len(report.findings)) == ("same", 2)
 
 
 def test_accepting_one_place_does_not_hide_the_others(two_faults):
-    report = two_faults(accept=["setting:blocks.0.*", "computation", "settings"])
+    report = two_faults(accept=["setting:blocks.0.*", "activation-variant", "settings"])
     assert report.verdict == "differs"
     assert report.notes == [
         "The accept rule 'settings' matched no finding.",

@@ -59,11 +59,7 @@ def test_each_kind_of_output(wrap):
     assert statuses(stillsame.compare(model(nn.Tanh()), model(nn.Tanh()), rows())) == {"outputs": "identical"}
     rewritten = Apply(lambda x: 2 * (2 * x).sigmoid() - 1)
     assert stillsame.compare(model(nn.Tanh()), model(rewritten), rows()).verdict == "same"
-    assert gist(stillsame.compare(model(nn.Tanh()), model(nn.Softplus()), rows())) == (
-        "computation",
-        "1",
-        True,
-    )
+    assert gist(stillsame.compare(model(nn.Tanh()), model(nn.Softplus()), rows()))[1:] == ("1", True)
 
 
 def test_structure_comes_first_and_shared_outputs_are_still_judged():

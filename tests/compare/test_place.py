@@ -152,7 +152,7 @@ def test_a_module_called_twice():
     a = Twice().eval()
     b = copy.deepcopy(a)
     b.between = nn.Sigmoid()
-    assert gist(stillsame.compare(a, b, rows())) == ("computation", "between", True)
+    assert gist(stillsame.compare(a, b, rows())) == ("activation-variant", "between", True)
 
 
 def test_an_output_overwritten_in_place_later():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
 
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.protocol import Inputs, Subject
 from stillsame.errors import UsageError
 from stillsame.judge.side import Side
 
@@ -40,3 +41,22 @@ def require_fitting_inputs(side: Side, name: str, *, known_to_fit: bool = False)
         mistake = side.subject.call_mistake(side.inputs, failure.error, rank=not known_to_fit)
         if mistake:
             raise UsageError(f"{name} cannot be called: {mistake}")
+
+
+def reversed_names(names: object, a: Subject, b: Subject) -> dict[str, str]:
+    """From the user's map of paths in `a` to paths in `b`, the paths that those of `b` go by."""
+    if not isinstance(names, Mapping):
+        raise UsageError(
+            f"names is a {type(names).__name__}. Pass a dict from module paths of a to those of b."
+        )
+    for side, subject, paths in (("a", a, names.keys()), ("b", b, names.values())):
+        known = [path for path in subject.census().layer_types if path]
+        for path in (path for path in paths if path not in known):
+            close = difflib.get_close_matches(str(path), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Use the paths of named_modules()."
+            raise UsageError(f"names holds {path!r}, but {side} has no such module. {hint}")
+    if len(set(names.values())) < len(names):
+        raise UsageError(
+            "names maps two modules of a to one of b. Leave fused layers out: they are found by value."
+        )
+    return {theirs: ours for ours, theirs in names.items()}

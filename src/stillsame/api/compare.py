@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
-from stillsame.backends.protocol import StepFailed
+from stillsame.backends.protocol import Inputs, StepFailed
 from stillsame.causes.scene import Scene
 from stillsame.checks.repeat import drift
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.trial import fair_contrast
+from stillsame.errors import UsageError
 from stillsame.judge.side import Side
 from stillsame.progress import announce
 from stillsame.report import AcceptRules, Report
@@ -25,6 +26,8 @@ def compare(
     inputs: object,
     *,
     batches: Iterable[object] | None = None,
+    inputs_b: object = None,
+    names: Mapping[str, str] | None = None,
     reset: Callable[[Any], object] | None = None,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
@@ -32,9 +35,12 @@ def compare(
     """Are these two the same model? If not: where they part, why, and how to mend it.
 
     Args:
-        a, b: modules or other callables. Places in the report are named as in `a`.
+        a, b: modules, other callables, or paths of exported files. Places are named as in `a`, or as
+            in `b` if only that has modules.
         inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
         batches: more inputs to judge.
+        inputs_b: the same inputs as `b` takes them, where the sides take different layouts.
+        names: module paths of `a` with those of `b`. Layers are aligned by their values without it.
         reset: called with each model before each run, for models that carry state on purpose.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
@@ -44,14 +50,21 @@ def compare(
     arguments.require_tolerance(tolerance)
     first, second = subject_for(a, "a", reset), subject_for(b, "b", reset)
     first, second = first.fitted_to(second), second.fitted_to(first)
+    if names is not None:
+        second = second.renamed(arguments.reversed_names(names, first, second))
     given = arguments.all_batches(inputs, batches)
+    if inputs_b is not None and batches is not None:
+        raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
     repeats, outputs = [], []
     for number, batch in enumerate(given):
         announce("running both models", number, len(given))
-        sides = {"a": Side(first, batch), "b": Side(second, batch)}
+        sides = {
+            "a": Side(first, batch),
+            "b": Side(second, batch if inputs_b is None else Inputs.of(inputs_b)),
+        }
         one_runs = any(side.native.failure is None for side in sides.values())
         for name, side in sides.items():
-            arguments.require_fitting_inputs(side, name, known_to_fit=one_runs)
+            arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and inputs_b is None)
         outputs.append(fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
         repeats += [_drift(side, name) for name, side in sides.items()]
     results = {"outputs": Result.worst(outputs)}

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from stillsame.trace.inventory import Inventory, TensorFacts
-from stillsame.trace.run import CallKey, Run
+from stillsame.trace.operators import OperatorKey
+from stillsame.trace.run import Call, CallKey, Run
 from stillsame.trace.state import Census, Slot, SlotPair
 from stillsame.trace.strays import Diagnosis
-from stillsame.trace.values import Tree
+from stillsame.trace.values import Array, Tree
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,21 @@ class Inputs:
         return cls(kwargs=dict(given)) if isinstance(given, Mapping) else cls((given,))
 
 
+class Seen(NamedTuple):
+    """An operator's result as it comes, with its first operand and the module call that it is in."""
+
+    value: NDArray[Any]
+    operand: Array | None
+    call: Call
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    arguments: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    """From an operator's arguments by name to those that change."""
+    result: Callable[[Seen], NDArray[Any]] | None = None
+
+
 @dataclass(frozen=True)
 class Edits:
     """Changes for the length of one run, with values taken from another model."""
@@ -34,9 +52,16 @@ class Edits:
     """Each pair's `a` goes in; where that is absent, the attribute is taken out."""
     feed: Mapping[CallKey, Tree] = field(default_factory=dict)
     swap: Mapping[CallKey, Tree] = field(default_factory=dict)
+    rewrites: Mapping[OperatorKey, Rewrite] = field(default_factory=dict)
+    """These need a plan that records operators."""
 
     def __or__(self, other: Edits) -> Edits:
-        return Edits(self.slots + other.slots, {**self.feed, **other.feed}, {**self.swap, **other.swap})
+        return Edits(
+            self.slots + other.slots,
+            {**self.feed, **other.feed},
+            {**self.swap, **other.swap},
+            {**self.rewrites, **other.rewrites},
+        )
 
 
 @dataclass(frozen=True)
@@ -121,6 +146,9 @@ class Subject(Protocol):
 
     def fitted_to(self, other: Subject) -> Subject:
         """The same model, taking inputs that were made for the other's dtype and device."""
+
+    def renamed(self, names: Mapping[str, str]) -> Subject:
+        """The same model, with these modules and all inside them under other paths."""
 
     def with_seed(self, seed: int) -> Subject:
         """The same model, with other random draws."""

@@ -12,7 +12,9 @@ from stillsame.causes import (
     detached_weights,
     neighbours,
     outputs,
+    port,
     raises,
+    rearranged_weights,
     self_disagreement,
     shared_with_original,
     stale_cache,
@@ -24,6 +26,7 @@ from stillsame.report import Finding
 
 # The first that fits is taken, so the specific come before the general.
 _CAUSES = (
+    port,
     self_disagreement,
     neighbours,
     shared_with_original,
@@ -33,6 +36,7 @@ _CAUSES = (
     unsaved_state,
     raises,
     arithmetic,
+    rearranged_weights,
     attribute,
     computation,
     outputs,
@@ -72,7 +76,7 @@ def finding_for(fault: Fault, scene: Scene) -> Finding:
 def _proof(fault: Fault, scene: Scene) -> str | None:
     if fault.nature == "raises" and fault.slots:
         return f"with the value from {scene.a} put in here, it runs"
-    if fault.nature not in ("state", "code"):
+    if fault.nature not in ("state", "code", "quantised"):
         return None
     if fault.nature == "code" and not fault.where and not fault.confirmed:
         return "the model's own top-level code cannot be swapped out to prove it"

@@ -10,8 +10,8 @@ from stillsame.wording import listing
 def explain(fault: Fault, scene: Scene) -> Cause | None:
     if fault.nature != "arithmetic":
         return None
-    name = scene.name(fault.side)
-    if fault.evidence["overflow"]:
+    name, graph = scene.name(fault.side), fault.evidence.pop("graph")
+    if fault.evidence.pop("overflow"):
         return Cause(
             "non-finite",
             f"{name} overflows or loses all its digits here, giving NaN or infinity",
@@ -24,6 +24,13 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
             f"{name} passes values through {listing(casts)}, which is narrower than its weights",
             "Remove the cast or the autocast block; if it is meant, give a tolerance.",
             proof="with the cast taken out, the outputs agree to rounding",
+        )
+    if graph == "ONNX graph":
+        return Cause(
+            "fused-path",
+            f"the file is right, and only ONNX Runtime's optimised session of {name} is wrong",
+            "Lower the session's graph_optimization_level, and report the difference to ONNX Runtime.",
+            proof="with optimisation off, the outputs agree to rounding",
         )
     return Cause(
         "fused-path",

@@ -23,6 +23,10 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
         return Cause(
             "over-tolerance", message, "Keep more of the model in a wider dtype, or raise the tolerance."
         )
+    if fault.nature == "quantised":
+        message = "one side is quantised from here on, which costs more than rounding does"
+        fix = "If that is meant, give the gap that you accept as a tolerance; leave the costliest layers in float."
+        return Cause("quantisation", message, fix)
     if fault.nature == "remainder":
         message = "the outputs differ by more than rounding in a way that could not be traced to a layer"
         return Cause(

@@ -6,29 +6,15 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stillsame.causes.scene import Scene
 from stillsame.trace.gap import measure, worst_element
 from stillsame.trace.state import Slot, SlotPair
-from stillsame.trace.values import Array, Leaf, Tree, same_leaf
+from stillsame.trace.values import NARROW_DTYPES, Array, Leaf, Tree, same_leaf
 from stillsame.wording import count, scientific
 
 _MOST_SHOWN = 6
 _LONGEST = 80
-
-
-def _through_float16(values: NDArray[Any]) -> NDArray[Any]:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float16).astype(np.float32)
-
-
-def _through_bfloat16(values: NDArray[Any]) -> NDArray[Any]:
-    bits = np.ascontiguousarray(values).view(np.uint32)
-    return np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)  # to nearest even
-
-
-_NARROW = {"float16": _through_float16, "bfloat16": _through_bfloat16}
 
 
 def both_values(pair: SlotPair, scene: Scene) -> tuple[str, dict[str, Any]]:
@@ -48,7 +34,7 @@ def _two_tensors(x: Array, y: Array, scene: Scene) -> tuple[str, dict[str, Any]]
     gap = measure(x, y).relative
     size = f" (relative gap {scientific(gap)})" if math.isfinite(gap) else ""
     dtypes = f"; it is {x.dtype} against {y.dtype}" if x.dtype != y.dtype else ""
-    for name, rounded in _NARROW.items() if x.data.dtype == y.data.dtype == np.float32 else ():
+    for name, rounded in NARROW_DTYPES.items() if x.data.dtype == y.data.dtype == np.float32 else ():
         for exact, other, side in ((x, y, scene.b), (y, x, scene.a)):
             if not dtypes and np.array_equal(rounded(exact.data), other.data):
                 dtypes = f"; {side} holds the same values rounded to {name}"

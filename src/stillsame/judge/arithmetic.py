@@ -21,7 +21,7 @@ _MEANINGLESS = 0.5
 
 def judge_arithmetic(measured: Measurements) -> Outcome:
     if any(gap.distance == math.inf and gap.size for gap in measured.gaps.values()):
-        return _blame(measured, Plan(), overflow=True)
+        return blame_arithmetic(measured, Plan(), overflow=True)
     casts = [measured.exact(name).arithmetic.narrow_casts for name in "ab"]
     unit = max(
         map(
@@ -37,7 +37,7 @@ def judge_arithmetic(measured: Measurements) -> Outcome:
     plain = [side.baseline(_PLAIN) for side in measured.sides.values()]
     if not any(run.failure for run in plain):
         if _one_side_casts(measured) and _plain_runs_do_better(measured, slack=2):
-            return _blame(measured, _PLAIN, overflow=False)
+            return blame_arithmetic(measured, _PLAIN, overflow=False)
         if ordinary:
             return Outcome("rounding")
         choices = zip(plain, map(measured.exact, "ab"), strict=True)
@@ -48,7 +48,7 @@ def judge_arithmetic(measured: Measurements) -> Outcome:
         note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
         return Outcome("rounding", notes=[note])
     if not any(run.failure for run in plain) and _plain_runs_do_better(measured, slack=ROUNDING_SLACK):
-        return _blame(measured, _PLAIN, overflow=False)
+        return blame_arithmetic(measured, _PLAIN, overflow=False)
     return Outcome(
         "inconclusive",
         f"the models agree in float64, yet their relative gap of {scientific(largest)} is too large to put "
@@ -90,16 +90,21 @@ def _emulated_rounding_explains(measured: Measurements, unit: float) -> bool:
     return not yardstick.differ(measured.native_pair)
 
 
-def _blame(measured: Measurements, honest: Plan, *, overflow: bool) -> Outcome:
-    worse = "a" if measured.largest_rounding("a") > measured.largest_rounding("b") else "b"
+def blame_arithmetic(measured: Measurements, honest: Plan, *, overflow: bool) -> Outcome:
+    worse = max(
+        "ba", key=lambda name: math.inf if measured.exact(name).failure else measured.largest_rounding(name)
+    )
     yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
     measured.add_rounding(yardstick, honest)
     found = [fault for fault in measured.located(Plan(), yardstick) if fault.call]
     fault = found[0] if found else Fault("arithmetic", None)
     if fault.nature != "state":
+        fault.explanation = None
         fault.nature, fault.confirmed = "arithmetic", True  # the float64 or plain run undid it
     fault.side = "a" if worse == "a" else "b"
     fault.evidence.update(
-        narrow_casts=sorted(measured.exact(worse).arithmetic.narrow_casts), overflow=overflow
+        narrow_casts=sorted(measured.exact(worse).arithmetic.narrow_casts),
+        overflow=overflow,
+        graph=measured.sides[worse].native.root.layer_type,
     )
     return Outcome("differs", faults=[fault])

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stillsame.judge import form
+from stillsame.judge.added_error import added_errors
 from stillsame.judge.failure import failure_fault
 from stillsame.judge.fault import Fault, Outcome
-from stillsame.judge.measurements import Measurements, output_gaps
+from stillsame.judge.measurements import Measurements
 from stillsame.judge.rounding import rounding_or_change
 from stillsame.judge.side import Side
 from stillsame.trace.gap import measure
@@ -16,15 +17,16 @@ from stillsame.trace.values import output_name, paired_paths, unit_roundoff
 from stillsame.wording import count, listing, scientific
 
 
-def contrast(a: Side, b: Side, tolerance: float | None = None) -> Outcome:
+def contrast(a: Side, b: Side, tolerance: float | None = None, *, ports: bool = False) -> Outcome:
+    """`ports`: the two may be written differently, as two models may and a model and its copy may not."""
     try:
-        return _contrast(a, b, tolerance)
+        return _contrast(a, b, tolerance, ports=ports)
     finally:
         a.forget()
         b.forget()
 
 
-def _contrast(a: Side, b: Side, tolerance: float | None) -> Outcome:
+def _contrast(a: Side, b: Side, tolerance: float | None, *, ports: bool) -> Outcome:
     if failure := a.native.failure:
         fault = failure_fault(failure, a, None)
         return Outcome("differs", faults=[replace(fault, side="a")])
@@ -36,7 +38,7 @@ def _contrast(a: Side, b: Side, tolerance: float | None) -> Outcome:
     exported = a.subject.exported or b.subject.exported
     dtype = form.dtype_fault(a, b, cast=round_to is not None or tolerance is not None)
     padding = Padding.of(a.native.root.inputs)
-    outcome = _numbers(a, b, padding, round_to, tolerance)
+    outcome = _numbers(Measurements(a, b, padding, round_to, ports=ports or exported), tolerance)
     outcome.notes += _masked_positions(a, b, padding)
     if structure is not None and exported:
         structure, unpaired = form.after_export(a.native.outputs, b.native.outputs)
@@ -51,21 +53,37 @@ def _contrast(a: Side, b: Side, tolerance: float | None) -> Outcome:
     return outcome
 
 
-def _numbers(a: Side, b: Side, padding: Padding, round_to: str | None, tolerance: float | None) -> Outcome:
-    gaps = output_gaps(a.native, b.native, padding)
-    if not any(gaps.values()):
+def _numbers(measured: Measurements, tolerance: float | None) -> Outcome:
+    if not any(measured.gaps.values()):
         return Outcome("identical")
-    path = max(gaps, key=lambda p: gaps[p].relative)
-    gap = gaps[path].relative
+    path = max(measured.gaps, key=lambda p: measured.gaps[p].relative)
+    gap = measured.gaps[path].relative
     if tolerance is not None and gap <= tolerance:
-        return Outcome(
-            "rounding", f"gap {scientific(gap)} in {output_name(path)}, within the tolerance of {tolerance:g}"
+        outcome = Outcome(
+            "rounding", f"within the tolerance of {tolerance:g}: {measured.in_words(exact=False)}"
         )
-    outcome = rounding_or_change(Measurements(a, b, padding, round_to))
-    if tolerance is not None and not outcome.faults:
-        evidence = {"output": output_name(path), "gap": gap, "tolerance": tolerance}
-        return Outcome("differs", faults=[Fault("tolerance", None, evidence=evidence)], notes=outcome.notes)
+    else:
+        outcome = rounding_or_change(measured)
+    if tolerance is not None and gap > tolerance and not outcome.faults:
+        evidence = {**measured.evidence(), "output": output_name(path), "gap": gap, "tolerance": tolerance}
+        outcome = Outcome(
+            "differs", faults=[Fault("tolerance", None, evidence=evidence)], notes=outcome.notes
+        )
+    if tolerance is not None or measured.float64.round_to or measured.quantised:
+        _rank_layers(outcome, measured)
     return outcome
+
+
+def _rank_layers(outcome: Outcome, measured: Measurements) -> None:
+    """The change was made on purpose, so what the user needs is where it costs most."""
+    ranked = added_errors(measured.sides["a"], measured.sides["b"], measured.padding)
+    if ranked:
+        layers = listing(
+            (f"{layer['where']} ({scientific(layer['error'])})" for layer in ranked[:5]), limit=5
+        )
+        outcome.notes.append(f"On equal inputs, the layers that add the most error are {layers}.")
+        for fault in outcome.faults[:1]:
+            fault.evidence["added_errors"] = ranked
 
 
 def _masked_positions(a: Side, b: Side, padding: Padding) -> list[str]:

@@ -13,6 +13,8 @@ from stillsame.trace.state import SlotPair
 Nature = Literal[
     "state",  # attributes differ
     "code",  # equal inputs and attributes, other results
+    "port",  # found by values; it brings its own explanation
+    "quantised",
     "tie",  # rounding flipped a choice
     "arithmetic",  # gone in float64, yet more than the model's own precision explains
     "raises",
@@ -34,9 +36,12 @@ class Fault:
     slots: list[SlotPair] = field(default_factory=list)
     also_at: list[str] = field(default_factory=list)
     side: Literal["a", "b"] = "b"
-    """Which model raised, or has the worse arithmetic."""
+    """Which model raised, has the worse arithmetic, or was changed to match the other."""
     failure: Failure | None = None
     confirmed: bool = False
+    tried: bool = True
+    explanation: tuple[str, str, str] | None = None
+    """Kind, message and fix, with `{ours}` for the side that `side` names and `{theirs}` for the other."""
     cache: bool = False
     """The attribute at fault is one that the model fills in as it runs."""
     evidence: dict[str, Any] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from stillsame.backends.protocol import Nudge, Plan
 from stillsame.judge.bench import Bench
 from stillsame.judge.fault import Fault
 from stillsame.judge.locate import locate
+from stillsame.judge.placing import by_values
 from stillsame.judge.predictions import effect_on_predictions, logits_path
 from stillsame.judge.side import Side
 from stillsame.judge.yardstick import Yardstick, roots
@@ -31,13 +32,16 @@ def output_gaps(a: Run, b: Run, padding: Padding) -> dict[str, Gap]:
 
 
 class Measurements:
-    def __init__(self, a: Side, b: Side, padding: Padding, round_to: str | None) -> None:
+    def __init__(self, a: Side, b: Side, padding: Padding, round_to: str | None, *, ports: bool) -> None:
+        """`ports`: the sides may be written differently, so a fault is also looked for by values."""
         self.sides = {"a": a, "b": b}
         self.padding = padding
         self.float64 = Plan("float64", round_to=round_to)
         self.gaps = output_gaps(a.native, b.native, padding)
         self._rounding: dict[str, dict[str, Gap]] = {}
         self._recorded: Run | None = None
+        self._ports = ports
+        self.notes: list[str] = []
 
     def exact(self, name: str, *, layers: bool = False) -> Run:
         return self.sides[name].baseline(self.float64, layers=layers)
@@ -71,6 +75,7 @@ class Measurements:
                 yardstick.add_noise(
                     name, self.exact(name, layers=layers), side.baseline(plan, layers=layers), slack
                 )
+                yardstick.sources[name].append(((self.float64, plan), slack))
 
     def add_nudged(self, yardstick: Yardstick, nudge: Nudge, slack: float, *, layers: bool = True) -> None:
         announce("measuring what rounding can do")
@@ -79,29 +84,47 @@ class Measurements:
             for name, side in self.sides.items():
                 nudged = side.run(replace(self.float64, layers=layers, nudge=nudge))
                 yardstick.add_noise(name, runs[name], nudged, slack)
+                if not (nudge.trial or nudge.results):
+                    yardstick.sources[name].append(
+                        ((self.float64, replace(self.float64, nudge=nudge)), 2 * slack)
+                    )
 
     def located(self, plan: Plan, yardstick: Yardstick) -> list[Fault]:
         bench = Bench(self.sides["a"], self.sides["b"], plan, yardstick)
         self._recorded = bench.reference
-        return locate(bench)
+        faults = locate(bench)
+        if self._ports and not (self.quantised and bench.start.root.children):
+            faults, self.notes = by_values(bench, faults)
+        return faults
 
-    def evidence(self) -> dict[str, Any]:
-        """The figures for the logits, if they differ, else for the output that differs most."""
+    @property
+    def quantised(self) -> bool:
+        """One side alone works on quantised values."""
+        return self.exact("a").arithmetic.quantised != self.exact("b").arithmetic.quantised
+
+    def evidence(self, *, exact: bool = True) -> dict[str, Any]:
+        """The figures for the logits, if they differ, else for the output that differs most.
+
+        Without `exact`, only those that need no float64 run.
+        """
         a, b = (side.native for side in self.sides.values())
-        logits = logits_path(a, self._recorded)
+        on_purpose = not exact or self.float64.round_to
+        logits = logits_path(
+            a, self.sides["a"].baseline(Plan(), layers=True) if on_purpose else self._recorded
+        )
         path = max(self.gaps, key=lambda p: (p == logits and bool(self.gaps[p]), self.gaps[p].relative))
         evidence: dict[str, Any] = {"output": output_name(path), "gap": self.gaps[path].relative}
-        if rounding := self.rounding("a").get(path):
+        if exact and (rounding := self.rounding("a").get(path)):
             evidence["rounding"] = rounding.relative
-        if path in (exact := output_gaps(self.exact("a"), self.exact("b"), self.padding)):
-            evidence["float64_gap"] = exact[path].relative
+        if exact and path in (gaps := output_gaps(self.exact("a"), self.exact("b"), self.padding)):
+            evidence["float64_gap"] = gaps[path].relative
         if logits in (paths := dict(paired_paths(a.outputs, b.outputs))):
             effect = effect_on_predictions(a.outputs[logits], b.outputs[paths[logits]], self.padding)
             evidence.update({"predictions": effect} if effect else {})
         return evidence
 
-    def in_words(self) -> str:
-        evidence = self.evidence()
+    def in_words(self, *, exact: bool = True) -> str:
+        evidence = self.evidence(exact=exact)
         parts = [f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"]
         if "rounding" in evidence:
             parts[0] += f", beside the model's own rounding of {scientific(evidence['rounding'])}"

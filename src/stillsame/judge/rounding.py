@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from stillsame.backends.protocol import Plan
-from stillsame.judge.arithmetic import judge_arithmetic
+from stillsame.judge.arithmetic import blame_arithmetic, judge_arithmetic
 from stillsame.judge.fault import Fault, Outcome
 from stillsame.judge.formulas import judge_formulas
 from stillsame.judge.measurements import FLOAT32_UNIT, Measurements
-from stillsame.judge.yardstick import Yardstick
+from stillsame.judge.yardstick import Yardstick, roots
 from stillsame.progress import announce
 from stillsame.trace.values import unit_roundoff
 
@@ -28,6 +28,9 @@ def rounding_or_change(measured: Measurements) -> Outcome:
     evidence = measured.evidence() if outcome.faults else {}
     for fault in outcome.faults:
         fault.evidence = {**evidence, **fault.evidence}
+        if measured.quantised and fault is outcome.faults[0] and fault.nature == "code":
+            fault.nature = "quantised"
+    outcome.notes += measured.notes
     if outcome.status == "rounding":
         outcome.reason = measured.in_words()
     return outcome
@@ -42,6 +45,9 @@ def _without_float64(measured: Measurements, errors: list[str]) -> Outcome:
     yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
     measured.add_rounding(yardstick, Plan())
     if yardstick.differ(measured.native_pair):
+        plain = [side.baseline(Plan("plain")) for side in measured.sides.values()]
+        if not any(run.failure for run in plain) and not yardstick.differ(roots(*plain)):
+            return blame_arithmetic(measured, Plan("plain"), overflow=False)
         faults = measured.located(Plan(), yardstick) or [Fault("remainder", None)]
         return Outcome("differs", faults=faults, notes=[f"Cancellation was not excluded, as {why}."])
     if any(unit_roundoff(side.subject.dtype or "float32") > FLOAT32_UNIT for side in measured.sides.values()):

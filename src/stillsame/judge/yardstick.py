@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from stillsame.backends.protocol import Plan
 from stillsame.trace.alignment import CallPair
 from stillsame.trace.gap import Gap
 from stillsame.trace.padding import Padding
@@ -36,8 +37,10 @@ def _tree(call: Call, part: Part) -> Tree:
 class Yardstick:
     def __init__(self, padding: Padding, floor: float = FLOAT64_NOISE) -> None:
         self.padding = padding
-        self._floor = floor
+        self.floor = floor
         self._noise: dict[tuple[str, CallKey, Part, str], float] = {}
+        self.sources: dict[str, list[tuple[tuple[Plan, Plan], float]]] = {"a": [], "b": []}
+        """By side, the plans and the slack that the noise was measured with, to measure operators likewise."""
         self.ceilings: dict[str, float] = {}
         """For the model's outputs: no measured noise excuses a larger distance."""
 
@@ -76,7 +79,7 @@ class Yardstick:
             if at_root:
                 allowed = min(allowed, self.ceilings.get(path_a, math.inf))
             if isinstance(x, Array) and x.inexact:
-                allowed += self._floor * gap.scale
+                allowed += self.floor * gap.scale
             if gap.distance > allowed:
                 yield Excess(path_a, path_b, gap, allowed)
 

@@ -32,6 +32,8 @@ class Operator:
     """By name: a plain value, or an `Operand` for a tensor."""
     occurrence: int = 0
     """Which call of the module it belongs to."""
+    view: bool = False
+    """It only shows its operand's values in another shape."""
 
 
 class Operand(NamedTuple):

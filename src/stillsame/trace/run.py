@@ -61,6 +61,7 @@ class Arithmetic:
     """A fingerprint of each argmax, top-k, comparison or the like, which rounding can flip."""
     partly_native: bool = False
     """Some arithmetic stayed at the model's own precision, as in a detour through NumPy."""
+    quantised: bool = False
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,21 @@ def unit_roundoff(dtype: str) -> float:
     return 2.0 ** -_MANTISSA_BITS.get(dtype, 3)  # what is left are the 8-bit formats
 
 
+def _through_float16(values: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16).astype(values.dtype)
+
+
+def _through_bfloat16(values: NDArray[Any]) -> NDArray[Any]:
+    bits = np.array(values, dtype=np.float32, ndmin=1).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+    return np.asarray(nearest_even.view(np.float32), dtype=values.dtype).reshape(values.shape)
+
+
+NARROW_DTYPES = {"float16": _through_float16, "bfloat16": _through_bfloat16}
+"""By name, what a round trip through that dtype leaves of some values."""
+
+
 def join(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent and child and child[0] != "[" else parent + child
 

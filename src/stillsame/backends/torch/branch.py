@@ -6,7 +6,7 @@ tensors and settings. Every step puts its branch on, works, and puts the user's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +24,7 @@ from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
 from stillsame.errors import UsageError, one_line
+from stillsame.trace.values import within
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Branch")
@@ -46,20 +47,33 @@ class Branch:
     original: Branch | None = None
     """What this model was copied from. It is guarded too, since a copy may still reach into it."""
     scrambles_original: bool = False
+    names: Mapping[str, str] | None = None
 
     def _roots(self) -> list[object]:
         return [self.model, *named_modules(self.model).values()]
+
+    def _modules(self) -> dict[str, nn.Module]:
+        modules = named_modules(self.model)
+        if not self.names:
+            return modules
+        kept, mapped = {}, {}
+        for path, module in modules.items():
+            if old := max((old for old in self.names if within(path, old)), key=len, default=None):
+                mapped[self.names[old] + path[len(old) :]] = module
+            else:
+                kept[path] = module
+        return {**kept, **mapped}
 
     @contextmanager
     def worn(self) -> Iterator[dict[str, nn.Module]]:
         """The model in this state, to be looked at but not changed."""
         if self.branch is None:
-            yield named_modules(self.model)
+            yield self._modules()
             return
         found = self.branch.retaken()
         try:
             self.branch.restore()
-            yield named_modules(self.model)
+            yield self._modules()
         finally:
             found.restore()
 

@@ -149,6 +149,8 @@ def transplant(
         return _frozen(path, leaf)
 
     value = nested.mapped(own, pair.a.handle)
+    if isinstance(value, np.ndarray) and isinstance(present, torch.Tensor):  # made by the core
+        value = torch.from_numpy(value).to(present)
     if pair.a.role == "hook":
         present.clear()  # type: ignore[union-attr]
         present.update({-1 - number: hook for number, hook in enumerate(value)})  # type: ignore[union-attr]

@@ -72,6 +72,7 @@ class Precision(TorchFunctionMode):
             frozenset(operators.narrow_casts),
             tuple(operators.choices),
             operators.partly_native,
+            operators.quantised,
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -148,3 +148,12 @@ def takes_dtype(operator: Any) -> bool:
 
 def without_functions() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
+
+
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in getattr(getattr(operator, "_schema", None), "arguments", ())]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base

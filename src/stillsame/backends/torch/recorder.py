@@ -47,6 +47,10 @@ class Recorder:
                 module.register_forward_pre_hook(partial(self._enter, path), prepend=True, with_kwargs=True)
                 module.register_forward_hook(partial(self._leave, path), with_kwargs=True)
 
+    @property
+    def running(self) -> Call:
+        return self._open[-1]
+
     def watch(self, inputs: dict[Any, Any]) -> None:
         """Note which call first writes into each input. A cache object is there to be written."""
         plain = {

@@ -14,6 +14,7 @@ from stillsame.backends.torch import calling, nested, private, sources
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.census import layer_type
 from stillsame.backends.torch.lookups import BoundsCheck
+from stillsame.backends.torch.operator_log import OperatorLog
 from stillsame.backends.torch.precision import Precision
 from stillsame.backends.torch.recorder import Recorder
 from stillsame.backends.torch.training import backward_only
@@ -38,7 +39,7 @@ def run_once(
     if plan.watch_inputs:
         recorder.watch(calling.by_name(model, inputs))
     given = nested.tensors((inputs.args, inputs.kwargs)).values()
-    precision = None
+    precision, log = None, OperatorLog(lambda: recorder.running, plan.edits.rewrites)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(gradients or any(t.requires_grad for t in given)))
         if plan.bounds:
@@ -52,6 +53,8 @@ def run_once(
             precision = Precision(plan, dtype or next(input_dtypes, torch.get_default_dtype()))
             inputs = calling.copied(inputs, precision.lifted_input)
             stack.enter_context(precision.active())
+        if plan.operators:  # entered last, so that it sees each operator as the model wrote it
+            stack.enter_context(log).add_inputs((inputs.args, inputs.kwargs))
         try:
             output = recorder.record(lambda: model(*inputs.args, **inputs.kwargs))
             if plan.backward:
@@ -59,4 +62,4 @@ def run_once(
         except Exception as error:  # whatever the model raises is a finding about the model
             return Run(root, sources.failure_of(error, modules))
     arithmetic = precision.arithmetic() if precision else Arithmetic()
-    return Run(root, arithmetic=arithmetic, written_inputs=recorder.written_inputs)
+    return Run(root, arithmetic=arithmetic, operators=log.operators, written_inputs=recorder.written_inputs)

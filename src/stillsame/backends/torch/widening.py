@@ -50,7 +50,7 @@ class Widening(private.OperatorMode):
         self.own, self.target, self.constants = own, target, constants
         self.narrow_casts: set[str] = set()
         self.choices: list[int] = []
-        self.partly_native = False
+        self.partly_native = self.quantised = False
         self.native_dtype = own
         """What the running function would return natively. Random values are drawn in it."""
         # By storage, for each tensor made in this run: whether it could have been made in advance.
@@ -101,6 +101,11 @@ class Widening(private.OperatorMode):
         if private.is_view(func) or name in _DTYPE_QUESTIONS:
             return func(*args, **kwargs)
         operands = inexact_tensors((args, kwargs))
+        eight_bit = (
+            isinstance(arg, torch.Tensor) and (arg.is_quantized or arg.dtype == torch.int8) and arg.ndim > 1
+            for arg in args
+        )
+        self.quantised |= "quantiz" in str(getattr(func, "namespace", "")) + name or any(eight_bit)
         if name in _LOOKUPS and operands and self.wide(operands[0].dtype) != operands[0].dtype:
             return self.lifted(func(*args, **kwargs))
         written = private.written_tensors(func, args, kwargs)

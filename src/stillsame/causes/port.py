@@ -1,0 +1,27 @@
+"""A cause that was found by values, and brings its own words."""
+
+from __future__ import annotations
+
+from stillsame.causes.scene import Cause, Scene
+from stillsame.judge.fault import Fault
+
+
+def explain(fault: Fault, scene: Scene) -> Cause | None:
+    if fault.explanation is None:
+        return None
+    ours, theirs = (scene.a, scene.b) if fault.side == "a" else (scene.b, scene.a)
+    kind, *texts = fault.explanation
+    message, fix = (text.replace("{ours}", ours).replace("{theirs}", theirs) for text in texts)
+    if "up_to" in fault.evidence:
+        message += f", up to {fault.evidence['up_to'] or 'the top level'}"
+    places = f"at these {len(fault.also_at) + 1} places" if fault.also_at else "here"
+    proof = (
+        f"with {ours} changed to match {places}, the outputs {'agree' if fault.confirmed else 'still differ'}"
+    )
+    if not fault.tried:
+        proof = f"this is the first result that {theirs} never has; it could not be put in to prove it"
+    keys = ("ours", "theirs") if fault.side == "a" else ("theirs", "ours")
+    values = {
+        side: fault.evidence.pop(key) for side, key in zip("ab", keys, strict=True) if key in fault.evidence
+    }
+    return Cause(kind, message, fix, values, proof)

@@ -1,0 +1,61 @@
+"""Chooses between the places found by name and those found by value."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from stillsame.backends.protocol import Edits
+from stillsame.judge.bench import Bench
+from stillsame.judge.fault import Fault
+from stillsame.judge.ports.search import ValueSearch
+from stillsame.progress import announce
+from stillsame.trace.values import within
+
+
+def by_values(bench: Bench, by_name: list[Fault]) -> tuple[list[Fault], list[str]]:
+    """Attributes that differ are best told by name. For code, values may give a cause or a closer place."""
+    states = [fault for fault in by_name if fault.nature == "state"]
+    vague = [fault for fault in by_name if fault.nature in ("code", "remainder")]
+    if not vague:
+        return by_name, []
+    announce("aligning layers by their values")
+    named = "b" if bench.a.subject.exported and not bench.b.subject.exported else "a"
+    if not bench.reference.root.children and bench.start.root.children:
+        named = "b"
+    mended = Edits(tuple(pair for fault in states for pair in fault.slots))
+    search = ValueSearch({"a": bench.a, "b": bench.b}, named, bench.plan, bench.yardstick, mended)
+    with np.errstate(all="ignore"):  # a wrong guess may well overflow
+        found = search.faults()
+    unmatched = any(map(_has_unmatched_layers, vague))
+    if not found or not _tells_more(found, vague, unmatched=unmatched):
+        return by_name, []
+    closed = all(fault.confirmed for fault in found)
+    faults = [*(replace(fault, confirmed=closed) for fault in states), *found]
+    order = [call.key.path for call in (bench.reference if named == "a" else bench.start).root.walk()]
+
+    def moment(fault: Fault) -> int:
+        path = fault.call.a.key.path if fault.call else None
+        return order.index(path) if path in order else len(order)
+
+    note = search.unmatched_note() if unmatched else None
+    return sorted(faults, key=moment) if states else faults, [note] if note else []
+
+
+def _has_unmatched_layers(fault: Fault) -> bool:
+    if fault.call is None:
+        return True
+    paired = sum(1 for _ in fault.call.walk())
+    return (
+        any(sum(1 for _ in call.walk()) > paired for call in (fault.call.a, fault.call.b)) or not fault.where
+    )
+
+
+def _tells_more(found: list[Fault], vague: list[Fault], *, unmatched: bool) -> bool:
+    first, known = found[0], vague[0]
+    named = any(fault.explanation and fault.explanation[0] != "computation" for fault in found)
+    if named and first.confirmed and (unmatched or len(found) >= len(vague)):
+        return True
+    deeper = first.where != known.where and within(first.where or "", known.where or "")
+    return unmatched and (deeper or (not known.confirmed and first.confirmed))

@@ -1,0 +1,35 @@
+"""Named causes. Each is one file whose `variants(site)` guesses what the other side does there.
+
+A guess is only named once making the same change on this side has mended what follows.
+"""
+
+from stillsame.judge.ports.variants import (
+    activation,
+    baked_branch,
+    constant,
+    convolution_padding,
+    epsilon,
+    mask,
+    permuted_weights,
+    position_offset,
+    precision_cast,
+    projection_order,
+    rotary_layout,
+    transposed_weights,
+)
+
+# Those that can rule a guess out without a run come first.
+VARIANTS = (
+    activation,
+    precision_cast,
+    baked_branch,
+    position_offset,
+    epsilon,
+    constant,
+    projection_order,
+    rotary_layout,
+    permuted_weights,
+    transposed_weights,
+    convolution_padding,
+    mask,
+)
