@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,12 +13,15 @@ from stillsame.backends.protocol import Subject
 from stillsame.errors import UsageError
 
 
+@dataclass(frozen=True)
 class Opened:
     """An exported file that is already open, so that a command reads it once."""
 
-    def __init__(self, subject: Subject, input_names: list[str]) -> None:
-        self.subject = subject
-        self.input_names = input_names
+    subject: Subject
+    input_shapes: dict[str, list[int | None] | None]
+    """By name, for the inputs that it needs. None stands for a size or a shape that is not fixed."""
+    module: Any = None
+    """The PyTorch module, unless it is an ONNX file."""
 
 
 def subject_for(model: object, name: str, reset: Callable[[Any], object] | None = None) -> Subject:
@@ -48,8 +52,8 @@ def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:
         from stillsame.backends.onnx import open_onnx
 
         graph = open_onnx(path)
-        return Opened(graph, graph.input_names)
+        return Opened(graph, graph.input_shapes)
     from stillsame.backends.torch import files
 
-    module = files.open_program(path, trust_pickle) if file_format == "pt2" else files.open_script(path)
-    return Opened(module, module.input_names)
+    subject = files.open_program(path, trust_pickle) if file_format == "pt2" else files.open_script(path)
+    return Opened(subject, subject.input_shapes, subject.model)

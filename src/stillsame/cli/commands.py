@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import click
 
 from stillsame.cli.terminal import print_summary, run_and_print
-from stillsame.errors import UsageError
+from stillsame.errors import UsageError, one_line
 from stillsame.report import AcceptRules, Report
 from stillsame.report.summary import Summary
 from stillsame.targets.spec import parse_target
@@ -20,6 +21,7 @@ _TARGETS = """\b
 A TARGET is one of:
   model.py:build, package.module:build   a function that returns (model, inputs)
   hf:distilbert/distilgpt2, FOLDER       a transformers model
+  model.onnx, model.pt2, model.pt        an ONNX, torch.export or TorchScript file
 Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
 """
 _EPILOG = f"""{_TARGETS}
@@ -77,11 +79,20 @@ def commands() -> None:
 @click.argument("a", metavar="TARGET")
 @click.argument("b", metavar="TARGET")
 @click.option("--tolerance", type=float, help="The relative gap allowed for a change made on purpose.")
+@click.option(
+    "--map",
+    "map_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A JSON object from module paths of the first target to those of the second.",
+)
 @_options(*_VERDICT_OPTIONS, *_COMMON_OPTIONS)
-def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], **options: Any) -> int:
+def compare(
+    a: str, b: str, tolerance: float | None, map_file: Path | None, devices: tuple[str, ...], **options: Any
+) -> int:
     """Are these two the same model? If not, name the first layer that differs.
 
-    Given twice, --device applies to the first target, then the second.
+    Given twice, --device and --inputs apply to the first target, then the second.
     """
     specs = parse_target(a), parse_target(b)
     if len(devices) > 2:
@@ -90,13 +101,26 @@ def compare(a: str, b: str, tolerance: float | None, devices: tuple[str, ...], *
         raise UsageError(f"--tolerance {tolerance} is not a relative gap. Give a number such as 0.01.")
     if others := [name for name in _check_names(options["checks"]) or () if name != "outputs"]:
         raise UsageError(f"compare has no check {others[0]!r}; it runs 'outputs' alone. Leave out --checks.")
-    shared = _shared(options)
+    files, accept = _input_files(options), AcceptRules(options["accept"])
+    if len(options["input_files"]) > 2:
+        raise UsageError("--inputs is given more than twice. Give one for both sides, or one for each.")
+    if not files and all(spec.kind == "exported" for spec in specs):
+        raise UsageError("Both targets are exported files, so neither gives inputs. Pass --inputs FILE.")
+    names = None if map_file is None else _name_map(map_file)
 
     def work() -> Report:
         from stillsame.cli.jobs import compare_targets
 
         sides = (devices[0], devices[-1]) if devices else (None, None)
-        return compare_targets(specs, devices=sides, tolerance=tolerance, **shared)
+        return compare_targets(
+            specs,
+            devices=sides,
+            tolerance=tolerance,
+            input_files=files,
+            names=names,
+            accept=accept,
+            trust=_trust(options),
+        )
 
     return run_and_print(work, as_json=options["as_json"])
 
@@ -111,7 +135,7 @@ def check(target: str, batch_axis: int | None, devices: tuple[str, ...], **optio
     if len(set(devices)) > 1:
         raise UsageError("check runs on one device. Give --device once, or use compare for two.")
     checks = _check_names(options["checks"])
-    shared = _shared(options)
+    shared = {**_loading(options), "accept": AcceptRules(options["accept"])}
 
     def work() -> Report:
         from stillsame.cli.jobs import check_target
@@ -148,23 +172,35 @@ def summary(target: str, depth: int | None, devices: tuple[str, ...], **options:
     return 0
 
 
-def _shared(options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of the jobs that give a verdict."""
-    return {**_loading(options), "accept": AcceptRules(options["accept"])}
-
-
 def _loading(options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of every job, checked before any model is loaded."""
+    """The arguments of the jobs on one target, checked before it is loaded."""
+    files = _input_files(options)
+    if len(files) > 1:
+        raise UsageError("--inputs names different files, which only compare takes. Give one file.")
+    return {"inputs_file": files[0] if files else None, "trust": _trust(options)}
+
+
+def _trust(options: dict[str, Any]) -> Trust:
+    return Trust(pickle=options["trust_pickle"], remote_code=options["trust_remote_code"])
+
+
+def _input_files(options: dict[str, Any]) -> tuple[Path, ...]:
     files: tuple[Path, ...] = options["input_files"]
     for file in files:
         if not file.is_file():
             raise UsageError(f"--inputs {file} is not a file. Check the path, which starts at {Path.cwd()}.")
-    if not all(file.samefile(files[0]) for file in files):
-        raise UsageError("Two different --inputs files are not supported yet. Give one file.")
-    return {
-        "inputs_file": files[0] if files else None,
-        "trust": Trust(pickle=options["trust_pickle"], remote_code=options["trust_remote_code"]),
-    }
+    return files[:1] if all(file.samefile(files[0]) for file in files) else files
+
+
+def _name_map(file: Path) -> dict[str, str]:
+    remedy = 'Write a JSON object of module paths, as in {"encoder.0": "blocks.0"}.'
+    try:
+        names = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"--map {file} cannot be read ({one_line(error, 100)}). {remedy}") from None
+    if not isinstance(names, dict) or not all(isinstance(path, str) for path in names.values()):
+        raise UsageError(f"--map {file} does not map names to names. {remedy}")
+    return names
 
 
 def _check_names(given: tuple[str, ...]) -> list[str] | None:

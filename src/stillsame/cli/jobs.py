@@ -13,6 +13,7 @@ from stillsame.api.arguments import all_batches
 from stillsame.api.check import run_battery
 from stillsame.checks.trial import Options
 from stillsame.cli import new_process
+from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.load import load_pair, load_target
@@ -25,16 +26,35 @@ def compare_targets(
     *,
     devices: tuple[str | None, str | None],
     tolerance: float | None,
-    inputs_file: Path | None,
+    input_files: tuple[Path, ...],
+    names: dict[str, str] | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
     a, b = load_pair(specs, trust, devices)
-    inputs = choose_inputs((a, b), inputs_file, trust)
+    options: dict[str, Any] = {} if names is None else {"names": names}
+    if len(input_files) == 2:
+        inputs, for_b = (
+            choose_inputs((t,), file, trust) for t, file in zip((a, b), input_files, strict=True)
+        )
+        if inputs.more or for_b.more:
+            raise UsageError(
+                "With --inputs given twice, each file is one batch. Give at most 8 prompts in each."
+            )
+        options["inputs_b"], notes = for_b.first, [*inputs.notes, *for_b.notes]
+    else:
+        inputs = choose_inputs((a, b), input_files[0] if input_files else None, trust)
+        notes = inputs.notes
     report = stillsame.compare(
-        a.model, b.model, inputs.first, batches=inputs.more or None, reset=_reset(a, b), tolerance=tolerance
+        a.model,
+        b.model,
+        inputs.first,
+        batches=inputs.more or None,
+        reset=_reset(a, b),
+        tolerance=tolerance,
+        **options,
     )
-    return accept.apply(_with_loading(report, (a, b), inputs.notes))
+    return accept.apply(_with_loading(report, (a, b), notes))
 
 
 def check_target(

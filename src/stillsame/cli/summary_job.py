@@ -7,6 +7,7 @@ from pathlib import Path
 
 import stillsame
 from stillsame import progress
+from stillsame.backends import Opened
 from stillsame.errors import UsageError
 from stillsame.report.summary import Flag, Summary
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
@@ -20,6 +21,8 @@ def summarise_target(
     spec: TargetSpec, *, device: str | None, depth: int | None, inputs_file: Path | None, trust: Trust
 ) -> Summary:
     target = load_target(spec, trust, device)
+    if isinstance(target.model, Opened) and target.model.module is None:
+        raise UsageError(f"summary cannot list the ONNX file {spec.label}. Give the model that it came from.")
     inputs = _inputs(target, inputs_file, trust)
     if target.reset is not None and inputs.first is not None:
         with running_user_code(f"The reset of {spec.label}"):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from stillsame import progress
+from stillsame.backends import open_file
 from stillsame.errors import UsageError
 from stillsame.targets.devices import move_target, usable_device
 from stillsame.targets.pretrained import is_transformers_model
@@ -20,6 +22,13 @@ from stillsame.targets.weights import load_weights
 def load_target(spec: TargetSpec, trust: Trust, device: str | None = None) -> Target:
     progress.announce(f"loading {spec.label}")
     place = None if device is None else usable_device(device)
+    if spec.kind == "exported":
+        if place is not None and place.type != "cpu":
+            raise UsageError(
+                f"--device {device} cannot move the exported file {spec.label}. "
+                "Give --device cpu for its side."
+            )
+        return Target(spec, open_file(Path(spec.location), trust_pickle=trust.pickle))
     if spec.kind == "pretrained":
         target = load_pretrained(spec, trust)
     else:
@@ -38,7 +47,10 @@ def load_target(spec: TargetSpec, trust: Trust, device: str | None = None) -> Ta
 def load_pair(
     specs: tuple[TargetSpec, TargetSpec], trust: Trust, devices: tuple[str | None, str | None]
 ) -> tuple[Target, Target]:
-    a, b = (load_target(spec, trust, device) for spec, device in zip(specs, devices, strict=True))
+    # A file goes last: it may need operators or output classes that the other side's imports register.
+    order = sorted((0, 1), key=lambda side: specs[side].kind == "exported")
+    loaded = {side: load_target(specs[side], trust, devices[side]) for side in order}
+    a, b = loaded[0], loaded[1]
     # Setting up the second side has then changed the first, and any two settings would be `same`.
     set_in_place = specs[0].weights != specs[1].weights or devices[0] != devices[1]
     if (a.model is b.model and specs[0] != specs[1]) or (set_in_place and _share_weights(a.model, b.model)):

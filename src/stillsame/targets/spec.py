@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from stillsame.backends.formats import format_of
 from stillsame.errors import UsageError
 
-Kind = Literal["file", "module", "pretrained"]
+Kind = Literal["file", "module", "pretrained", "exported"]
 
-_FORMS = "Write model.py:build, package.module:build, hf:OWNER/NAME or a folder saved by transformers."
-_EXPORTED = {".onnx", ".pt2", ".keras", ".ts", ".torchscript", ".jit"}
-_CHECKPOINTS = {".pt", ".pth", ".bin", ".ckpt", ".safetensors"}
+_FORMS = (
+    "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
+    "or an .onnx, .pt2 or TorchScript file."
+)
+_MODEL_FILES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".keras")
 _ARGUMENT_NAME = re.compile(r"\s*([^\W\d][\w.]*)\s*=\s*")
 
 
@@ -39,6 +42,8 @@ def parse_target(text: str) -> TargetSpec:
     head = next((part for part in _comma_prefixes(text) if _names_a_path(part)), text.partition(",")[0])
     kind, location, function = _locate(head)
     arguments = _parse_arguments(text[len(head) + 1 :])
+    if kind == "exported" and arguments:
+        raise UsageError(f"{location} is an exported file, which takes no arguments. Leave them out.")
     weights = arguments.pop("weights", None)
     if weights is not None:
         weights = _expanded(weights)
@@ -56,10 +61,15 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
             return "pretrained", _saved_folder(name), None
         return "pretrained", name, None
     head = _expanded(head)
+    if Path(head).suffix.lower() != ".py" and os.path.isfile(head):  # noqa: PTH113
+        format_of(Path(head))  # refuses a foreign file before any model is loaded
+        return "exported", head, None
     if _exists(head):
         return "pretrained", _saved_folder(head), None
 
     location, colon, function = head.rpartition(":")
+    if not colon and head.lower().endswith(_MODEL_FILES):
+        raise UsageError(f"There is no file {head}. Check the path, which starts at {Path.cwd()}.")
     if not colon or not _is_dotted_name(function):
         hint = (
             f"For a model on the hub, write hf:{head}." if re.fullmatch(r"[\w-]+/[\w.-]+", head) else _FORMS
@@ -84,16 +94,6 @@ def _saved_folder(name: str) -> str:
         raise UsageError(f"The folder {name} has no config.json. Give one written by save_pretrained().")
     if suffix == ".py":
         raise UsageError(f"Name the function in {name} that builds the model, as in {name}:build.")
-    if suffix in _EXPORTED:
-        raise UsageError(
-            f"{name} is an exported model, and those are not supported yet. "
-            "Give the function that builds the model, as in model.py:build."
-        )
-    if suffix in _CHECKPOINTS:
-        raise UsageError(
-            f"{name} is not a target: TorchScript files are not supported yet, and a checkpoint needs its "
-            f"model, as in model.py:build,weights={name}."
-        )
     raise UsageError(f"{name} is not a target. {_FORMS}")
 
 

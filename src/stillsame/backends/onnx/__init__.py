@@ -17,7 +17,8 @@ def open_onnx(path: Path) -> OnnxSubject:
         import onnxruntime  # noqa: F401
     except ImportError as error:
         raise UsageError(
-            f"{path} needs onnx and onnxruntime ({one_line(error, 80)}). Run: pip install 'stillsame[onnx]'"
+            f"{path} needs onnx and onnxruntime ({one_line(error, 80)}). "
+            "Install stillsame with its onnx extra: pip install '.[onnx]' in a clone."
         ) from None
     from stillsame.backends.onnx.subject import OnnxSubject
 

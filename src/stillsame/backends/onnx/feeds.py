@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from stillsame.backends.onnx.graph import FLOATS
+from stillsame.backends.onnx.graph import FLOATS, declared_shape
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.arrays import Copier, replaced, view_of
 from stillsame.trace.values import Array, Tree
 from stillsame.wording import count, listing
-
-Naming = Callable[[Inputs], dict[Any, Any]]
-"""Puts arguments under the names that the other side's signature gives them."""
 
 
 @dataclass(frozen=True)
@@ -31,32 +28,36 @@ class Binding:
     """By graph input: the path in `named` of the value that it gets."""
 
     @classmethod
-    def of(cls, inputs: Inputs, wanted: list[ValueInfoProto], naming: Naming | None) -> Binding:
-        for named in [naming(inputs)] if naming and inputs.args else []:
+    def of(cls, inputs: Inputs, wanted: list[ValueInfoProto], parameters: tuple[str, ...]) -> Binding:
+        """`parameters`: the other side's, which name positional arguments and give keywords an order."""
+        if inputs.args and len(inputs.args) <= len(parameters):
+            named = {**dict(zip(parameters, inputs.args, strict=False)), **inputs.kwargs}
             if len(paths := _by_name(named, wanted)) == len(wanted):
                 return cls(inputs, named, wanted, paths)
         positional = dict(enumerate(inputs.args))
-        paths = _by_name(dict(inputs.kwargs), wanted)
-        # Once one keyword fits, the others are inputs that the graph dropped, not ones that it renamed.
-        spare = positional if paths else {**positional, **inputs.kwargs}
-        paths |= _by_order(spare, [value for value in wanted if value.name not in paths])
+        keywords = {
+            name: inputs.kwargs[name] for name in (*parameters, *inputs.kwargs) if name in inputs.kwargs
+        }
+        paths = _by_name(keywords, wanted)
+        left = [value for value in wanted if value.name not in paths]
+        may_be_renamed = not paths or all(not v.name.isidentifier() or parameters for v in left)
+        if not may_be_renamed or any(value.name in parameters for value in left):
+            keywords = {}  # the spare ones are inputs that the graph dropped
+        paths |= _by_order({**positional, **keywords}, left, set(paths.values()))
         # Positional arguments take the graph's names, by which masks are known.
         takers = {path: name for name, path in paths.items() if name not in inputs.kwargs}
-        named = {takers.get(f"[{place}]", place): value for place, value in positional.items()}
-        paths |= {
-            name: next(nested.leaves({name: 0}))[0]
-            for name in named
-            if isinstance(name, str) and name in paths
-        }
-        return cls(inputs, {**named, **inputs.kwargs}, wanted, paths)
+        renamed = {takers.get(f"[{place}]", place): value for place, value in positional.items()}
+        paths |= {name: _path_of(name) for name in renamed if isinstance(name, str)}
+        return cls(inputs, {**renamed, **inputs.kwargs}, wanted, paths)
 
     def recorded(self) -> Tree:
-        return Copier().tree(self.named)
+        return Copier().tree(_in_order(self.named))
 
-    def feeds(self, *, exact_floats: bool = False) -> dict[str, Any]:
+    def feeds(self, floats: str | None = None) -> dict[str, Any]:
+        """`floats`: the dtype for all floating-point inputs, in place of the declared ones."""
         leaves = dict(nested.leaves(self.named))
         return {
-            value.name: _converted(leaves[self.paths[value.name]], value, exact_floats)
+            value.name: _converted(leaves[self.paths[value.name]], value, floats)
             for value in self.wanted
             if value.name in self.paths
         }
@@ -75,7 +76,7 @@ class Binding:
     def wrong_rank(self) -> str | None:
         feeds = self.feeds()
         for value in self.wanted:
-            shape, given = _shape(value), np.shape(feeds[value.name])
+            shape, given = declared_shape(value), np.shape(feeds[value.name])
             if shape is not None and len(shape) != len(given):
                 return (
                     f"the input {value.name!r} has shape {list(given)}, "
@@ -86,8 +87,19 @@ class Binding:
 
 def _candidates(named: dict[Any, Any]) -> dict[str, Any]:
     """Exporters flatten nested inputs, and leave out None."""
-    found = nested.leaves(named)
+    found = nested.leaves(_in_order(named))
     return {path: leaf for path, leaf in found if isinstance(view_of(leaf), Array) or _is_text(leaf)}
+
+
+def _in_order(value: Any) -> Any:
+    """The walk sorts a plain dict's keys, where exporters keep the order that they were given in."""
+    if type(value) is dict:
+        return OrderedDict((key, _in_order(item)) for key, item in value.items())
+    return [_in_order(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def _path_of(name: str) -> str:
+    return next(nested.leaves({name: None}))[0]
 
 
 def _is_text(leaf: Any) -> bool:
@@ -105,14 +117,14 @@ def _by_name(named: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, s
     paths = {}
     for name in (value.name for value in wanted):
         # The TorchScript exporter numbers a name that it uses again, as in input.1.
-        tried = (name, spelt.get(_spelling(name)), re.sub(r"\.\d+$", "", name))
+        tried = (_path_of(name), spelt.get(_spelling(name)), re.sub(r"\.\d+$", "", name))
         if path := next((p for p in tried if p in given and p not in paths.values()), None):
             paths[name] = path
     return paths
 
 
-def _by_order(spare: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, str]:
-    given = _candidates(spare)
+def _by_order(spare: dict[Any, Any], wanted: list[ValueInfoProto], taken: set[str]) -> dict[str, str]:
+    given = {path: leaf for path, leaf in _candidates(spare).items() if path not in taken}
     arrays = {path: leaf for path, leaf in given.items() if not isinstance(leaf, int | float)}
     left = list((arrays if len(arrays) >= len(wanted) else given).items())
     paths = {}
@@ -124,13 +136,8 @@ def _by_order(spare: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, 
     return paths
 
 
-def _shape(value: ValueInfoProto) -> list[int | None] | None:
-    tensor = value.type.tensor_type
-    return [axis.dim_value or None for axis in tensor.shape.dim] if tensor.HasField("shape") else None
-
-
 def _fits(leaf: Any, value: ValueInfoProto) -> bool:
-    array, shape = view_of(leaf), _shape(value)
+    array, shape = view_of(leaf), declared_shape(value)
     if not isinstance(array, Array) or array.inexact != (value.type.tensor_type.elem_type in FLOATS):
         return False
     return shape is None or (
@@ -139,11 +146,11 @@ def _fits(leaf: Any, value: ValueInfoProto) -> bool:
     )
 
 
-def _converted(leaf: Any, value: ValueInfoProto, exact_floats: bool) -> Any:
+def _converted(leaf: Any, value: ValueInfoProto, floats: str | None) -> Any:
     array, code = view_of(leaf), value.type.tensor_type.elem_type
     if not isinstance(array, Array) or not code:
         return leaf
-    dtype = np.dtype(np.float64) if exact_floats and code in FLOATS else helper.tensor_dtype_to_np_dtype(code)
+    dtype = np.dtype(floats) if floats and code in FLOATS else helper.tensor_dtype_to_np_dtype(code)
     with np.errstate(all="ignore"):
         cast = array.data.astype(dtype, order="C")
     # A cast that changed whole numbers would hide the mismatch. The runtime reports it instead.

@@ -6,9 +6,11 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Iterator
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from stillsame.errors import UsageError, one_line
@@ -48,6 +50,31 @@ def _require_data(tensor: TensorProto, path: Path) -> None:
         raise UsageError(f"{data}, which holds the weights of {path}, is cut short. Copy it again.")
 
 
+def editable(model: ModelProto) -> ModelProto:
+    """A copy with its functions inlined and its nodes in an order that they can run in."""
+    if model.functions:
+        copy = onnx.inliner.inline_local_functions(model)
+    else:
+        copy = ModelProto()
+        copy.CopyFrom(model)
+    nodes = list(copy.graph.node)
+    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: [makers[name] for name in operands(node) if name in makers] for i, node in enumerate(nodes)}
+    # The format demands that order, but ONNX Runtime does not, and its own tools write files without it.
+    if any(earlier > place for place in needs for earlier in needs[place]):
+        del copy.graph.node[:]
+        copy.graph.node.extend(nodes[place] for place in TopologicalSorter(needs).static_order())
+    return copy
+
+
+def operands(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and the names that its branches or body read."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {name for part in graph.node for name in part.output}
+        yield from (name for part in graph.node for name in operands(part) if name not in own)
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
@@ -71,6 +98,13 @@ def needed_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     """Older files list their weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | None] | None:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
 
 
 def main_dtype(graph: GraphProto) -> str | None:

@@ -59,6 +59,8 @@ def _to_runtime(array: Any) -> Any:
 
 
 def _from_runtime(value: Any) -> Any:
+    if not value.is_tensor():
+        return None
     if value.data_type() != "tensor(bfloat16)":
         return value.numpy()
     bits = bytearray(ctypes.string_at(value.data_ptr(), 2 * int(np.prod(value.shape()))))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stillsame.backends.onnx.feeds import Binding, Naming
-from stillsame.backends.onnx.graph import module_path, needed_inputs
+from stillsame.backends.onnx.feeds import Binding
+from stillsame.backends.onnx.graph import declared_shape, module_path, needed_inputs
 from stillsame.backends.onnx.runner import Runner
 from stillsame.backends.onnx.sessions import error_text
 from stillsame.backends.protocol import NATIVE, Inputs, NotApplicable, Plan, Subject
-from stillsame.backends.torch import calling
+from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.files import ExportedSubject
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.inventory import TensorFacts
 from stillsame.trace.run import ROOT, Call, Failure, Run
@@ -29,7 +32,10 @@ _BAD_INDICES = re.compile(r"indices element out of data bounds|invalid index fou
 @dataclass(frozen=True)
 class OnnxSubject:
     runner: Runner
-    naming: Naming | None = None
+    parameters: tuple[str, ...] = ()
+    """Those of the model that it is compared with."""
+    supply: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    """From the given keywords, makes inputs that only the graph needs."""
 
     exported = True
     training = False
@@ -48,23 +54,25 @@ class OnnxSubject:
         return {"": False}
 
     @property
-    def input_names(self) -> list[str]:
-        return [value.name for value in needed_inputs(self.runner.model.graph)]
+    def input_shapes(self) -> dict[str, list[int | None] | None]:
+        return {value.name: declared_shape(value) for value in needed_inputs(self.runner.model.graph)}
 
     def _bound(self, inputs: Inputs) -> Binding:
-        return Binding.of(inputs, needed_inputs(self.runner.model.graph), self.naming)
+        if self.supply is not None:
+            inputs = Inputs(inputs.args, {**self.supply(inputs.kwargs), **inputs.kwargs})
+        return Binding.of(inputs, needed_inputs(self.runner.model.graph), self.parameters)
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         if plan.backward:
             raise NotApplicable("an ONNX graph has no backward pass")
         binding = self._bound(inputs)
         root = Call(ROOT, LAYER_TYPE, None, None, binding.recorded())
-        feeds = binding.feeds(exact_floats=plan.precision == "float64")
+        feeds = binding.feeds(self.runner.float_type(plan))
         try:
             outputs, operators = self.runner.run(feeds, plan)
         except Exception as error:  # whatever the graph raises is a finding about the graph
             return Run(root, self._failure(error))
-        root.outputs = Copier().tree(outputs)
+        root.outputs = Copier().tree(OrderedDict(outputs))  # a plain dict would be sorted
         return Run(root, arithmetic=self.runner.arithmetic(plan), operators=operators)
 
     def _failure(self, error: Exception) -> Failure:
@@ -91,9 +99,7 @@ class OnnxSubject:
         return self._bound(inputs).edited(values)
 
     def fitted_to(self, other: Subject) -> Subject:
-        if isinstance(other, TorchSubject):
-            return replace(self, naming=partial(calling.by_name, other.model))
-        return self
+        return replace(self, parameters=_parameters(other))
 
     def still_optimised(self, tensors: list[TensorFacts]) -> list[bool]:
         return [False] * len(tensors)
@@ -112,3 +118,16 @@ class OnnxSubject:
 
     inventory = in_train_mode = after_mode_switch = moved = on_second_device = _refuse
     trained = disturbed = fresh = save = load = reopen = deep_copies = _refuse
+
+
+def _parameters(subject: Subject) -> tuple[str, ...]:
+    if isinstance(subject, ExportedSubject):
+        return subject.names
+    if not isinstance(subject, TorchSubject):
+        return ()
+    model = private.unwrapped(subject.model).forward if subject.is_module else subject.model
+    try:
+        parameters = inspect.signature(model).parameters.values()
+    except (TypeError, ValueError):  # TorchScript and C functions have no signature
+        return ()
+    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))

@@ -107,22 +107,19 @@ def _is_harmless(node: ast.AST) -> bool:
 
 
 @contextmanager
-def silenced() -> Iterator[list[BaseException]]:
-    """Keeps the loader's warnings off the terminal, and collects the errors that it only logs."""
-    errors: list[BaseException] = []
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.exc_info and record.exc_info[1]:
-            errors.append(record.exc_info[1])
-        return False
-
+def silenced() -> Iterator[None]:
+    """The loaders warn of deprecations, and log tracebacks of errors that they then raise."""
     logs = [logging.getLogger(name) for name in _LOADER_LOGS]
     for log in logs:
-        log.addFilter(collect)
+        log.addFilter(_drop)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            yield errors
+            yield
     finally:
         for log in logs:
-            log.removeFilter(collect)
+            log.removeFilter(_drop)
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False

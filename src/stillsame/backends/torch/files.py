@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 
 from stillsame.backends.protocol import Inputs, NotApplicable, Subject
 from stillsame.backends.torch.archives import require_intact, require_plain_data, silenced
@@ -27,10 +28,11 @@ class ExportedSubject(TorchSubject):
     """How many of the names it takes by position."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values that the exporter fixed, or that the signature supplies."""
+    shapes: dict[str, list[int | None]] = field(default_factory=dict)
 
     @property
-    def input_names(self) -> list[str]:
-        return [name for name in self.names if name not in self.defaults]
+    def input_shapes(self) -> dict[str, list[int | None] | None]:
+        return {name: self.shapes.get(name) for name in self.names if name not in self.defaults}
 
     def prepare(self, inputs: Inputs) -> Inputs:
         return super().prepare(self._arranged(inputs))
@@ -51,7 +53,7 @@ class ExportedSubject(TorchSubject):
         if known := {name: value for name, value in inputs.kwargs.items() if name in self.names}:
             return {**self.defaults, **named, **known}
         # A tracer may make up names of its own, and then only the order is left.
-        lacking = [name for name in self.input_names if name not in named]
+        lacking = [name for name in self.input_shapes if name not in named]
         given = [value for value in inputs.kwargs.values() if not isinstance(value, bool | str | None)]
         by_order = dict(zip(lacking, given, strict=True)) if len(lacking) == len(given) else {}
         return {**self.defaults, **named, **by_order}
@@ -97,18 +99,29 @@ def open_program(path: Path, trust_pickle: bool) -> ExportedSubject:
     require_intact(path)
     if not trust_pickle:
         require_plain_data(path)
-    with silenced() as logged:
-        try:
-            with path.open("rb") as file:  # given a name, the loader insists on the suffix
-                program = torch.export.load(file)
-        except Exception as error:  # the loader logs the real cause, and raises a general error
-            cause = logged[0] if logged else error
-            raise UsageError(
-                f"{path} cannot be loaded by torch {torch.__version__} ({one_line(cause.__cause__ or cause, 200)}). "
-                "Export it again with this version; if it has custom operators or output classes, "
-                "import their library first."
-            ) from None
+    try:
+        with silenced(), path.open("rb") as file:  # given a name, the loader insists on the suffix
+            program = torch.export.load(file)
+    except Exception as error:  # the loader has no error type of its own
+        raise UsageError(
+            f"{path} cannot be loaded by torch {torch.__version__} ({one_line(_cause(path, error), 200)}). "
+            "Export it again with this version; if it has custom operators or output classes, "
+            "import their library first."
+        ) from None
     return of_program(program)
+
+
+def _cause(path: Path, error: BaseException) -> BaseException:
+    """The public loader only logs what its inner one raised."""
+    if "check the warnings" in str(error):
+        try:
+            with silenced(), path.open("rb") as file:
+                importlib.import_module("torch.export.pt2_archive._package").load_pt2(file)
+        except Exception as inner:
+            error = inner
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
 
 
 def of_program(program: Any) -> ExportedSubject:
@@ -126,9 +139,12 @@ def of_program(program: Any) -> ExportedSubject:
     args, kwargs = program.call_spec.in_spec.unflatten(leaves)
     own_names = program.module_call_graph[0].signature.forward_arg_names or []
     names = [*(own_names[i] if i < len(own_names) else f"arg_{i}" for i in range(len(args))), *kwargs]
-    defaults = {
-        name: given.value
-        for name, given in zip(names, [*args, *kwargs.values()], strict=True)
-        if isinstance(given, ConstantArgument)
+    arguments = dict(zip(names, [*args, *kwargs.values()], strict=True))
+    defaults = {name: arg.value for name, arg in arguments.items() if isinstance(arg, ConstantArgument)}
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    shapes = {
+        name: [size if isinstance(size, int) else None for size in examples[arg.name].shape]
+        for name, arg in arguments.items()
+        if isinstance(arg, TensorArgument)
     }
-    return ProgramSubject(module, names=tuple(names), positional=len(args), defaults=defaults)
+    return ProgramSubject(module, names=tuple(names), positional=len(args), defaults=defaults, shapes=shapes)

@@ -9,6 +9,7 @@ from typing import Any
 
 from stillsame import progress
 from stillsame.errors import UsageError
+from stillsame.targets.inputs.exported import completed, sized
 from stillsame.targets.inputs.files import Prompts, read_inputs
 from stillsame.targets.inputs.fit import check_names, fitted
 from stillsame.targets.inputs.made import made_inputs
@@ -36,15 +37,20 @@ def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) ->
     for target in targets:
         if is_transformers_model(target.model):
             notes = []
-            return ChosenInputs(fitted(made_inputs(target, notes), target), notes=notes)
+            made = completed(sized(made_inputs(target, notes), targets, notes), targets, notes)
+            return ChosenInputs(fitted(made, target), notes=notes)
+    if all(target.spec.kind == "exported" for target in targets):
+        labels = " and ".join(dict.fromkeys(target.spec.label for target in targets))
+        raise UsageError(f"No inputs can be made for {labels}, as for any exported file. Pass --inputs FILE.")
+    builder = next(target for target in targets if target.spec.kind != "exported")
     raise UsageError(
-        f"{targets[0].spec.label} gives no inputs. Return (model, inputs) from it, or pass --inputs FILE."
+        f"{builder.spec.label} gives no inputs. Return (model, inputs) from it, or pass --inputs FILE."
     )
 
 
 def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInputs:
     content = read_inputs(file, trust)
-    target = targets[0]
+    target = next((side for side in targets if side.spec.kind != "exported"), targets[0])
     notes: list[str] = []
     if isinstance(content, Prompts):
         reader = next((side for side in targets if is_transformers_model(side.model)), target)
@@ -62,5 +68,6 @@ def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInp
             batches = [with_decoder_tokens(batch, target.model) for batch in batches]
             if len(batches[0]) > given:
                 notes.append(f"{file} holds no decoder_input_ids, so seeded ones were made.")
+            batches = [completed(batch, targets, notes) for batch in batches]
     first, *more = (fitted(batch, target, untyped=file.suffix.lower() == ".json") for batch in batches)
     return ChosenInputs(first, more, notes)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from stillsame.backends import Opened
 from stillsame.errors import UsageError
 from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.suggest import suggestion
@@ -60,7 +61,9 @@ def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped:
 
     `untyped` is for JSON, where 1 may well be a float.
     """
-    model = target.model
+    model = target.model.module if isinstance(target.model, Opened) else target.model
+    if model is None:  # an ONNX graph declares its dtypes, and converts for itself
+        return inputs
     named = inputs if isinstance(inputs, dict) else _by_name(inputs, model)
     examples = _by_name(target.inputs, model)
     state = list(itertools.chain(model.parameters(), model.buffers())) if _is_module(model) else []
@@ -110,4 +113,6 @@ def _is_module(model: Any) -> bool:
 
 
 def _looks_up_indices(model: torch.nn.Module) -> bool:
+    if graph := getattr(model, "inlined_graph", None) or getattr(model, "graph", None):  # exported
+        return "embedding" in str(graph)
     return any(isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) for layer in model.modules())
