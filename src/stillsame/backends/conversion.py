@@ -30,6 +30,8 @@ class Compilation:
 class Export:
     afterwards: Subject
     """The original as the exporter left it, which even a refusal may have harmed."""
+    fakes: list[str]
+    """Where it was left holding the tracer's tensors, which have no values. Then it cannot be run."""
     artefact: Subject | None
     """Loaded from its file. It takes the original's inputs and names its outputs alike."""
     refusal: str | None = None

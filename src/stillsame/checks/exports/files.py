@@ -15,6 +15,7 @@ from stillsame.checks.exports.probes import Probe, Probes, probes_of
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial
 from stillsame.judge.side import Side
+from stillsame.report import Finding
 from stillsame.wording import count
 
 
@@ -46,10 +47,24 @@ def _on_group(group: list[Probe], probes: Probes, check: Format, conversion: Con
     side = group[0].side
     with _exported(probes, check, side, probes.axes) as made:
         before = after_one_call(side) if check == "torchscript" else side
-        harmed = harm(before, made.afterwards, check, conversion.tolerance)
+        if made.fakes:
+            harmed = Result("differs", findings=[_fakes_left(made.fakes, check)])
+        else:
+            harmed = harm(before, made.afterwards, check, conversion.tolerance)
         if made.artefact is None:
             return Result.worst([harmed, Result("inconclusive", made.refusal)])
         return Result.worst([harmed, conversion.on_each(group, made.artefact)])
+
+
+def _fakes_left(paths: list[str], check: str) -> Finding:
+    return Finding(
+        check=check,
+        kind="state-changed",
+        where=paths[0],
+        message="the original is left holding one of the tracer's fake tensors, which has no values",
+        evidence={"when": "after the conversion alone", **({"also_at": paths[1:]} if paths[1:] else {})},
+        fix="Do not fill the cache while torch.compiler.is_exporting(), or export a deep copy.",
+    )
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from stillsame.checks.damage import damage, with_outputs
 from stillsame.checks.exports.probes import Probe, Probes
 from stillsame.checks.results import Result
 from stillsame.checks.trial import fair_contrast
+from stillsame.judge.failure import failure_fault
+from stillsame.judge.fault import Outcome
 from stillsame.judge.side import Side
 from stillsame.progress import announce
 from stillsame.report import Finding
@@ -55,7 +57,10 @@ class Conversion:
     def on_one(self, probe: Probe, converted: Subject) -> Result:
         when = f"{self.when}, with {probe.words}" if probe.words else self.when
         scene = Scene(self.check, "two-models", "the model", self.noun, when)
-        return fair_contrast(probe.side, Side(converted, probe.side.inputs), scene, self.tolerance)
+        side = Side(converted, probe.side.inputs)
+        if failure := side.native.failure:  # no attribute of the original could mend that
+            return Result.of(Outcome("differs", faults=[failure_fault(failure, side, None)]), scene)
+        return fair_contrast(probe.side, side, scene, self.tolerance)
 
     def _at_other_size(self, probe: Probe, result: Result) -> Result:
         try:
@@ -63,6 +68,8 @@ class Conversion:
                 mended = self.on_one(probe, anew).status in ("identical", "rounding")
         except StepFailed:
             mended = False
+        if not mended and (narrowed := self.narrow(probe.side, result)).findings != result.findings:
+            return narrowed
         return replace(result, findings=[self._baked_shape(result.findings[0], mended)])
 
     def _baked_shape(self, seen: Finding, mended: bool) -> Finding:

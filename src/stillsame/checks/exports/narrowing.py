@@ -101,7 +101,8 @@ def _findings(converter: Converter, plain: Side, seen: Finding) -> list[Finding]
             how = Compilation(search.first_stage(without), without=without)
             if not causes and how.last_stage is None and not search.differs(how):
                 break
-            culprit, also_at = search.smallest(root, how), []
+            culprit = search.smallest(root, how)
+            also_at: list[str] = []
             causes.append((how.last_stage or "inductor", culprit, also_at))
             if culprit is root:
                 mended = True  # the uncompiled model is the reference

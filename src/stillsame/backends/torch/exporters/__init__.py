@@ -16,6 +16,7 @@ from stillsame.backends.protocol import Inputs, StepFailed, Subject
 from stillsame.backends.torch import calling, nested
 from stillsame.backends.torch.exporters import dynamo, formats
 from stillsame.backends.torch.exporters.compiling import Compiled, Compiler
+from stillsame.backends.torch.exporters.fakes import lasting_fakes
 from stillsame.backends.torch.exporters.flat import Flat, Unflattened, input_tensors
 from stillsame.backends.torch.exporters.noise import quiet, reason_of
 from stillsame.backends.torch.subject import TorchSubject
@@ -61,6 +62,7 @@ class TorchConverter:
         exporter = formats.EXPORTERS[file_format]
         exporter.require_packages()
         path, flat, refusals = folder / exporter.file_name, [], []
+        fakes: list[str] = []
 
         def export(model: Any) -> None:
             given = self.subject.prepare(inputs)
@@ -73,17 +75,20 @@ class TorchConverter:
                     exporter.write(flat[0], example, [axes.get(name, ()) for name in tensors], path)
             except Exception as error:  # exporters raise anything at all
                 refusals.append(f"{exporter.name} refuses the model: {reason_of(error)}")
+            fakes.extend(lasting_fakes(model, lambda: self.subject.call(inputs)))
 
         afterwards = self.subject.after(export)
         if refusals:
-            return Export(afterwards, None, refusals[0])
+            return Export(afterwards, fakes, None, refusals[0])
         try:
             with quiet():
                 opened = subject_for(path, "the exported file").fitted_to(self.subject)
         except (UsageError, StepFailed) as error:
             why = str(error).replace(str(path), path.name)
-            return Export(afterwards, None, f"what {exporter.name} wrote does not load: {why}")
-        return Export(afterwards, cast(Subject, Unflattened(opened, self.subject, flat[0].output_paths())))
+            return Export(afterwards, fakes, None, f"what {exporter.name} wrote does not load: {why}")
+        return Export(
+            afterwards, fakes, cast(Subject, Unflattened(opened, self.subject, flat[0].output_paths()))
+        )
 
     def input_names(self, inputs: Inputs) -> list[str]:
         return [next(nested.leaves({name: 0}))[0] for name in calling.by_name(self.subject.model, inputs)]

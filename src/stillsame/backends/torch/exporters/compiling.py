@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from types import FunctionType
 from typing import Any
@@ -16,7 +16,6 @@ from stillsame.backends.protocol import NATIVE, Inputs, Plan, StepFailed
 from stillsame.backends.torch.exporters import dynamo
 from stillsame.backends.torch.exporters.noise import quiet, reason_of
 from stillsame.backends.torch.reachable import named_modules
-from stillsame.backends.torch.snapshot import Snapshot
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
 
@@ -32,18 +31,17 @@ class Compiler:
 
     @contextmanager
     def installed(self, model: Any) -> Iterator[None]:
-        modules = named_modules(model)
-        found = Snapshot([h for module in modules.values() for h in dynamo.holders(module)], deep=False)
-        try:
-            for path, module in modules.items():
-                dynamo.uncompile(module)
+        with ExitStack() as changes:
+            for path, module in named_modules(model).items():
+                for change in dynamo.uncompiled(module):
+                    changes.enter_context(change)
                 if path in self.without:
-                    vars(module)["forward"] = self._uncompiled(path, module.forward)
+                    forward = self._uncompiled(path, module.forward)
+                    changes.enter_context(dynamo.entry(vars(module), "forward", forward))
                 elif path in self.parts and (path or module is model):
-                    dynamo.call_through(module, self.compiled(path, dynamo.plain_call(module)))
+                    call = self.compiled(path, dynamo.plain_call(module))
+                    changes.enter_context(dynamo.called_through(module, call))
             yield
-        finally:
-            found.restore()
 
     def _uncompiled(self, path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
         # Made once, like the compiled functions: a new one would fail the compiler's guards.

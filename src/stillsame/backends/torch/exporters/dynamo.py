@@ -65,22 +65,32 @@ def settings_at(path: str, parts: dict[str, Settings]) -> Settings:
 def bare(model: Any) -> Any:
     """Without a wrapper that `torch.compile` put round all of it."""
     if isinstance(model, nn.Module):
-        return model._modules.get("_orig_mod", model)
+        return private.submodules(model).get("_orig_mod", model)
     return getattr(model, _ORIGINAL) if _settings_of(model) else model
 
 
-def holders(module: nn.Module) -> list[object]:
-    """What `uncompile` and `call_through` change."""
-    return [vars(module), module._modules]
+@contextmanager
+def entry(holder: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    """Undoes this one change alone, so that what the compiler does to the model stays to be seen."""
+    had, old = key in holder, holder.get(key)
+    holder[key] = value
+    try:
+        yield
+    finally:
+        if had:
+            holder[key] = old
+        else:
+            holder.pop(key, None)
 
 
-def uncompile(module: nn.Module) -> None:
-    vars(module).pop("_compiled_call_impl", None)
+def uncompiled(module: nn.Module) -> Iterator[AbstractContextManager[None]]:
+    if vars(module).get("_compiled_call_impl") is not None:
+        yield called_through(module, None)
     if _settings_of(forward := vars(module).get("forward")):
-        vars(module)["forward"] = getattr(forward, _ORIGINAL)
+        yield entry(vars(module), "forward", getattr(forward, _ORIGINAL))
     for name, child in private.submodules(module).items():
         if bare(child) is not child:
-            module._modules[name] = bare(child)
+            yield entry(module._modules, name, bare(child))
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -88,9 +98,14 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
     return call
 
 
-def call_through(module: nn.Module, function: Callable[..., Any]) -> None:
-    """As `Module.compile` does."""
-    vars(module)["_compiled_call_impl"] = function
+def called_through(module: nn.Module, function: Callable[..., Any] | None) -> AbstractContextManager[None]:
+    """As `Module.compile` does it."""
+    return entry(vars(module), "_compiled_call_impl", function)
+
+
+def is_fake(value: object) -> bool:
+    """A tensor with a shape and no values, as tracers make."""
+    return isinstance(value, torch.Tensor) and bool(torch._subclasses.fake_tensor.is_fake(value))
 
 
 def backend_of(settings: Settings) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +47,7 @@ class Flat(nn.Module):
             return tuple(outputs.values())
 
         self._call = call
-        self.output_paths = lambda: output_paths
+        self.output_paths: Callable[[], list[str]] = lambda: output_paths
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self._call(self.model, tensors)
@@ -69,10 +70,18 @@ class Unflattened:
                 path: run.outputs[numbered]
                 for path, numbered in zip(self.output_paths, in_order, strict=True)
             }
+        if run.failure is not None and run.failure.where is not None:
+            where = run.failure.where.removeprefix("model").removeprefix(".")
+            return replace(
+                run, failure=replace(run.failure, where=where if where in self.original.modes else None)
+            )
         return run
 
     def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
         return self.original.edited_inputs(inputs, values)
+
+    def renamed(self, names: Mapping[str, str]) -> Unflattened:
+        return replace(self, flat=self.flat.renamed(names))
 
     def with_seed(self, seed: int) -> Unflattened:
         return replace(self, flat=self.flat.with_seed(seed))

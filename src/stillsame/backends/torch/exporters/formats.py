@@ -37,6 +37,13 @@ def _shapes(axes: AxesByInput) -> Any:
 
 
 def _write_program(model: nn.Module, example: Example, axes: AxesByInput, path: Path) -> None:
+    # It takes a size of 1 for a constant.
+    example = tuple(
+        tensor.repeat([2 if axis in own and size == 1 else 1 for axis, size in enumerate(tensor.shape)])
+        if any(tensor.shape[axis] == 1 for axis in own)
+        else tensor
+        for tensor, own in zip(example, axes, strict=True)
+    )
     torch.export.save(torch.export.export(model, example, dynamic_shapes=_shapes(axes), strict=False), path)
 
 
