@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -23,6 +24,9 @@ def command(workspace, capfd):  # noqa: F811
     """Runs the command in this process, which saves importing torch again."""
 
     def run(*arguments):
+        # A real command switches these off through the environment, before they are imported.
+        if "transformers" in sys.modules:
+            sys.modules["transformers"].logging.disable_progress_bar()
         capfd.readouterr()
         code = main(arguments)
         return Outcome(code, *capfd.readouterr())

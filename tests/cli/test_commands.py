@@ -121,7 +121,7 @@ def test_sides_of_different_dtypes(command, save_tiny):
         ("compare mlp.py:build", "Missing argument"),
         ("compare mlp.py:build mlp.py:build --checks repeat", "no check 'repeat'"),
         ("compare mlp.py:build mlp.py:build --tolerance nan", "not a relative gap"),
-        ("compare mlp.py:build mlp.py:build --inputs names.json --inputs two.npz", "Two different"),
+        ("check mlp.py:build --inputs names.json --inputs two.npz", "only compare"),
     ],
 )
 def test_a_mistake_gets_two_lines_at_most_and_code_2(command, arguments, message):

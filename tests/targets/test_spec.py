@@ -72,8 +72,9 @@ def test_mistakes(text, message):
         parse_target(text)
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.pt2", "m.keras", "m.pt", "M.ONNX"])
-def test_exported_files_are_refused(name):
-    write(name, "")
-    with pytest.raises(UsageError, match="not supported yet"):
-        parse_target(name)
+@pytest.mark.parametrize("name", ["m.onnx", "M.ONNX", "a,b.onnx", "model"])
+def test_an_exported_file_is_a_target_with_no_arguments(name):
+    write(name, "\x08\x09")
+    assert (parse_target(name).kind, parse_target(name).location) == ("exported", name)
+    with pytest.raises(UsageError, match="takes no arguments"):
+        parse_target(f"{name},depth=2")

@@ -52,9 +52,13 @@ def _head(path: Path) -> bytes:
 def _archive_format(path: Path) -> Format:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
+            entries = archive.infolist()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
-        raise UsageError(f"{path} is damaged, perhaps cut short. Export or copy the model again.") from None
+        entries = []
+    # In a file that is cut short, zipfile may find the end of an archive that is stored inside it.
+    if not any(entry.header_offset == 0 for entry in entries):
+        raise UsageError(f"{path} is damaged, perhaps cut short. Export or copy the model again.")
+    names = {entry.filename.rpartition("/")[2] for entry in entries}
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "pt2"
     if "constants.pkl" in names:

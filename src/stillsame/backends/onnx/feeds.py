@@ -114,7 +114,7 @@ def _spelling(name: str) -> str:
 def _by_name(named: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, str]:
     given = _candidates({name: value for name, value in named.items() if isinstance(name, str)})
     spelt = {_spelling(path): path for path in given}
-    paths = {}
+    paths: dict[str, str] = {}
     for name in (value.name for value in wanted):
         # The TorchScript exporter numbers a name that it uses again, as in input.1.
         tried = (_path_of(name), spelt.get(_spelling(name)), re.sub(r"\.\d+$", "", name))

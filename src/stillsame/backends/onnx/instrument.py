@@ -22,6 +22,7 @@ _PLAIN = (
     AttributeProto.FLOATS,
     AttributeProto.INTS,
 )
+_VIEWS = {"Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 # A constant this small is a setting, such as a factor or a list of axes, and is given by value.
 _LARGEST_SETTING = 8
 
@@ -70,9 +71,8 @@ class Instrument:
             kind = module_path(node), node.op_type
             for name in filter(None, node.output):
                 places[name] = len(listed)
-                listed.append(
-                    Operator(OperatorKey(*kind, seen[kind]), _value(values[name]), parents, arguments)
-                )
+                key, view = OperatorKey(*kind, seen[kind]), node.op_type in _VIEWS
+                listed.append(Operator(key, _value(values[name]), parents, arguments, view=view))
                 seen[kind] += 1
         return listed
 

@@ -105,13 +105,13 @@ class OnnxSubject:
         return [False] * len(tensors)
 
     def _itself(self, *arguments: Any, **options: Any) -> Subject:
-        """A graph keeps nothing between calls, and has no mode or generator to set."""
+        """A graph keeps nothing between calls, and has no mode, generator or module names to set."""
         return self
 
     def with_seed(self, seed: int) -> Subject:
         return self
 
-    frozen = in_eval_mode = after_calls = initialised = _itself
+    frozen = renamed = in_eval_mode = after_calls = initialised = _itself
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotApplicable("an ONNX file cannot be trained, moved or saved again")
@@ -122,7 +122,7 @@ class OnnxSubject:
 
 def _parameters(subject: Subject) -> tuple[str, ...]:
     if isinstance(subject, ExportedSubject):
-        return subject.names
+        return subject.arguments
     if not isinstance(subject, TorchSubject):
         return ()
     model = private.unwrapped(subject.model).forward if subject.is_module else subject.model

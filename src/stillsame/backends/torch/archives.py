@@ -96,7 +96,7 @@ def _is_about_sizes(code: object) -> bool:
 
 def _is_harmless(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
-        return node.attr in _SIZE_ATTRIBUTES
+        return node.attr in _SIZE_ATTRIBUTES or node.attr.startswith(("sym_", "_sym_"))
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):  # SymPy's classes are capitalised
         return node.func.id in _SIZE_FUNCTIONS | _SIZE_ATTRIBUTES or node.func.id[0].isupper()
     if isinstance(node, ast.Call):

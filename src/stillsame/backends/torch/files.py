@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,34 +24,38 @@ from stillsame.wording import count, listing
 class ExportedSubject(TorchSubject):
     """A graph accepts its inputs only as they were passed to the exporter, so they are rearranged."""
 
-    names: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
     positional: int = 0
-    """How many of the names it takes by position."""
+    """How many of the arguments it takes by position."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values that the exporter fixed, or that the signature supplies."""
     shapes: dict[str, list[int | None]] = field(default_factory=dict)
 
     @property
     def input_shapes(self) -> dict[str, list[int | None] | None]:
-        return {name: self.shapes.get(name) for name in self.names if name not in self.defaults}
+        return {name: self.shapes.get(name) for name in self.arguments if name not in self.defaults}
 
     def prepare(self, inputs: Inputs) -> Inputs:
-        return super().prepare(self._arranged(inputs))
+        return super().prepare(self.arranged(inputs))
 
     def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
-        return super().edited_inputs(self._arranged(inputs), values)
+        return super().edited_inputs(self.arranged(inputs), values)
 
     def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
-        takes = listing(self.names) or "none"
-        if len(inputs.args) > len(self.names):
+        takes = listing(self.arguments) or "none"
+        if len(inputs.args) > len(self.arguments):
             return f"the inputs are {count(len(inputs.args), 'argument')}, but the graph takes {takes}."
-        if missing := [name for name in self.names if name not in self._named(inputs)]:
+        if missing := [name for name in self.arguments if name not in self._named(inputs)]:
             return f"the inputs lack {listing(missing)}; the graph takes {takes}. Add what is missing."
-        return super().call_mistake(self._arranged(inputs), error, rank=rank)
+        return super().call_mistake(self.arranged(inputs), error, rank=rank)
+
+    def _other(self, model: object) -> TorchSubject:
+        other = super()._other(model)
+        return replace(self, **{part.name: getattr(other, part.name) for part in fields(other)})
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:
-        named = dict(zip(self.names, inputs.args, strict=False))
-        if known := {name: value for name, value in inputs.kwargs.items() if name in self.names}:
+        named = dict(zip(self.arguments, inputs.args, strict=False))
+        if known := {name: value for name, value in inputs.kwargs.items() if name in self.arguments}:
             return {**self.defaults, **named, **known}
         # A tracer may make up names of its own, and then only the order is left.
         lacking = [name for name in self.input_shapes if name not in named]
@@ -58,13 +63,13 @@ class ExportedSubject(TorchSubject):
         by_order = dict(zip(lacking, given, strict=True)) if len(lacking) == len(given) else {}
         return {**self.defaults, **named, **by_order}
 
-    def _arranged(self, inputs: Inputs) -> Inputs:
+    def arranged(self, inputs: Inputs) -> Inputs:
         named = self._named(inputs)
-        if len(inputs.args) > len(self.names) or len(named) < len(self.names):
+        if len(inputs.args) > len(self.arguments) or len(named) < len(self.arguments):
             return inputs
         return Inputs(
-            tuple(named[name] for name in self.names[: self.positional]),
-            {name: named[name] for name in self.names[self.positional :]},
+            tuple(named[name] for name in self.arguments[: self.positional]),
+            {name: named[name] for name in self.arguments[self.positional :]},
         )
 
 
@@ -92,7 +97,7 @@ def open_script(path: Path) -> ExportedSubject:
             "forward method; if it has custom operators, import their library first."
         ) from None
     defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
-    return ExportedSubject(module, names=tuple(a.name for a in arguments), defaults=defaults)
+    return ExportedSubject(module, arguments=tuple(a.name for a in arguments), defaults=defaults)
 
 
 def open_program(path: Path, trust_pickle: bool) -> ExportedSubject:
@@ -134,6 +139,8 @@ def of_program(program: Any) -> ExportedSubject:
         ) from None
     for part in module.modules():
         part.training = False  # the flag has no effect on a graph, and its eval() raises
+    if hasattr(module, "_guards_fn"):  # it holds the same limits, without SymPy objects that defy copying
+        vars(module)["range_constraints"] = {}
     specs = program.graph_signature.input_specs
     leaves = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
     args, kwargs = program.call_spec.in_spec.unflatten(leaves)
@@ -147,4 +154,16 @@ def of_program(program: Any) -> ExportedSubject:
         for name, arg in arguments.items()
         if isinstance(arg, TensorArgument)
     }
-    return ProgramSubject(module, names=tuple(names), positional=len(args), defaults=defaults, shapes=shapes)
+    subject = ProgramSubject(
+        module, arguments=tuple(names), positional=len(args), defaults=defaults, shapes=shapes
+    )
+    # For callers that use the module directly, as the summary does.
+    module.register_forward_pre_hook(
+        partial(_rearrange, replace(subject, model=None)), prepend=True, with_kwargs=True
+    )
+    return subject
+
+
+def _rearrange(subject: ExportedSubject, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    inputs = subject.arranged(Inputs(args, kwargs))
+    return inputs.args, inputs.kwargs

@@ -40,8 +40,8 @@ def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) ->
             made = completed(sized(made_inputs(target, notes), targets, notes), targets, notes)
             return ChosenInputs(fitted(made, target), notes=notes)
     if all(target.spec.kind == "exported" for target in targets):
-        labels = " and ".join(dict.fromkeys(target.spec.label for target in targets))
-        raise UsageError(f"No inputs can be made for {labels}, as for any exported file. Pass --inputs FILE.")
+        files = " and ".join(dict.fromkeys(target.spec.label for target in targets))
+        raise UsageError(f"No inputs can be made for {files}, as for any exported file. Pass --inputs FILE.")
     builder = next(target for target in targets if target.spec.kind != "exported")
     raise UsageError(
         f"{builder.spec.label} gives no inputs. Return (model, inputs) from it, or pass --inputs FILE."
