@@ -80,6 +80,7 @@ def test_a_branch_on_padding_that_the_example_did_not_take(unpadded):
     inputs = {"x": torch.randn(3, 7, 4), **unpadded}
     assert traced(Pooler(always=True), inputs, dynamic_axes={"x": [0]} | dict.fromkeys(unpadded, (0,)))
     finding = only_finding(traced(Pooler(always=False), inputs))
+    assert (finding.kind, finding.where) == ("baked-branch", "clear")
     assert "other padding" in finding.evidence["when"]
 
 
@@ -135,7 +136,7 @@ def test_an_example_of_one_row_can_have_a_dynamic_batch(check):
 @pytest.mark.parametrize("check", ["export", "onnx"])
 def test_code_that_acts_otherwise_when_exported(check):
     model = mlp(Apply(lambda x: x.relu() if torch.compiler.is_exporting() else nn.functional.gelu(x)))
-    assert only_finding(stillsame.check(model, rows(), checks=check)).check == check
+    assert gist(stillsame.check(model, rows(), checks=check)) == ("activation-variant", "1", True)
 
 
 @pytest.mark.parametrize("check", ["export", "onnx"])

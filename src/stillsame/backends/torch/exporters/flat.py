@@ -12,9 +12,11 @@ from torch import nn
 from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
 from stillsame.backends.torch import calling, nested
 from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.exporters.noise import quiet
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
+from stillsame.trace.state import Census
 from stillsame.trace.values import Tree
 
 
@@ -76,6 +78,10 @@ class Unflattened:
                 run, failure=replace(run.failure, where=where if where in self.original.modes else None)
             )
         return run
+
+    def census(self) -> Census:
+        with quiet():  # an exported program holds objects that warn when they are copied
+            return self.flat.census()
 
     def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
         return self.original.edited_inputs(inputs, values)
