@@ -63,7 +63,7 @@ SLIPS = {
     ),
     "epsilon": ({"eps": 1e-6}, "norm-epsilon", "blocks.0.norm1"),
     "scaled embeddings": ({"embedded": lambda x: x * 4}, "constant-factor", "embed"),
-    "offset": ({"branch": lambda x: x + 0.25}, "constant-offset", "blocks.0.mlp.3"),
+    "offset": ({"activation": lambda x: F.gelu(x) + 0.25}, "constant-offset", "blocks.0.mlp.1"),
     "attention scale": ({"attention": {"is_causal": True, "scale": 0.2}}, "constant-factor", "blocks.0.attn"),
     "no mask": ({"attention": {}}, "mask-convention", "blocks.0.attn"),
     "mask off by one": (
@@ -258,7 +258,7 @@ def test_layers_are_ranked_by_the_error_that_quantising_adds():
     x = rows()
     finding = only_finding(stillsame.compare(model, quantised, x))
     assert (finding.kind, finding.where) == ("quantisation", "0")
-    assert [layer["where"] for layer in finding.evidence["added_errors"]][0] == "2"
+    assert finding.evidence["added_errors"][0]["where"] == "2"
     assert finding.evidence["predictions"]["total"] == 16
     report = stillsame.compare(model, quantised, x, tolerance=2 * finding.evidence["gap"])
     assert report.verdict == "same"

@@ -9,6 +9,7 @@ from stillsame.api import arguments
 from stillsame.backends import subject_for
 from stillsame.backends.protocol import Inputs, StepFailed
 from stillsame.causes.scene import Scene
+from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.repeat import drift
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.trial import fair_contrast
@@ -65,7 +66,7 @@ def compare(
         one_runs = any(side.native.failure is None for side in sides.values())
         for name, side in sides.items():
             arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and inputs_b is None)
-        outputs.append(fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
+        outputs.append(narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance)))
         repeats += [_drift(side, name) for name, side in sides.items()]
     results = {"outputs": Result.worst(outputs)}
     if any(f.check == "repeat" for f in results["outputs"].findings):

@@ -27,7 +27,10 @@ class Bench:
 
     @cached_property
     def differences(self) -> list[SlotPair]:
-        return differing_slots(self.a.subject.census(), self.b.subject.census(), self.plan.round_to)
+        a, b = self.a.subject, self.b.subject
+        pairs = differing_slots(a.census(), b.census(), self.plan.round_to)
+        # An exporter drops settings and hooks, so what one side lacks says nothing then.
+        return [pair for pair in pairs if pair.a and pair.b] if a.exported or b.exported else pairs
 
     def run(self, edits: Edits) -> Run:
         return self.b.run(replace(self.plan, edits=edits))

@@ -23,7 +23,8 @@ def differing_slots(a: Census, b: Census, round_to: str | None = None) -> list[S
                 pair.a.read(round_to), pair.b.read(round_to)
             )
         else:  # an attribute that only one has means something only to the same class
-            differs = a.layer_types.get(pair.slot.module) == b.layer_types.get(pair.slot.module)
+            same_class = a.layer_types.get(pair.slot.module) == b.layer_types.get(pair.slot.module)
+            differs = same_class and pair.slot.role != "hook"  # a scripted module has no place for hooks
         if differs:
             pairs.append(pair)
     return pairs

@@ -25,7 +25,7 @@ from stillsame.wording import count
 
 _MOST_ROUNDS = 8
 _MOST_SITES = 4
-_MOST_STAND_INS = 12
+_MOST_STAND_INS = 14
 _MOST_VARIANTS = 40
 # How many operators past a change its effect is looked for.
 _LOOK_AHEAD = 60
@@ -110,10 +110,8 @@ class ValueSearch:
         matched = {op.key.path for i, op in enumerate(graph.operators) if graph.matches(i)} & computing
         if not computing:
             return None
-        return (
-            f"Layers were aligned by their values: {len(computing - matched)} of {count(len(computing), 'layer')} "
-            f"of {self._named} had no match, being fused, folded or past a fault."
-        )
+        share = f"{len(computing - matched)} of {count(len(computing), 'layer')} of {self._named}"
+        return f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
 
     def _site(self, first: int, lost: list[int]) -> Site:
         return Site(self._graph, self._pool, first, lost, self._other_is_exported, self._census, self._rerun)
@@ -238,7 +236,8 @@ def _holds(step: _Step, graph: Graph, rename: Rename) -> bool:
 def _merge(found: list[Fault], new: Fault) -> None:
     for known in found:
         alike = twins.pattern(known.where or "") == twins.pattern(new.where or "")
-        if alike and known.explanation == new.explanation:
+        named = new.explanation is not None and new.explanation[0] != "computation"
+        if (alike or named) and known.explanation == new.explanation:
             places = dict.fromkeys([*known.also_at, new.where or "", *new.also_at])
             known.also_at = [place for place in places if place != known.where]
             return

@@ -31,6 +31,7 @@ def fitted(site: Site, index: int, name: str, start: float, probe: float) -> flo
 
     old, old_residual, new = start, residual(site.graph.values(end)), probe
     gap = np.linalg.norm(old_residual)
+    resolution = float(np.finfo(target.dtype).eps * np.linalg.norm(target[usable]))
     for step in range(_STEPS):
         graph = site.rerun(with_scalar(site, index, name, new)(same_place), end)
         if graph is None or (place := graph.places.get(identity(site.graph.operators[end]))) is None:
@@ -46,7 +47,7 @@ def fitted(site: Site, index: int, name: str, start: float, probe: float) -> flo
             return None
         best = new - shift if (new - shift) * start > 0 else new / 10
         if abs(shift) * steepness <= left or abs(shift) < 1e-12 * abs(best):
-            return shortest(best, max(4 * left / steepness, 1e-9 * abs(best)))
+            return shortest(best, max(4 * max(left, resolution) / steepness, 1e-9 * abs(best)))
         old, old_residual, new = new, new_residual, best
     return shortest(new, 1e-6 * abs(new))
 

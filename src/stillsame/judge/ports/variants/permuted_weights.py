@@ -7,25 +7,40 @@ from functools import partial
 
 import numpy as np
 
+from stillsame.judge.ports.graph import Graph
 from stillsame.judge.ports.pool import Values
 from stillsame.judge.ports.site import Site, Variant
+from stillsame.trace.operators import Operand
 
 
 def variants(site: Site) -> Iterator[Variant]:
-    for index in site.last_agreed:
+    for index in map(partial(_where_order_is_set, site.graph), site.last_agreed):
         ours = site.graph.values(index)
         for there in site.graph.matches(index)[:1] if ours.ndim > 1 else ():
             axis = 1 if "conv" in site.graph.operators[index].key.name else ours.ndim - 1
             for order in _orders(_totals(ours, axis), site.pool.values(there)):
                 yield Variant(
                     "permuted-weights",
-                    "{theirs} gives the same features in another order, and its next step does not expect that",
-                    "Keep the order of this weight's output features when converting, or reorder the next layer too.",
+                    "{theirs} gives the same features in another order, which its next step does not expect",
+                    "Keep the order of this layer's output features, or reorder the next layer too.",
                     index,
                     site.new_result(
                         index, partial(lambda order, axis, seen: seen.value.take(order, axis), order, axis)
                     ),
                 )
+
+
+def _where_order_is_set(graph: Graph, index: int) -> int:
+    """A step with no weights, such as an activation, only passes the order on."""
+    while True:
+        operator = graph.operators[index]
+        operands = [value for value in operator.arguments.values() if isinstance(value, Operand)]
+        if len(operands) != 1 or operands[0].index is None:
+            return index
+        earlier = graph.producer(operands[0].index)
+        if not graph.matches(earlier) or graph.values(earlier).size != graph.values(index).size:
+            return index
+        index = earlier
 
 
 def _totals(values: Values, axis: int) -> Values:
