@@ -111,7 +111,9 @@ class ValueSearch:
         if not computing:
             return None
         share = f"{len(computing - matched)} of {count(len(computing), 'layer')} of {self._named}"
-        return f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
+        return (
+            f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
+        )
 
     def _site(self, first: int, lost: list[int]) -> Site:
         return Site(self._graph, self._pool, first, lost, self._other_is_exported, self._census, self._rerun)

@@ -88,7 +88,11 @@ class StandIn:
             return None
         first = operators[self._counterpart.index]
         fits = value.data.size == seen.value.size and value.data.ndim == len(self._counterpart.order)
-        return replace(self._counterpart, index=index) if fits and operators[index].key[1] == first.key[1] else None
+        return (
+            replace(self._counterpart, index=index)
+            if fits and operators[index].key[1] == first.key[1]
+            else None
+        )
 
     def _by_likeness(self, seen: Seen) -> Counterpart | None:
         operators, start = self._site.pool.operators, self._counterpart.index
