@@ -124,6 +124,21 @@ def test_pruning_left_in_place_and_a_broken_tie():
         model[1].weight = nn.Parameter(model[0].weight.clone())
 
 
+def test_a_tie_by_storage_that_a_cast_splits():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(stillsame.Changed, match="no longer tied"), stillsame.unchanged(model, torch.ones(4)):
+        model.double().float()
+
+
+def test_matmul_precision_left_lower():
+    try:
+        report = Setup().report(lambda s: torch.set_float32_matmul_precision("high"))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "matmul precision" in only_finding(report).message
+
+
 def test_gradient_mode_left_off():
     try:
         assert only_finding(Setup().report(lambda s: torch.set_grad_enabled(False))).kind == "process-changed"

@@ -11,7 +11,7 @@ from nets import Apply, Decoder, convnet, gist, images, mlp, only_finding, reaso
 from torch import nn
 
 import stillsame
-from stillsame.checks.exports.varying import other_sizes, other_values
+from stillsame.checks.varying import other_sizes, other_values
 from stillsame.trace.values import Array
 
 FORMATS = ["export", "torchscript", "onnx"]

@@ -56,3 +56,21 @@ def test_entropy_is_named_once_and_the_round_trip_is_not_blamed():
     report = stillsame.check(model, rows(), checks=["repeat", "state-dict"])
     assert gist(report) == ("unrepeatable", "1", True)
     assert statuses(report) == {"repeat": "differs", "state-dict": "inconclusive"}
+
+
+class Cached(nn.Module):
+    def __init__(self, key):
+        super().__init__()
+        self.key, self.cache = key, {}
+
+    def forward(self, x):
+        return x * self.cache.setdefault(self.key(x), x.std() if self.key is len else len(x) ** 0.5)
+
+
+@pytest.mark.parametrize("key", [len, torch.Tensor.dim], ids=["values left out", "size left out"])
+def test_a_cache_that_is_keyed_by_too_little(key):
+    assert gist(repeat(mlp(Cached(key)))) == ("drift", "1.cache", True)
+
+
+def test_a_cache_that_is_keyed_by_all_it_depends_on():
+    assert repeat(mlp(Cached(lambda x: x.shape))).verdict == "same"

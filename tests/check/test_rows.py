@@ -101,8 +101,25 @@ def test_a_loss_is_meant_to_depend_on_every_row():
     assert batch(nn.Sequential(mlp(), Apply(lambda y: (y.mean(), y))), rows()).verdict == "same"
 
 
-def test_one_row_is_said_to_be_too_few():
-    assert reason(batch(mlp(), rows()[:1]), "batch") == "the batch has one row"
+def test_one_row_gets_a_made_mate():
+    assert reason(batch(mlp(), rows()[:1]), "batch")
+    assert batch(mlp(), rows()[:1]).verdict == "same"
+    assert gist(batch(mlp(Apply(SHARED["largest value"])), rows()[:1])) == ("batch-dependence", "1", True)
+    assert "one row" in reason(batch(mlp(Apply(lambda x: x.view(1, 8))), rows()[:1]), "batch")
+
+
+def test_a_model_that_squeezes_away_a_lone_row_is_said_to():
+    report = batch(mlp(Apply(torch.squeeze)), rows())
+    assert report.verdict == "same"
+    assert "another rank" in report.notes[0]
+
+
+def test_a_shared_input_of_the_size_of_the_batch():
+    def nearest(x, prototypes):
+        return (x @ prototypes.mT).logsumexp(1)
+
+    assert batch(Apply(nearest), (rows(), rows())).verdict == "same"
+    assert batch(Apply(lambda x, p: nearest(x - x.mean(0), p)), (rows(), rows())).verdict == "differs"
 
 
 class Pooled(nn.Module):
@@ -139,3 +156,23 @@ def test_a_mean_that_counts_the_padding():
 
 def test_a_model_that_ignores_its_mask_is_skipped_with_the_reason():
     assert reason(padding(Pooled("ignores")), "padding") == "the model ignores attention_mask"
+
+
+class Marked(Pooled):
+    def forward(self, ids, lengths=None, src_mask=None, valid=None):
+        if lengths is not None:
+            valid = torch.arange(ids.shape[1]) < lengths[:, None]
+        return super().forward(ids, (src_mask[:, 0] if valid is None else valid).long())
+
+
+REAL = torch.arange(10) < torch.tensor([[10], [7], [4]])
+MARKERS = {"lengths": REAL.sum(1), "src_mask": REAL[:, None], "valid": REAL}
+
+
+@pytest.mark.parametrize("name", MARKERS)
+def test_other_ways_to_mark_padding(name):
+    def check(fault):
+        return stillsame.check(Marked(fault), {"ids": tokens(), name: MARKERS[name]}, checks="padding")
+
+    assert gist(check("mean")) == ("padding-dependence", "pool", True)
+    assert check(None).verdict == "same"

@@ -110,12 +110,33 @@ def test_cancellation_is_rounding_and_is_said():
     assert "cancel" in report.notes[0]
 
 
-def test_rounding_that_leaves_no_digit_is_inconclusive():
-    report = stillsame.compare(
-        lambda x: x * 1, lambda x: (x + 1e8) - 1e8, torch.rand(100).round(decimals=0) + 1
-    )
+def test_rounding_that_leaves_neither_side_a_digit_is_inconclusive():
+    x = torch.rand(100) + 5
+    report = stillsame.compare(lambda x: (x + 3e8) - 3e8, lambda x: (x + 1e8) - 1e8, x)
     assert report.verdict == "inconclusive"
     assert "wider dtype" in reason(report, "outputs")
+
+
+def positions(dtype):
+    return Apply(lambda x: x + (torch.arange(len(x)).to(dtype)[:, None] * 0.9).sin().to(x.dtype))
+
+
+def variance(one_pass):
+    def spread(x):
+        return (
+            (x * x).mean(1, keepdim=True) - x.mean(1, keepdim=True) ** 2
+            if one_pass
+            else x.var(1, False, True)
+        )
+
+    return Apply(lambda x: x * spread(x + 1000))
+
+
+def test_digits_that_only_one_side_loses():
+    a, b = (model.bfloat16() for model in mlps(positions(torch.float32), positions(torch.bfloat16)))
+    assert gist(stillsame.compare(a, b, torch.randn(600, 8).bfloat16())) == ("precision-loss", "1", True)
+    a, b = mlps(variance(one_pass=False), variance(one_pass=True))
+    assert gist(stillsame.compare(b, a, rows())) == ("precision-loss", "1", True)
 
 
 @pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16], ids=str)

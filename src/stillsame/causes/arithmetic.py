@@ -11,7 +11,16 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     if fault.nature != "arithmetic":
         return None
     name, graph = scene.name(fault.side), fault.evidence.pop("graph")
-    if fault.evidence.pop("overflow"):
+    overflow = fault.evidence.pop("overflow")
+    if fault.evidence.pop("loses_digits"):
+        return Cause(
+            "precision-loss",
+            f"the formulas are equal, but {name} loses digits here that the other side keeps",
+            "Do this step in float32, or in a stable form: look for a long sum, a large count or a "
+            "difference of near-equal terms.",
+            proof="in float64 the outputs agree",
+        )
+    if overflow:
         return Cause(
             "non-finite",
             f"{name} overflows or loses all its digits here, giving NaN or infinity",

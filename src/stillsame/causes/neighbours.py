@@ -18,5 +18,6 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     return Cause(
         "batch-dependence",
         "a row's result depends on the other rows here, or on its place among them",
-        "Take statistics for each row, not across the batch. If this is not the batch axis, give that.",
+        "Take statistics for each row, not across the batch. If this is not the batch axis, give batch_axis; "
+        "if the rows are meant to mix, as in a graph or a contrastive loss, accept batch-dependence.",
     )

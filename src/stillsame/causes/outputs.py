@@ -25,7 +25,7 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
         )
     if fault.nature == "quantised":
         message = "one side is quantised from here on, which costs more than rounding does"
-        fix = "If that is meant, give the gap that you accept as a tolerance; leave the costliest layers in float."
+        fix = "If that is meant, give the gap you accept as a tolerance; keep the costliest layers in float."
         return Cause("quantisation", message, fix)
     if fault.nature == "remainder":
         message = "the outputs differ by more than rounding in a way that could not be traced to a layer"

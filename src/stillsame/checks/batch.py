@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial
+from stillsame.checks.varying import input_arrays, other_values
 from stillsame.judge.contrast import contrast
 from stillsame.judge.cut_side import Cut, cut_sides
 from stillsame.judge.side import Side
@@ -26,16 +28,15 @@ def run(trial: Trial) -> Result:
 
 
 def _on_one_batch(side: Side, trial: Trial) -> Result:
-    arrays, given = _input_arrays(side), trial.options.batch_axis
+    arrays, given = input_arrays(side), trial.options.batch_axis
     if not arrays:
         return Result("skipped", _NO_AXIS)
     main = max(arrays.values(), key=lambda array: array.data.ndim).data
-    sequence_first = _declares_sequence_first(side)
-    axes = [given] if given is not None else [1, 0] if sequence_first else [0, 1]
+    axes = [given] if given is not None else _likely_axes(side)
     found: Result | None = None
     for axis in (axis for axis in axes if axis < main.ndim):
         if main.shape[axis] == 1 and axis == axes[0]:
-            return Result("skipped", "the batch has one row")
+            return _beside_a_made_row(side, axis, trial.tolerance)
         result = _along(side, axis, main.shape[axis], trial.tolerance)
         if result is None:
             continue
@@ -48,25 +49,36 @@ def _on_one_batch(side: Side, trial: Trial) -> Result:
     return found or Result("skipped", _NO_AXIS)
 
 
-def _input_arrays(side: Side) -> dict[str, Array]:
-    inputs = side.native.root.inputs.items()
-    return {path: leaf for path, leaf in inputs if isinstance(leaf, Array) and leaf.data.ndim}
-
-
-def _declares_sequence_first(side: Side) -> bool:
+def _likely_axes(side: Side) -> list[int]:
     """torch's sequence layers say which axis they take for the batch."""
     slots = side.subject.census().slots.values()
     leaves = [leaf for slot in slots if slot.name == "batch_first" for leaf in slot.read(None).values()]
-    return bool(leaves) and not any(isinstance(leaf, Array) and leaf.data for leaf in leaves)
+    declared = {isinstance(leaf, Array) and bool(leaf.data) for leaf in leaves}
+    return [1, 0] if declared == {False} else [0] if declared == {True} else [0, 1]
 
 
-def _with_rows(side: Side, axis: int, size: int, rows: list[int]) -> Side:
+def _beside_a_made_row(side: Side, axis: int, tolerance: float | None) -> Result:
+    arrays = input_arrays(side)
+    other = next((values for _, values in other_values(arrays)), {})
+    pair: Tree = {}
+    for path, array in arrays.items():
+        if array.data.shape[axis : axis + 1] == (1,) and isinstance(mate := other.get(path, array), Array):
+            pair[path] = Array(np.concatenate([array.data, mate.data], axis), array.dtype)
+    when = f"beside a made row on axis {axis}"
+    scene = Scene("batch", "other-batch", "the batch", "the row alone", when)
+    result = _held_against(side.given(pair), side, partial(_rows_of, 2, [0]), scene, tolerance)
+    if result is None:
+        return Result("skipped", "the batch has one row, and the model takes no second one")
+    return replace(result, reason=result.reason or when)
+
+
+def _with_rows(side: Side, axis: int, size: int, rows: list[int], shared: str | None = None) -> Side:
     values: Tree = {}
-    for path, array in _input_arrays(side).items():
+    for path, array in input_arrays(side).items():
         fitting = [k for k in (axis, 0, 1) if k < array.data.ndim and array.data.shape[k] == size]
-        if fitting:
+        if fitting and path != shared:
             values[path] = Array(array.data.take(rows, fitting[0]), array.dtype)
-    return Side(side.subject, side.subject.edited_inputs(side.inputs, values))
+    return side.given(values)
 
 
 def _along(side: Side, axis: int, size: int, tolerance: float | None) -> Result | None:
@@ -74,23 +86,39 @@ def _along(side: Side, axis: int, size: int, tolerance: float | None) -> Result 
     shapes = [leaf.data.shape for leaf in side.native.outputs.values() if isinstance(leaf, Array)]
     if size < 2 or not any(length and length % size == 0 for shape in shapes for length in shape):
         return None
+    result = _rows_alone(side, axis, size, tolerance, None)
+    # An input that all rows share, such as a table of prototypes, may have the batch's size by chance.
+    sized = [path for path, array in input_arrays(side).items() if size in array.data.shape[:2]]
+    for shared in sized if len(sized) > 1 and (result is None or result.findings) else ():
+        if (again := _rows_alone(side, axis, size, tolerance, shared)) and not again.findings:
+            return replace(again, notes=[f"batch: {shared} was taken for an input that all rows share."])
+    return result
+
+
+def _rows_alone(
+    side: Side, axis: int, size: int, tolerance: float | None, shared: str | None
+) -> Result | None:
     scene = Scene(
         "batch", "other-batch", "the batch", "the row alone", f"when a row of axis {axis} is run alone"
     )
+    notes = []
     # Two rows, since one of them may be the one that sets a shared scale; pairs, where one row is refused.
     for choices in ([[size - 1], [0]], [[size - 2, size - 1], [0, 1]] if size > 2 else []):
         results = []
         for rows in choices:
-            result = _held_against(
-                side, _with_rows(side, axis, size, rows), partial(_rows_of, size, rows), scene, tolerance
-            )
+            part = _with_rows(side, axis, size, rows, shared)
+            result = _held_against(side, part, partial(_rows_of, size, rows), scene, tolerance)
             if result is None:
                 break
             if result.findings:
                 return result
             results.append(result)
         if results:
-            return Result.worst(results)
+            worst = Result.worst(results)
+            return replace(worst, reason=worst.reason or f"along axis {axis}", notes=notes)
+        if choices and len(choices[0]) == 1:
+            how = f"raises {f.error}" if (f := part.native.failure) else "gives outputs of another rank"
+            notes = [f"batch: pairs of rows were used, since on one row alone the model {how}."]
     return None
 
 
@@ -139,15 +167,15 @@ def _order_matters(side: Side, axis: int, size: int) -> bool:
 
 def _takes_a_batch_of_these(side: Side, axis: int) -> bool:
     """Stacked along a new axis, two such inputs run, and do not affect each other."""
-    arrays = _input_arrays(side)
+    arrays = input_arrays(side)
     weaker = {
         path: Array(a.data / 2 if a.inexact else np.full_like(a.data, a.data.flat[0]), a.dtype)
         for path, a in arrays.items()
         if a.data.size
     }
-    alone = Side(side.subject, side.subject.edited_inputs(side.inputs, dict(weaker)))
+    alone = side.given(dict(weaker))
     stacked: Tree = {p: Array(np.stack([a.data, arrays[p].data], axis), a.dtype) for p, a in weaker.items()}
-    both = Side(side.subject, side.subject.edited_inputs(side.inputs, stacked))
+    both = side.given(stacked)
     result = _held_against(both, alone, _first_of_new_axis, Scene("batch", "other-batch", "", ""), None)
     return result is not None and result.status in ("identical", "rounding")
 

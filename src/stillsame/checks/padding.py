@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial
+from stillsame.checks.varying import input_arrays, row_lengths
 from stillsame.judge.contrast import contrast
 from stillsame.judge.cut_side import cut_sides
 from stillsame.judge.side import Side
@@ -25,27 +27,34 @@ _REFILLED = Scene(
 )
 
 
+class _Marker(NamedTuple):
+    """An input that says where the padding is."""
+
+    name: str
+    real: Mask
+    unpadded: Array
+    """What it would hold if there were none."""
+    judged: bool
+    """The judge knows it for a mask too, and leaves the padded outputs out."""
+
+
 def run(trial: Trial) -> Result:
     return Result.worst(_on_one_batch(side, trial.tolerance) for side in trial.steady_in_eval_mode())
 
 
 def _on_one_batch(side: Side, tolerance: float | None) -> Result:
-    inputs = side.native.root.inputs
-    padded = [(name, real) for name, real in Padding.of(inputs).masks.items() if not real.all()]
+    padded = [marker for marker in _markers(side) if not marker.real.all()]
     if not padded:
-        return Result("skipped", "the inputs hold no mask with padding")
-    name, real = padded[0]
-    mask = inputs[name]
-    assert isinstance(mask, Array)
-    unmasked = _edited(side, {name: Array(np.full_like(mask.data, mask.data[real][0]), mask.dtype)})
-    if same_tree(side.native.outputs, unmasked.native.outputs):
+        return Result("skipped", "the inputs hold no mask or lengths with padding")
+    name, real, unpadded, judged = padded[0]
+    if same_tree(side.native.outputs, side.given({name: unpadded}).native.outputs):
         return Result("skipped", f"the model ignores {name}")
     on_the_right = bool(real[:, 0].all())
     results, outputs = [], None
     if on_the_right and (shorter := _without_padding(side, real, tolerance)):
         result, outputs = shorter
         results.append(result)
-    if not any(result.findings for result in results):
+    if judged and not any(result.findings for result in results):
         results += _with_other_padding(side, name, real, outputs, tolerance, tokens_too=not on_the_right)
     for result in results:
         result.notes = []  # of masked positions, which is what this check is about
@@ -54,14 +63,31 @@ def _on_one_batch(side: Side, tolerance: float | None) -> Result:
     )
 
 
-def _edited(side: Side, values: Tree) -> Side:
-    return Side(side.subject, side.subject.edited_inputs(side.inputs, values))
+def _markers(side: Side) -> Iterator[_Marker]:
+    arrays = input_arrays(side)
+    masks = Padding.of(dict(arrays)).masks
+    # The same test serves masks with spare axes, as attention takes them, and booleans under any name.
+    flattened: Tree = {
+        f"{path}mask" if "mask" not in path.lower() else path: Array(a.data.reshape(len(a.data), -1), a.dtype)
+        for path, a in arrays.items()
+        if path not in masks and a.data.size and a.data.ndim > 1
+        if sum(size > 1 for size in a.data.shape[1:]) == 1 and ("mask" in path.lower() or a.dtype == "bool")
+    }
+    others = Padding.of(flattened).masks
+    for path, array in arrays.items():
+        if (real := masks.get(path, others.get(path, others.get(f"{path}mask")))) is not None:
+            mark = array.data.reshape(real.shape)[real][0]
+            yield _Marker(path, real, Array(np.full_like(array.data, mark), array.dtype), path in masks)
+    for path, full in row_lengths(arrays).items():
+        if "len" in path.lower() and (lengths := arrays[path]).data.max() == full:
+            real = np.arange(full) < lengths.data[:, None]
+            yield _Marker(path, real, Array(np.full_like(lengths.data, full), lengths.dtype), False)
 
 
 def _position_axes(array: Array, real: Mask) -> tuple[int, int] | None:
     """The batch axis and the position axis of an input that the mask covers."""
     shape = array.data.shape
-    layouts = ((0, 1), (1, 0), (0, 2))
+    layouts = ((0, 1), (1, 0), (0, 2), (0, 3))
     return next(
         (a for a in layouts if max(a) < len(shape) and (shape[a[0]], shape[a[1]]) == real.shape), None
     )
@@ -88,7 +114,7 @@ def _without_padding(side: Side, real: Mask, tolerance: float | None) -> tuple[R
             bare[path] = Array(padded.data.take(range(length), axes[1]), leaf.dtype)
         elif isinstance(leaf, Array) and leaf.data.shape[:1] == (len(real),):
             alone[path] = bare[path] = Array(leaf.data[[row]], leaf.dtype)
-    whole, part, cut = _edited(side, alone), _edited(side, bare), partial(_start_of, real.shape[1], length)
+    whole, part, cut = side.given(alone), side.given(bare), partial(_start_of, real.shape[1], length)
     outputs = [
         path
         for path in _main_outputs(whole)
@@ -128,7 +154,7 @@ def _with_other_padding(
         return []
     keep = np.broadcast_to(keep, leaf.data.shape)
     filling = np.resize(leaf.data[keep][::-1], leaf.data.shape)  # real values, so they are valid ones
-    refilled = _edited(side, {path: Array(np.where(keep, leaf.data, filling), leaf.dtype)})
+    refilled = side.given({path: Array(np.where(keep, leaf.data, filling), leaf.dtype)})
     if refilled.native.failure:
         return []
     return [Result.of(contrast(*cut_sides(side, refilled, lambda *_: None, outputs), tolerance), _REFILLED)]

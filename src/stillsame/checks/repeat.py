@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
+from stillsame.backends.protocol import StepFailed
 from stillsame.causes.scene import Scene
+from stillsame.checks import varying
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial, self_disagreement
 from stillsame.judge.contrast import contrast
@@ -20,7 +24,32 @@ def _repeat(side: Side) -> Result:
     reseeded = Side(side.subject.with_seed(1), side.inputs)
     if same_seed := self_disagreement(side, reseeded, ("the model",)):
         return replace(same_seed, status="differs", reason=None)
-    return Result.worst([Result.of(contrast(side, reseeded), scene), drift(side, "the model")])
+    results = [Result.of(contrast(side, reseeded), scene), drift(side, "the model")]
+    if side.native.changed_state and not any(result.findings for result in results):
+        results += _after_other_inputs(side)
+    return Result.worst(results)
+
+
+def _after_other_inputs(side: Side) -> Iterator[Result]:
+    """A cache that is keyed by too little is right for the inputs that filled it, and for no others."""
+    arrays = varying.input_arrays(side)
+    main = max(arrays.values(), key=lambda array: array.data.ndim, default=None)
+    others = list(itertools.islice(varying.other_values(arrays), 1))
+    for axis, size in enumerate(main.data.shape[:2] if main else ()):
+        axes = {path: [axis] for path, array in arrays.items() if array.data.ndim > axis}
+        others += [(f"size {size + 1} on axis {axis}", varying.resized(arrays, axes, size, size + 1))]
+    for words, values in others:
+        try:
+            used = side.subject.after_calls(side.given(values).inputs, 1)
+        except StepFailed:  # the model does not take these
+            continue
+        scene = Scene("repeat", "later-call", "a first call", "a later call", f"after a call with {words}")
+        later = Side(used, side.inputs)
+        # A model that fixes its sizes on its first call says so by raising.
+        if not later.native.failure:
+            yield (result := Result.of(contrast(side, later), scene))
+            if result.findings:
+                return
 
 
 def drift(side: Side, name: str) -> Result:

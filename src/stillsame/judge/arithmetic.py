@@ -7,7 +7,7 @@ import math
 from stillsame.backends.protocol import Nudge, Plan
 from stillsame.judge.fault import Fault, Outcome
 from stillsame.judge.measurements import FLOAT32_UNIT, ROUNDING_SLACK, Measurements
-from stillsame.judge.yardstick import Yardstick
+from stillsame.judge.yardstick import FEW_VALUES, Yardstick
 from stillsame.progress import announce
 from stillsame.trace.values import unit_roundoff
 from stillsame.wording import scientific
@@ -17,6 +17,8 @@ _PLAIN = Plan("plain")
 _ORDINARY_ROUNDINGS = 1000
 # Outputs that share not one digit cannot vouch for a model, whatever the reason.
 _MEANINGLESS = 0.5
+# With fewer than two digits left, rounding that the other side avoids is a fault.
+_HARMFUL = 1e-2
 
 
 def judge_arithmetic(measured: Measurements) -> Outcome:
@@ -44,10 +46,13 @@ def judge_arithmetic(measured: Measurements) -> Outcome:
         if any(run.arithmetic.choices != exact.arithmetic.choices for run, exact in choices):
             note = "Rounding flips a near-tie in an argmax, top-k or router; in float64 the models agree."
             return Outcome("rounding", notes=[f"{note} No layer is at fault."])
+    fused = not any(run.failure for run in plain) and _plain_runs_do_better(measured, slack=ROUNDING_SLACK)
+    if not fused and _one_side_loses_digits(measured):
+        return blame_arithmetic(measured, None, overflow=False)
     if largest < _MEANINGLESS and _emulated_rounding_explains(measured, unit):
         note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
         return Outcome("rounding", notes=[note])
-    if not any(run.failure for run in plain) and _plain_runs_do_better(measured, slack=ROUNDING_SLACK):
+    if fused:
         return blame_arithmetic(measured, _PLAIN, overflow=False)
     return Outcome(
         "inconclusive",
@@ -64,6 +69,19 @@ def _lopsided(measured: Measurements) -> bool:
         + ROUNDING_SLACK * FLOAT32_UNIT * gap.scale
         for path, gap in measured.gaps.items()
     )
+
+
+def _one_side_loses_digits(measured: Measurements) -> bool:
+    """In one dtype, one side keeps digits that matter and the other loses them."""
+    if measured.float64.round_to:
+        return False
+    for path, gap in measured.gaps.items():
+        better, worse = sorted(measured.rounding(name).get(path, gap).distance for name in "ab")
+        slack = ROUNDING_SLACK * (1 if gap.size >= FEW_VALUES else ROUNDING_SLACK)
+        unit = unit_roundoff(getattr(measured.sides["a"].native.outputs[path], "dtype", "float32"))
+        if gap.relative > _HARMFUL and worse > slack * max(better, unit * gap.scale / 2):
+            return True
+    return False
 
 
 def _one_side_casts(measured: Measurements) -> bool:
@@ -90,21 +108,25 @@ def _emulated_rounding_explains(measured: Measurements, unit: float) -> bool:
     return not yardstick.differ(measured.native_pair)
 
 
-def blame_arithmetic(measured: Measurements, honest: Plan, *, overflow: bool) -> Outcome:
+def blame_arithmetic(measured: Measurements, honest: Plan | None, *, overflow: bool) -> Outcome:
+    """`honest`: the plan under which both sides round as they should. None if only the better side does."""
     worse = max(
         "ba", key=lambda name: math.inf if measured.exact(name).failure else measured.largest_rounding(name)
     )
     yardstick = Yardstick(measured.padding, floor=FLOAT32_UNIT)
-    measured.add_rounding(yardstick, honest)
+    measured.add_rounding(yardstick, honest or Plan(), of="ab" if honest else "ab".replace(worse, ""))
     found = [fault for fault in measured.located(Plan(), yardstick) if fault.call]
     fault = found[0] if found else Fault("arithmetic", None)
-    if fault.nature != "state":
+    if fault.nature != "state" or fault.slots[0].slot.role == "method":
+        if fault.slots and fault.call:
+            fault.where, fault.slots = fault.call.a.key.path, []
         fault.explanation = None
         fault.nature, fault.confirmed = "arithmetic", True  # the float64 or plain run undid it
     fault.side = "a" if worse == "a" else "b"
     fault.evidence.update(
         narrow_casts=sorted(measured.exact(worse).arithmetic.narrow_casts),
         overflow=overflow,
+        loses_digits=honest is None,
         graph=measured.sides[worse].native.root.layer_type,
     )
     return Outcome("differs", faults=[fault])

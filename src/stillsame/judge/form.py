@@ -20,7 +20,7 @@ def structure_fault(a: Tree, b: Tree) -> Fault | None:
 
 
 def after_export(a: Tree, b: Tree) -> tuple[Fault | None, list[str]]:
-    """Exporters rename and drop outputs, so those of one side alone are listed. Both having some is a fault."""
+    """Exporters rename and drop outputs, so spare ones are listed. Spare ones on both sides are a fault."""
     pairs = dict(paired_paths(a, b))
     unpaired = [
         {path: leaf for path, leaf in tree.items() if path not in paired and isinstance(leaf, Array)}

@@ -67,11 +67,17 @@ class Measurements:
         return max((gap.relative for gap in self.rounding(name).values()), default=0.0)
 
     def add_rounding(
-        self, yardstick: Yardstick, plan: Plan, *, slack: float = ROUNDING_SLACK, layers: bool = True
+        self,
+        yardstick: Yardstick,
+        plan: Plan,
+        *,
+        slack: float = ROUNDING_SLACK,
+        layers: bool = True,
+        of: str = "ab",
     ) -> None:
         """Allow what each side's run at this precision is from its float64 run, where it has one."""
         for name, side in self.sides.items():
-            if not self.exact(name).failure:
+            if name in of and not self.exact(name).failure:
                 yardstick.add_noise(
                     name, self.exact(name, layers=layers), side.baseline(plan, layers=layers), slack
                 )

@@ -31,6 +31,8 @@ def by_values(bench: Bench, by_name: list[Fault]) -> tuple[list[Fault], list[str
     unmatched = any(map(_has_unmatched_layers, vague))
     if not found or not _tells_more(found, vague, unmatched=unmatched):
         return by_name, []
+    if not unmatched and len(found) == len(vague):
+        found = list(map(_at_named_place, found, vague))
     closed = all(fault.confirmed for fault in found)
     faults = [*(replace(fault, confirmed=closed) for fault in states), *found]
     order = [call.key.path for call in (bench.reference if named == "a" else bench.start).root.walk()]
@@ -41,6 +43,14 @@ def by_values(bench: Bench, by_name: list[Fault]) -> tuple[list[Fault], list[str
 
     note = search.unmatched_note() if unmatched else None
     return sorted(faults, key=moment) if states else faults, [note] if note else []
+
+
+def _at_named_place(found: Fault, named: Fault) -> Fault:
+    """By values, a step that only the other side takes is laid to the layer before it."""
+    innermost = named.confirmed and named.call is not None and not named.call.children
+    if not innermost or within(found.where or "", named.where or ""):
+        return found
+    return replace(found, where=named.where, call=named.call, also_at=named.also_at)
 
 
 def _has_unmatched_layers(fault: Fault) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from stillsame.backends.protocol import Inputs, Plan, Subject
 from stillsame.trace.run import Run
+from stillsame.trace.values import Tree
 
 
 class Side:
@@ -22,6 +23,10 @@ class Side:
 
     def run(self, plan: Plan) -> Run:
         return self.subject.run(self.inputs, plan)
+
+    def given(self, values: Tree) -> Side:
+        """The same model, with other arrays under these paths of its inputs."""
+        return Side(self.subject, self.subject.edited_inputs(self.inputs, values))
 
     def baseline(self, plan: Plan, *, layers: bool = False) -> Run:
         """The run at the plan's precision with nothing edited, made once."""

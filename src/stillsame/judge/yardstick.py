@@ -19,7 +19,7 @@ _PARTS: tuple[Part, ...] = ("inputs", "outputs")
 # About 10,000 roundings of a float64, and 1/50,000 of one rounding of a float32.
 FLOAT64_NOISE = 1e-12
 # Below this many values, one measurement of their noise can be far too low by chance.
-_FEW_VALUES = 64
+FEW_VALUES = 64
 _FEW_VALUES_SLACK = 4
 
 
@@ -40,7 +40,7 @@ class Yardstick:
         self.floor = floor
         self._noise: dict[tuple[str, CallKey, Part, str], float] = {}
         self.sources: dict[str, list[tuple[tuple[Plan, Plan], float]]] = {"a": [], "b": []}
-        """By side, the plans and the slack that the noise was measured with, to measure operators likewise."""
+        """By side, the plans and slack that the noise was measured with, to measure operators likewise."""
         self.ceilings: dict[str, float] = {}
         """For the model's outputs: no measured noise excuses a larger distance."""
 
@@ -74,7 +74,7 @@ class Yardstick:
                 continue
             allowed = self._noise.get(("a", pair.a.key, part, path_a), 0.0)
             allowed += self._noise.get(("b", pair.b.key, part, path_b), 0.0)
-            if gap.size < _FEW_VALUES:
+            if gap.size < FEW_VALUES:
                 allowed *= _FEW_VALUES_SLACK
             if at_root:
                 allowed = min(allowed, self.ceilings.get(path_a, math.inf))

@@ -23,6 +23,7 @@ from stillsame.trace.values import join
 def take_inventory(modules: dict[str, nn.Module], optimizer: Any) -> Inventory:
     libraries = {_library_of(type(module)) for module in modules.values()} - {None, "torch"}
     layers, tensors, first_names = {}, {}, dict[int, str]()
+    first_holders: dict[object, str] = {}
     for path, module in modules.items():
         parameters, buffers, unsaved = private.registered(module)
         hooks = [_hook(kind, key, function, libraries) for kind, key, function in private.hooks_of(module)]
@@ -31,6 +32,7 @@ def take_inventory(modules: dict[str, nn.Module], optimizer: Any) -> Inventory:
         for name, tensor in {**parameters, **buffers}.items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 tensor_path = join(path, name)
+                first_names.setdefault(id(tensor), tensor_path)
                 hooks += [_hook(*found, libraries) for found in private.hooks_of(tensor)]
                 tensors[tensor_path] = TensorFacts(
                     module=path,
@@ -38,15 +40,32 @@ def take_inventory(modules: dict[str, nn.Module], optimizer: Any) -> Inventory:
                     dtype=dtype_name(tensor.dtype),
                     device=str(tensor.device),
                     trainable=tensor.requires_grad and name in parameters,
-                    tied_to=first_names.setdefault(id(tensor), tensor_path),
+                    tied_to=first_holders.setdefault(_memory(tensor), tensor_path),
                     gradient=_size_of_gradient(tensor),
                     handle=tensor,
                 )
     process = {
         "gradient mode": torch.is_grad_enabled(),
         "default dtype": dtype_name(torch.get_default_dtype()),
+        "default device": str(torch.get_default_device()),
+        "choice of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "float32 matmul precision": _matmul_precision(),
     }
     return Inventory(layers, tensors, process, optimizer and _optimizer_facts(optimizer, first_names))
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    """Two parameters on one storage are tied as well as one parameter under two names."""
+    plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    address = tensor.data_ptr() if plain and tensor.numel() else 0
+    return (tensor.device, address, tensor.numel()) if address else id(tensor)
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each back end apart
+        return "set by back end"
 
 
 def _size_of_gradient(tensor: torch.Tensor) -> float:

@@ -27,7 +27,7 @@ def damage(
     harms += model.hooks(old, new, lazy, notes)
     if facts:
         harms += [
-            *next_step.gradients(old, new),
+            *next_step.gradients(old, new, notes),
             *next_step.detached(old, new, after, notes),
             *next_step.process(old, new),
         ]

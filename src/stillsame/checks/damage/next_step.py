@@ -10,7 +10,16 @@ from stillsame.trace.inventory import Inventory, OptimizerFacts
 from stillsame.trace.values import Tree, same_leaf
 
 
-def gradients(old: Inventory, new: Inventory) -> Iterator[Harm]:
+def gradients(old: Inventory, new: Inventory, notes: list[str]) -> Iterator[Harm]:
+    wiped = [
+        p
+        for p, now in new.tensors.items()
+        if p in old.tensors and old.tensors[p].gradient and not now.gradient
+    ]
+    if wiped:
+        notes.append(
+            f"The gradient of {wiped[0]} was cleared. That loses a step if you accumulate gradients."
+        )
     for path, now in new.tensors.items():
         if now.gradient and path in old.tensors and now.gradient != old.tensors[path].gradient:
             yield Harm(

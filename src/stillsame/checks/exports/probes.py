@@ -10,7 +10,7 @@ import numpy as np
 
 from stillsame.backends.conversion import Axes, Converter, Convertible
 from stillsame.backends.protocol import NotApplicable, Subject
-from stillsame.checks.exports import varying
+from stillsame.checks import varying
 from stillsame.checks.trial import Trial
 from stillsame.errors import UsageError
 from stillsame.judge.side import Side
@@ -56,7 +56,7 @@ def probes_of(trial: Trial) -> Probes:
     if converter.is_compiled:
         sides = [Side(converter.uncompiled(), side.inputs) for side in sides]
     first = sides[0]
-    axes, arrays = declared_axes(first, trial.options.dynamic_axes), _arrays(first)
+    axes, arrays = declared_axes(first, trial.options.dynamic_axes), varying.input_arrays(first)
     values = _usable(first, varying.other_values(arrays), resized=False)
     sizes = _usable(first, varying.other_sizes(arrays, axes), resized=True)
     groups = {_form(first, axes): [Probe(first), *values]}
@@ -81,7 +81,7 @@ def declared_axes(side: Side, declared: DynamicAxes | None) -> Axes:
     example = "as in {'input_ids': [0, 1]} or {0: [0]}"
     if not isinstance(declared, Mapping):
         raise UsageError(f"dynamic_axes is {declared!r}. Map inputs to lists of axes, {example}.")
-    names, arrays, axes = side.subject.converter().input_names(side.inputs), _arrays(side), {}
+    names, arrays, axes = side.subject.converter().input_names(side.inputs), varying.input_arrays(side), {}
     for key, given in declared.items():
         name = names[key] if isinstance(key, int) and 0 <= key < len(names) else str(key)
         paths = [path for path in arrays if name and within(path, name)]
@@ -100,14 +100,9 @@ def declared_axes(side: Side, declared: DynamicAxes | None) -> Axes:
     return {path: own for path, own in axes.items() if own}
 
 
-def _arrays(side: Side) -> varying.Arrays:
-    inputs = side.native.root.inputs.items()
-    return {path: leaf for path, leaf in inputs if isinstance(leaf, Array) and leaf.data.ndim}
-
-
 def _form(side: Side, axes: Axes) -> tuple[object, ...]:
     """What an export fixes: all but the values of arrays, and the sizes of declared axes."""
-    arrays = _arrays(side)
+    arrays = varying.input_arrays(side)
     return tuple(
         (path, arrays[path].dtype, *(None if k in axes.get(path, ()) else n for k, n in enumerate(shape)))
         if path in arrays and (shape := arrays[path].data.shape)
@@ -118,7 +113,7 @@ def _form(side: Side, axes: Axes) -> tuple[object, ...]:
 
 def _usable(given: Side, made: Iterable[tuple[str, Tree]], *, resized: bool) -> list[Probe]:
     """Inputs that the original raises on, or turns to NaN, were not valid after all."""
-    sides = ((words, Side(given.subject, given.subject.edited_inputs(given.inputs, v))) for words, v in made)
+    sides = ((words, given.given(v)) for words, v in made)
     return [
         Probe(side, words, resized)
         for words, side in sides

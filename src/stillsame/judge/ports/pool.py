@@ -21,7 +21,7 @@ from stillsame.trace.values import Array
 
 Values = NDArray[Any]
 
-_FILL = 1e30
+_FILL = np.float32(1e30)  # a Python number would overflow beside float16
 _SAMPLES = 512
 _MOST_AXES = 5
 

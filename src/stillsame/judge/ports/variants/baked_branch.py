@@ -18,7 +18,7 @@ def variants(site: Site) -> Iterator[Variant]:
         if operator.key.name == "_local_scalar_dense" and operator.value and operator.value.dtype == "bool":
             yield Variant(
                 "baked-branch",
-                "it branches on a tensor's value, and {theirs} always takes the branch that it was traced with",
+                "it branches on a tensor's value, and {theirs} always takes the branch it was traced with",
                 "Write it without the `if` (a mask or torch.where), or use torch.cond, and export again.",
                 index,
                 site.new_result(index, lambda seen: ~seen.value),

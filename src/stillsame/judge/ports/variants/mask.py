@@ -43,7 +43,8 @@ def variants(site: Site) -> Iterator[Variant]:
             yield Variant("mask-convention", f"{{theirs}} {how}", _FIX, index, edits)
     for index, operator in itertools.islice(site.operators("attention"), 1):
         causal = bool(operator.arguments.get("is_causal"))
-        message = f"attention is causal in {'{ours} but not in {theirs}' if causal else '{theirs} but not in {ours}'}"
+        sides = "{ours} but not in {theirs}" if causal else "{theirs} but not in {ours}"
+        message = f"attention is causal in {sides}"
         edits = site.new_arguments(index, partial(lambda flag, given: {"is_causal": flag}, not causal))
         yield Variant("mask-convention", message, _FIX, index, edits)
 

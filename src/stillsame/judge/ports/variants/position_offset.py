@@ -23,7 +23,8 @@ def variants(site: Site) -> Iterator[Variant]:
         for offset, indices in _shifted(site, site.graph.values(source)):
             yield Variant(
                 "position-offset",
-                f"{{theirs}} reads this table {count(abs(offset), 'row')} {'later' if offset > 0 else 'earlier'} than {{ours}}",
+                f"{{theirs}} reads this table {count(abs(offset), 'row')} "
+                f"{'later' if offset > 0 else 'earlier'} than {{ours}}",
                 "Number the positions from the same start on both sides.",
                 index,
                 site.new_arguments(index, partial(lambda new, arguments: {"indices": new}, indices)),

@@ -44,5 +44,6 @@ def _orders(site: Site, group: Projections) -> Iterator[tuple[str, Values]]:
                 yield f"{{theirs}} reads {listing(names)} {reads}, but its weight holds them {holds}", rows
     for order in list(itertools.permutations(range(len(sizes))))[1:]:
         if [sizes[part] for part in order] == sizes:
-            message = f"{{theirs}} uses {listing(names[part] for part in order)} where {{ours}} uses {listing(names)}"
+            reordered = listing(names[part] for part in order)
+            message = f"{{theirs}} uses {reordered} where {{ours}} uses {listing(names)}"
             yield message, np.concatenate([parts[part] for part in order])

@@ -30,7 +30,7 @@ def variants(site: Site) -> Iterator[Variant]:
                 rows[:rotated] = rows[:rotated].reshape(-1, *shape).swapaxes(1, 2).ravel()
                 yield Variant(
                     "rotary-layout",
-                    "the two sides rotate other pairs of channels: neighbours on one, the halves of a head on the other",
+                    "one side rotates neighbouring channels as pairs, the other the two halves of a head",
                     "Use one layout on both sides, or reorder the rows of the query and key weights to suit.",
                     group.operators[0],
                     group.reordered(rows),

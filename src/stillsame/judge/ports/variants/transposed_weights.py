@@ -27,7 +27,7 @@ def variants(site: Site) -> Iterator[Variant]:
             yield Variant(
                 "transposed-weights",
                 f"the weight is {how} in {{theirs}}",
-                "Transpose it exactly once when converting, with .T or permute: a reshape only relabels the axes.",
+                "Transpose it once when converting, with .T or permute: a reshape only relabels the axes.",
                 index,
                 site.new_arguments(
                     index, partial(lambda name, f, given: {name: f(given[name])}, name, change)

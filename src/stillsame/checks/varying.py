@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.backends.conversion import Axes
+from stillsame.judge.side import Side
 from stillsame.trace.padding import Mask, Padding
 from stillsame.trace.values import Array, Tree
 
@@ -16,9 +17,14 @@ Arrays = dict[str, Array]
 _SCALE = 4
 
 
+def input_arrays(side: Side) -> Arrays:
+    inputs = side.native.root.inputs.items()
+    return {path: leaf for path, leaf in inputs if isinstance(leaf, Array) and leaf.data.ndim}
+
+
 def other_values(arrays: Arrays) -> Iterator[tuple[str, Tree]]:
     """Each with words for it. Padding varies apart from the values, so that a finding says which did it."""
-    masks, lengths = Padding.of(dict(arrays)).masks, _lengths(arrays)
+    masks, lengths = Padding.of(dict(arrays)).masks, row_lengths(arrays)
     free = {
         path: array
         for path, array in arrays.items()
@@ -60,7 +66,7 @@ def other_sizes(arrays: Arrays, axes: Axes) -> Iterator[tuple[str, Tree]]:
 
 
 def resized(arrays: Arrays, axes: Axes, old: int, new: int) -> Tree:
-    masks, lengths = Padding.of(dict(arrays)).masks, _lengths(arrays)
+    masks, lengths = Padding.of(dict(arrays)).masks, row_lengths(arrays)
     values = {path: array.data for path, array in arrays.items()}
     for path, own in axes.items():
         for axis in (axis for axis in own if arrays[path].data.shape[axis] == old):
@@ -78,7 +84,7 @@ def resized(arrays: Arrays, axes: Axes, old: int, new: int) -> Tree:
     return {path: Array(data, arrays[path].dtype) for path, data in values.items()}
 
 
-def _lengths(arrays: Arrays) -> dict[str, int]:
+def row_lengths(arrays: Arrays) -> dict[str, int]:
     """The inputs that hold a length for each row of another, with the length of a full row."""
     found = {}
     for path, array in arrays.items():
