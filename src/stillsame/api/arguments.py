@@ -35,6 +35,13 @@ def require_tolerance(tolerance: object) -> None:
         raise UsageError(f"tolerance is {tolerance!r}. Give the relative gap to allow, such as 0.01.")
 
 
+def require_budget(budget: object) -> None:
+    if budget is not None and not (isinstance(budget, Real) and 0 <= float(budget) < math.inf):
+        raise UsageError(
+            f"timing_budget is {budget!r}. Give the share of time to allow, such as 0.1 for 10%."
+        )
+
+
 def require_fitting_inputs(side: Side, name: str, *, known_to_fit: bool = False) -> None:
     """`known_to_fit`: another model runs on these inputs, so their rank is not the mistake."""
     if failure := side.native.failure:

@@ -7,12 +7,13 @@ from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs, StepFailed
+from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
 from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.repeat import drift
 from stillsame.checks.results import Result, report_of
-from stillsame.checks.trial import fair_contrast
+from stillsame.checks.timing import timed
+from stillsame.checks.trial import attempted, fair_contrast
 from stillsame.errors import UsageError
 from stillsame.judge.side import Side
 from stillsame.progress import announce
@@ -32,6 +33,8 @@ def compare(
     reset: Callable[[Any], object] | None = None,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
+    timing: bool = False,
+    timing_budget: float | None = None,
 ) -> Report:
     """Are these two the same model? If not: where they part, why, and how to mend it.
 
@@ -45,10 +48,13 @@ def compare(
         reset: called with each model before each run, for models that carry state on purpose.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
+        timing: also time the two on `inputs`, and name the layer that slowed most.
+        timing_budget: how much longer `b` may take, such as 0.1 for 10%. It implies `timing`.
     """
     rules = AcceptRules(accept)
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
+    arguments.require_budget(timing_budget)
     first, second = subject_for(a, "a", reset), subject_for(b, "b", reset)
     first, second = first.fitted_to(second), second.fitted_to(first)
     if names is not None:
@@ -56,7 +62,7 @@ def compare(
     given = arguments.all_batches(inputs, batches)
     if inputs_b is not None and batches is not None:
         raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
-    repeats, outputs = [], []
+    repeats, outputs, cost = [], [], {}
     for number, batch in enumerate(given):
         announce("running both models", number, len(given))
         sides = {
@@ -70,7 +76,9 @@ def compare(
             narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
         )
         repeats += [_drift(side, name) for name, side in sides.items()]
-    results = {"outputs": Result.worst(outputs)}
+        if number == 0 and (timing or timing_budget is not None):
+            cost["cost"] = attempted(timed, sides["a"], sides["b"], timing_budget)
+    results = {"outputs": Result.worst(outputs), **cost}
     if any(f.check == "repeat" for f in results["outputs"].findings):
         results = {"repeat": Result("differs"), **results}
     elif (drifting := Result.worst(repeats)).findings:
@@ -82,7 +90,4 @@ def _drift(side: Side, name: str) -> Result:
     """Equal first calls say little of a model whose next call differs. Training is meant to move it."""
     if side.subject.training or side.native.failure:
         return Result("skipped")
-    try:
-        return drift(side, name)
-    except StepFailed as failure:
-        return Result("inconclusive", str(failure))
+    return attempted(drift, side, name)

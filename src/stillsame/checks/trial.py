@@ -87,10 +87,10 @@ class Trial:
         return self.in_eval_mode
 
 
-def attempted(check: Callable[[Trial], Result], trial: Trial) -> Result:
+def attempted(check: Callable[..., Result], *arguments: object) -> Result:
     """One check's trouble is its own: the others still run."""
     try:
-        return check(trial)
+        return check(*arguments)
     except NotApplicable as reason:
         return Result("skipped", str(reason))
     except StepFailed as failure:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from stillsame.backends.torch.isolation import isolate
 from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
+from stillsame.backends.torch.stopwatch import time_call
 from stillsame.errors import UsageError, one_line
 from stillsame.trace.values import within
 
@@ -135,6 +136,13 @@ class Branch:
         """Inside a visit: one plain call."""
         given = self.prepare(inputs)
         return self.model(*given.args, **given.kwargs)
+
+    def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
+        # Not a visit: watching for writes would slow every operator.
+        with self._surroundings() as modules, restored(self._roots()):
+            given = self.prepare(inputs)
+            call = partial(self.model, *given.args, **given.kwargs)
+            return attempt(lambda: time_call(call, modules, layers=layers))
 
 
 def attempt(work: Callable[..., T], *arguments: object) -> T:

@@ -1,0 +1,53 @@
+"""Times one call, as a whole or by module."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch import private
+
+
+def time_call(call: Callable[[], object], modules: dict[str, nn.Module], *, layers: bool) -> dict[str, float]:
+    """Its hooks stay on the modules; the snapshot around it takes them off."""
+    spent: dict[str, float] = defaultdict(float)
+    running = [""]
+
+    def lap() -> None:
+        nonlocal since
+        now = _now()
+        spent[running[-1]] += now - since
+        since = now
+
+    def enter(path: str, *_: object) -> None:
+        lap()
+        running.append(path)
+
+    def leave(*_: object) -> None:
+        lap()
+        running.pop()
+
+    # A hook would make compiled code compile again, into something that the user never runs.
+    if layers and not any(map(private.is_compiled, modules.values())):
+        for path, module in modules.items():
+            if path and not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(partial(enter, path), prepend=True)
+                module.register_forward_hook(leave, always_call=True)
+    with torch.no_grad():
+        since = _now()
+        call()
+        lap()
+    return dict(spent)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+    return perf_counter()
