@@ -101,7 +101,7 @@ def _rows_alone(
     scene = Scene(
         "batch", "other-batch", "the batch", "the row alone", f"when a row of axis {axis} is run alone"
     )
-    notes = []
+    notes: list[str] = []
     # Two rows, since one of them may be the one that sets a shared scale; pairs, where one row is refused.
     for choices in ([[size - 1], [0]], [[size - 2, size - 1], [0, 1]] if size > 2 else []):
         results = []

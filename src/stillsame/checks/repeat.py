@@ -36,7 +36,7 @@ def _after_other_inputs(side: Side) -> Iterator[Result]:
     main = max(arrays.values(), key=lambda array: array.data.ndim, default=None)
     others = list(itertools.islice(varying.other_values(arrays), 1))
     for axis, size in enumerate(main.data.shape[:2] if main else ()):
-        axes = {path: [axis] for path, array in arrays.items() if array.data.ndim > axis}
+        axes = {path: (axis,) for path, array in arrays.items() if array.data.ndim > axis}
         others += [(f"size {size + 1} on axis {axis}", varying.resized(arrays, axes, size, size + 1))]
     for words, values in others:
         try:

@@ -37,6 +37,6 @@ class Operator:
 
 
 class Operand(NamedTuple):
-    index: int | None
+    place: int | None
     """In the run's list; None for a weight."""
     shape: tuple[int, ...]

@@ -71,7 +71,7 @@ class Copier:
 
 def view_of(item: Any) -> Leaf:
     """One leaf, sharing memory with the tensor where it can."""
-    return next(iter(_leaves(item).values()), Label(repr(item)))
+    return next(iter(_leaves(item).values()), None) or Label(repr(item))
 
 
 def _leaves(item: Any) -> Tree:

@@ -55,7 +55,8 @@ class OperatorLog(private.OperatorMode):
         if rewrite.result:
             result = _with_first(result, lambda value: rewrite.result(Seen(value, operand, call)), operands)  # type: ignore[misc]
         arguments = {name: self._described(value) for name, value in named.items()}
-        for number, value in enumerate([result] if isinstance(result, bool) else _tensors([result])):
+        values = [result] if isinstance(result, bool) else list(_tensors([result]))
+        for number, value in enumerate(values):
             key = self._next_key(call, name) if number else key
             view = private.is_view(func) or name in _COPIES
             self._add(Operator(key, None, parents, arguments, call.key.occurrence, view), value)
@@ -90,7 +91,7 @@ class OperatorLog(private.OperatorMode):
         self, new: dict[str, Any], old: dict[str, Any], operands: list[torch.Tensor]
     ) -> dict[str, Any]:
         def like(name: str) -> torch.Tensor:
-            return old[name] if isinstance(old.get(name), torch.Tensor) else operands[0]  # type: ignore[no-any-return]
+            return old[name] if isinstance(old.get(name), torch.Tensor) else operands[0]
 
         return {name: _tensor(v, like(name)) if isinstance(v, np.ndarray) else v for name, v in new.items()}
 

@@ -16,7 +16,7 @@ from stillsame.backends.torch import private
 def time_call(call: Callable[[], object], modules: dict[str, nn.Module], *, layers: bool) -> dict[str, float]:
     """Its hooks stay on the modules; the snapshot around it takes them off."""
     spent: dict[str, float] = defaultdict(float)
-    running = [""]
+    running, since = [""], 0.0
 
     def lap() -> None:
         nonlocal since

@@ -134,7 +134,7 @@ class ValueSearch:
         guesses = itertools.islice((v for module in VARIANTS for v in module.variants(site)), _MOST_VARIANTS)
         if variant := next((variant for variant in guesses if self._mends(site, variant)), None):
             return _Step(site, variant)
-        return stand_in and _Step(site, stand_in.variant(), stand_in)
+        return _Step(site, stand_in.variant(), stand_in) if stand_in else None
 
     def _mends(self, site: Site, variant: Variant) -> bool:
         """With the change, this side goes on to compute something that only the other side had."""
@@ -207,7 +207,7 @@ class ValueSearch:
         return Fault(
             "port",
             where,
-            call and CallPair(call, call, []),
+            CallPair(call, call, []) if call else None,
             side="a" if self._named == "a" else "b",
             explanation=(variant.kind, variant.message, variant.fix),
             evidence=dict(variant.evidence),

@@ -42,4 +42,5 @@ def _shifted(step: int, given: Mapping[str, Any]) -> dict[str, Any]:
     new = _padded("constant", given)
     axes = range(2, new["input"].ndim)
     wider = np.pad(new["input"], [(0, 0), (0, 0), *((1, 1) for _ in axes)])
-    return {**new, "input": wider[(..., *(slice(1 - step, wider.shape[axis] - 1 - step) for axis in axes))]}
+    window = [slice(1 - step, wider.shape[axis] - 1 - step) for axis in axes]
+    return {**new, "input": wider[(slice(None), slice(None), *window)]}

@@ -22,7 +22,7 @@ _SLIPS: dict[str, Callable[[Values], Values]] = {
     "applies no mask here": np.ones_like,
     "reads the mask the other way round": np.logical_not,
     "applies the causal mask but not the padding mask": lambda seen: np.broadcast_to(
-        np.tri(*seen.shape[-2:], dtype=bool), seen.shape
+        np.tri(*seen.shape[-2:], dtype=np.bool_), seen.shape
     ),
     "applies the padding mask but no causal mask": lambda seen: np.broadcast_to(
         seen.any(axis=-2, keepdims=True), seen.shape
@@ -56,7 +56,7 @@ def _mask_arguments(site: Site, operator: Operator) -> Iterator[str]:
             and len(operand.shape) > 1
             and site.graph.informative[operator.parents[0]]
         ):
-            value = None if operand.index is None else site.graph.operators[operand.index].value
+            value = None if operand.place is None else site.graph.operators[operand.place].value
             additive = value is not None and value.inexact and (value.data <= _FILL).any()
             if name in ("mask", "condition", "attn_mask") or (name == "other" and additive):
                 yield name

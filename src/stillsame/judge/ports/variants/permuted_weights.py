@@ -35,9 +35,9 @@ def _where_order_is_set(graph: Graph, index: int) -> int:
     while True:
         operator = graph.operators[index]
         operands = [value for value in operator.arguments.values() if isinstance(value, Operand)]
-        if len(operands) != 1 or operands[0].index is None:
+        if len(operands) != 1 or operands[0].place is None:
             return index
-        earlier = graph.producer(operands[0].index)
+        earlier = graph.producer(operands[0].place)
         if not graph.matches(earlier) or graph.values(earlier).size != graph.values(index).size:
             return index
         index = earlier

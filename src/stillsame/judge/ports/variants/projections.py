@@ -97,6 +97,6 @@ def projections_at(site: Site) -> Iterator[Projections]:
 def _linear_input(site: Site, index: int) -> int | None:
     operator = site.graph.operators[index]
     weight = operator.arguments.get("mat2")
-    if not (isinstance(weight, Operand) and weight.index is None and operator.parents and operator.value):
+    if not (isinstance(weight, Operand) and weight.place is None and operator.parents and operator.value):
         return None
     return site.graph.producer(operator.parents[0]) if operator.value.data.ndim == 2 else None

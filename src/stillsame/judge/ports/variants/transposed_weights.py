@@ -20,7 +20,7 @@ def variants(site: Site) -> Iterator[Variant]:
         (index, name, operand.shape)
         for index, operator in site.operators()
         for name, operand in operator.arguments.items()
-        if isinstance(operand, Operand) and operand.index is None and len(operand.shape) > 1
+        if isinstance(operand, Operand) and operand.place is None and len(operand.shape) > 1
     )
     for index, name, shape in itertools.islice(weights, _MOST_WEIGHTS):
         for how, change in _slips(shape):
