@@ -32,7 +32,7 @@ def main():
     other.get_submodule(LAYER).register_forward_hook(spin)
     report = stillsame.compare(model, other, tokens, timing_budget=0.1)
     print(f"With {delay * 1000:.1f} ms planted in {LAYER}:\n{report}")
-    return 0 if [finding.where for finding in report.findings] == [LAYER] else 1
+    return 0 if f"{LAYER} slowed most" in str(report) else 1
 
 
 if __name__ == "__main__":

@@ -30,7 +30,10 @@ def main(arguments: list[str]) -> int:
     if command == "demo":
         return demo()
     if command == "test":
-        return run("pytest", *rest)
+        # One thread a worker, and huge pages: copying weights is mostly page faults otherwise.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        return run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
     # All three run, so that one pass shows everything there is to mend.
     return max(run("ruff", "check", "."), run("ruff", "format", "--check", "."), run("mypy", "--strict"))
 
