@@ -10,6 +10,7 @@ from stillsame.backends import subject_for
 from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
 from stillsame.checks.exports.narrowing import narrow_compiled
+from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.timing import timed
@@ -20,6 +21,7 @@ from stillsame.progress import announce
 from stillsame.report import AcceptRules, Report
 
 _SCENE = Scene("outputs", "two-models", "a", "b")
+_BACKWARD = Scene("gradients", "two-models", "a", "b", "going backward", backward=True)
 
 
 def compare(
@@ -31,6 +33,7 @@ def compare(
     inputs_b: object = None,
     names: Mapping[str, str] | None = None,
     reset: Callable[[Any], object] | None = None,
+    gradients: bool = False,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
     timing: bool = False,
@@ -46,6 +49,7 @@ def compare(
         inputs_b: the same inputs as `b` takes them, where the sides take different layouts.
         names: module paths of `a` with those of `b`. Layers are aligned by their values without it.
         reset: called with each model before each run, for models that carry state on purpose.
+        gradients: also compare the gradients of parameters and float inputs.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
         timing: also time the two on `inputs`, and name the layer that slowed most.
@@ -62,7 +66,7 @@ def compare(
     given = arguments.all_batches(inputs, batches)
     if inputs_b is not None and batches is not None:
         raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
-    repeats, outputs, cost = [], [], {}
+    repeats, outputs, backward, cost = [], [], [], {}
     for number, batch in enumerate(given):
         announce("running both models", number, len(given))
         sides = {
@@ -76,14 +80,26 @@ def compare(
             narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
         )
         repeats += [_drift(side, name) for name, side in sides.items()]
+        if gradients:
+            backward.append(_gradients(sides["a"], sides["b"], outputs[-1], tolerance))
         if number == 0 and (timing or timing_budget is not None):
             cost["cost"] = attempted(timed, sides["a"], sides["b"], timing_budget)
-    results = {"outputs": Result.worst(outputs), **cost}
+    results = {
+        "outputs": Result.worst(outputs),
+        **({"gradients": Result.worst(backward)} if backward else {}),
+        **cost,
+    }
     if any(f.check == "repeat" for f in results["outputs"].findings):
         results = {"repeat": Result("differs"), **results}
     elif (drifting := Result.worst(repeats)).findings:
         results = {"repeat": drifting, **results}
     return rules.apply(report_of(results))
+
+
+def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:
+    if outputs.findings:
+        return Result("inconclusive", "the outputs differ already")
+    return attempted(same_gradients, a, b, _BACKWARD, tolerance)
 
 
 def _drift(side: Side, name: str) -> Result:

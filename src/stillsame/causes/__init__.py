@@ -7,6 +7,7 @@ from typing import Any
 from stillsame.causes import (
     arithmetic,
     attribute,
+    backward,
     changed_by_block,
     computation,
     detached_weights,
@@ -27,6 +28,7 @@ from stillsame.report import Finding
 # The first that fits is taken, so the specific come before the general.
 _CAUSES = (
     port,
+    backward,
     self_disagreement,
     neighbours,
     shared_with_original,
@@ -55,6 +57,7 @@ def finding_for(fault: Fault, scene: Scene) -> Finding:
     elif fault.call is not None:
         source = (fault.reached and fault.reached.a.call_site) or fault.call.a.source
         evidence.update(layer_type=fault.call.a.layer_type, input="equal")
+        evidence.update({"given": "incoming gradient"} if scene.backward else {})
     if fault.slots:
         evidence["role"] = fault.slots[0].slot.role
     if fault.also_at:
@@ -84,4 +87,5 @@ def _proof(fault: Fault, scene: Scene) -> str | None:
     undone = f"the {what}s from {scene.a} put in at these {places} places"
     if places == 1:
         undone = f"the {what} from {scene.a} put in here"
-    return f"with {undone}, the outputs {'agree' if fault.confirmed else 'still differ'}"
+    compared = "gradients" if scene.backward else "outputs"
+    return f"with {undone}, the {compared} {'agree' if fault.confirmed else 'still differ'}"

@@ -27,6 +27,8 @@ class Scene:
     b: str
     when: str | None = None
     """Completes "differs ...", as in "after save and load"."""
+    backward: bool = False
+    """What is compared are gradients."""
 
     def name(self, side: str) -> str:
         return self.a if side == "a" else self.b

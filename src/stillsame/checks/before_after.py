@@ -9,6 +9,7 @@ from stillsame.backends.protocol import Inputs, Plan, StepFailed, Subject
 from stillsame.causes.scene import Scene
 from stillsame.causes.values import both_values
 from stillsame.checks.damage import damage, with_outputs
+from stillsame.checks.gradients import same_gradients
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.trial import Options, Trial, attempted, fair_contrast
 from stillsame.judge.differences import differing_slots
@@ -97,6 +98,10 @@ class Before:
         if failure := now.run(plan).failure:
             return Result.of(Outcome("differs", faults=[failure_fault(failure, now, was, plan)]), _NEXT_STEP)
         forward = fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance)
+        if not forward.findings:
+            scene = replace(_NEXT_STEP, backward=True)
+            backward = same_gradients(was, now, scene, self._trial.tolerance)
+            forward = Result.worst([forward, backward]) if backward.findings else forward
         if forward.findings or not was.native.changed_state:
             return forward
         # What the step writes, such as running statistics, shows only in a later evaluation.

@@ -68,7 +68,9 @@ def _heading(finding: Finding, *, first: bool) -> Text:
         f"{context}: {'first ' if first and 'input' in evidence else ''}at ",
         (finding.where or "the top level of the model", "bold"),
         f" ({about})" if about else "",
-        ", whose input was equal" if evidence.get("input") == "equal" and finding.where else "",
+        f", whose {evidence.get('given', 'input')} was equal"
+        if evidence.get("input") == "equal" and finding.where
+        else "",
     )
 
 

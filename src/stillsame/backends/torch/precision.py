@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -64,6 +65,13 @@ class Precision(TorchFunctionMode):
         lifted: torch.Tensor = self.lifted(tensor)
         self._operators.made(lifted)
         return lifted
+
+    def widen_in_place(self, modules: Iterable[nn.Module]) -> None:
+        """Autograd casts each gradient to its tensor's dtype. The snapshot around the run undoes this."""
+        held = (t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
+        for tensor in {id(tensor): tensor for tensor in held}.values():
+            if (wide := self._operators.lifted(data := tensor.data)) is not data:
+                self._native[tensor], tensor.data = data.dtype, wide
 
     def arithmetic(self) -> Arithmetic:
         operators, used = self._operators, self._constants.used if self._constants else ()

@@ -7,15 +7,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
 
 from stillsame.backends.conversion import Converter
+from stillsame.backends.differentiation import Backward, Wanted
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling, checkpoints, fresh, inventory, nested, training
 from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.backward import backward_of
 from stillsame.backends.torch.branch import Branch, attempt, set_mode, set_modes
 from stillsame.backends.torch.census import take_census, transplant
 from stillsame.backends.torch.placement import through_wider_dtype
@@ -226,3 +228,6 @@ class TorchSubject(Branch):
         from stillsame.backends.torch.exporters import TorchConverter  # it builds on this class
 
         return TorchConverter(self)
+
+    def backward(self, wanted: Wanted) -> Backward:
+        return cast(Backward, backward_of(self, wanted, self.dtype, self.census()))

@@ -13,7 +13,7 @@ from stillsame.judge.ports.graph import Graph, Identity, identity, measured_nois
 from stillsame.judge.ports.pool import Pool
 from stillsame.judge.ports.site import Rename, Site, Variant, same_place
 from stillsame.judge.ports.stand_in import StandIn, described, stand_ins
-from stillsame.judge.ports.variants import VARIANTS
+from stillsame.judge.ports.variants import QUICK, VARIANTS
 from stillsame.judge.side import Side
 from stillsame.judge.yardstick import Yardstick, roots
 from stillsame.progress import announce
@@ -127,6 +127,10 @@ class ValueSearch:
 
     def _step_at(self, site: Site) -> _Step | None:
         announce(f"testing {self._graph.operators[site.first].key.path or 'the top level'}")
+        if quick := next(
+            (v for module in QUICK for v in module.variants(site) if self._mends(site, v)), None
+        ):
+            return _Step(site, quick)
         tried = itertools.islice(stand_ins(site), _MOST_STAND_INS)
         stand_in = next((s for s in tried if self._mends(site, s.variant())), None)
         if stand_in is not None:
@@ -172,11 +176,14 @@ class ValueSearch:
             kept = [rename for rename in kept if rename(path) in step.stand_in.changed]
         fault = self._fault(before, where, variant)
         fault.also_at = [place for rename in kept if (place := rename(where)) != where]
-        if rejoin := step.site.rejoin:
+        changed = graph.places.get(identity(before.operators[variant.at]))
+        if rejoin := step.site.rejoin or (
+            changed is not None and before.informative[variant.at] and (variant.at, graph.values(changed))
+        ):
             ours = Array(before.values(rejoin[0]), "")
-            fault.evidence["layer_gap"] = measure(
-                ours, Array(rejoin[1], ""), self._yardstick.padding.keep(ours)
-            ).relative
+            keep = self._yardstick.padding.keep(ours)
+            if gap := measure(ours, Array(rejoin[1], ""), keep).relative:
+                fault.evidence["layer_gap"] = gap
         return fault
 
     def _with(self, variant: Variant, renames: list[Rename]) -> Graph | None:

@@ -18,6 +18,8 @@ from stillsame.judge.ports.variants import (
     transposed_weights,
 )
 
+# These find their result among the other side's values, so they need not wait for the sides to rejoin.
+QUICK = (activation,)
 # Those that can rule a guess out without a run come first.
 VARIANTS = (
     activation,
