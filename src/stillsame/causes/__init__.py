@@ -73,6 +73,7 @@ def finding_for(fault: Fault, scene: Scene) -> Finding:
         confirmed=fault.confirmed,
         evidence=evidence,
         fix=cause.fix,
+        exhibit=fault.exhibit,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stillsame.report import Status
+from stillsame.report.exhibit import Exhibit, Sample
 from stillsame.trace.alignment import CallPair
 from stillsame.trace.run import Failure
 from stillsame.trace.state import SlotPair
@@ -45,6 +46,9 @@ class Fault:
     cache: bool = False
     """The attribute at fault is one that the model fills in as it runs."""
     evidence: dict[str, Any] = field(default_factory=dict)
+    sample: Sample | None = None
+    """Where `call` does not hold both sides' results."""
+    exhibit: Exhibit | None = None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 from stillsame.backends.protocol import Nudge, Plan
 from stillsame.judge.bench import Bench
+from stillsame.judge.exhibits import add_exhibits
 from stillsame.judge.fault import Fault
 from stillsame.judge.locate import locate
 from stillsame.judge.placing import by_values
@@ -101,6 +102,8 @@ class Measurements:
         faults = locate(bench)
         if self._ports and not (self.quantised and bench.start.root.children):
             faults, self.notes = by_values(bench, faults)
+        other_precision = Plan() if plan.precision == "float64" else self.float64
+        add_exhibits(bench, faults, self.sides["a"].baseline(other_precision, layers=True))
         return faults
 
     @property

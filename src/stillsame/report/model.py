@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from stillsame.errors import Changed
+from stillsame.report.exhibit import Exhibit
 
 SCHEMA = 1
 
@@ -32,6 +33,7 @@ class Finding:
     accepted: bool = False
     evidence: dict[str, Any] = field(default_factory=dict)
     fix: str
+    exhibit: Exhibit | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +43,8 @@ class Report:
     checks: list[CheckResult]
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    environments: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    """By side: library versions, device and numeric flags."""
 
     @property
     def verdict(self) -> Verdict:
@@ -55,9 +59,20 @@ class Report:
             "schema": SCHEMA,
             "verdict": self.verdict,
             "checks": [asdict(check) for check in self.checks],
-            "findings": [_strict_json(asdict(finding)) for finding in self.findings],
+            "findings": [_as_data(finding) for finding in self.findings],
             "notes": list(self.notes),
         }
+
+    def to_html(self) -> str:
+        """The report as one page that needs no network."""
+        from stillsame.report import html, project
+
+        return html.page([project.Entry("", self)])
+
+    def _repr_html_(self) -> str:
+        from stillsame.report import html
+
+        return html.fragment(self)
 
     def assert_same(self) -> None:
         """Raise `Changed` unless the verdict is `same`."""
@@ -74,6 +89,10 @@ class Report:
 
     # At a prompt, in a notebook or in a failed assert, the text is what the reader needs.
     __repr__ = __str__
+
+
+def _as_data(finding: Finding) -> Any:
+    return _strict_json({f.name: getattr(finding, f.name) for f in fields(finding) if f.name != "exhibit"})
 
 
 def _strict_json(value: Any) -> Any:

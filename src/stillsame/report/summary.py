@@ -89,3 +89,8 @@ class Summary:
         return render(self).plain
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from stillsame.report import html
+
+        return html.summary_fragment(self)

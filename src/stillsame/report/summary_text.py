@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -50,21 +51,40 @@ class _Usual:
     complete: bool
 
 
-def render(summary: Summary) -> Text:
-    """The tree first, so that the totals and flags are what stays on the screen."""
+class Parts(NamedTuple):
+    """A summary in words, for any view to lay out."""
+
+    rows: list[list[str]]
+    totals: list[tuple[str, str]]
+    remarks: list[tuple[str, str]]
+    headings: tuple[str, ...] = _HEADINGS
+    right_aligned: tuple[str, ...] = _RIGHT_ALIGNED
+
+
+def parts(summary: Summary) -> Parts:
     roots = _tree(summary.layers)
     levels = max((root.levels for root in roots), default=0)
     depth = _fitting_depth(roots, levels) if summary.depth is None else summary.depth
     usual = _usual(summary)
-    rows = [row for root in roots for row in _rows(root, usual, depth)]
-    lines = [*_table(rows), Text()] if rows else []
-    lines += [_labelled(f"{label:<12}", text) for label, text in _totals(summary, usual)]
-    remarks = [_labelled("flag: ", f"{flag.message} [{flag.kind}]", "bold yellow") for flag in summary.flags]
-    remarks += [_labelled("note: ", note) for note in summary.notes]
+    remarks = [("flag", f"{flag.message} [{flag.kind}]") for flag in summary.flags]
+    remarks += [("note", note) for note in summary.notes]
     if depth < levels:
         shown = f"The tree shows {depth} of {levels} levels. Use --depth, or depth= in Python, for more."
-        remarks.append(_labelled("note: ", shown))
-    return Text("\n").join([*lines, Text(), *remarks] if remarks else lines)
+        remarks.append(("note", shown))
+    rows = [row for root in roots for row in _rows(root, usual, depth)]
+    return Parts(rows, list(_totals(summary, usual)), remarks)
+
+
+def render(summary: Summary) -> Text:
+    """The tree first, so that the totals and flags are what stays on the screen."""
+    rows, totals, remarks, *_ = parts(summary)
+    lines = [*_table(rows), Text()] if rows else []
+    lines += [_labelled(f"{label:<12}", text) for label, text in totals]
+    lines += [Text()] if remarks else []
+    lines += [
+        _labelled(f"{word}: ", text, "bold yellow" if word == "flag" else "bold") for word, text in remarks
+    ]
+    return Text("\n").join(lines)
 
 
 def _labelled(label: str, text: str, style: str = "bold") -> Text:

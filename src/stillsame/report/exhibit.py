@@ -1,0 +1,36 @@
+"""What a finding can be shown with, beyond its words. None of it is in the JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class LayerGap:
+    """One call of a module. Both figures are relative, and None where they were not measured."""
+
+    path: str
+    layer_type: str
+    gap: float | None
+    rounding: float | None
+    inside: tuple[LayerGap, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The first result that differs."""
+
+    inputs: dict[str, NDArray[Any]]
+    a: NDArray[Any]
+    b: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    model: LayerGap | None
+    sample: Sample | None
+    in_float64: bool

@@ -1,0 +1,80 @@
+"""The sentences of a report, which every view shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stillsame.report.model import Finding, Report
+from stillsame.wording import count, listing, scientific
+
+
+class Heading(NamedTuple):
+    word: str
+    before: str
+    place: str
+    after: str
+
+
+def gist(report: Report) -> str:
+    """What follows the verdict, where no finding leads."""
+    statuses = [check.status for check in report.checks]
+    if report.verdict == "inconclusive":
+        undecided = [check.name for check in report.checks if check.status == "inconclusive"]
+        return f": could not decide {listing(undecided)}" if undecided else ": nothing was compared"
+    if report.findings:
+        return f": apart from {count(len(report.findings), 'accepted finding')}"
+    return ": rounding alone" if "rounding" in statuses else ": identical results"
+
+
+def heading(finding: Finding, *, first: bool) -> Heading:
+    word = "ACCEPTED" if finding.accepted else "DIFFERS" if first else "ALSO"
+    evidence = finding.evidence
+    context = f" {evidence['when']}" if "when" in evidence else ""
+    if finding.where is None:
+        return Heading(word, f"{context}: the place is unknown", "", "")
+    about = ", ".join(part for part in (evidence.get("layer_type"), finding.source) if part)
+    equal = evidence.get("input") == "equal" and finding.where
+    return Heading(
+        word,
+        f"{context}: {'first ' if first and 'input' in evidence else ''}at ",
+        finding.where or "the top level of the model",
+        (f" ({about})" if about else "")
+        + (f", whose {evidence.get('given', 'input')} was equal" if equal else ""),
+    )
+
+
+def details(finding: Finding) -> Iterator[tuple[str, str]]:
+    evidence = finding.evidence
+    yield "cause", f"{finding.message} [{finding.kind}]"
+    if "also_at" in evidence:
+        yield "also at", listing(evidence["also_at"], limit=3)
+    if size := "; ".join(_sizes(evidence)):
+        yield "size", size
+    if predictions := evidence.get("predictions"):
+        yield (
+            "effect",
+            f"{predictions['changed']} of {count(predictions['total'], 'top-1 prediction')} changed; "
+            f"mean KL divergence {scientific(predictions['kl'])}",
+        )
+    for number, frame in enumerate(evidence.get("traceback", [])):
+        yield "" if number else "raised in", frame
+    if "proof" in evidence:
+        yield "evidence", f"{'confirmed' if finding.confirmed else 'not confirmed'}: {evidence['proof']}"
+    yield "fix", finding.fix
+
+
+def _sizes(evidence: dict[str, Any]) -> Iterator[str]:
+    def measured(key: str) -> bool:
+        return evidence.get(key) is not None and math.isfinite(evidence[key])
+
+    if measured("gap"):
+        size = f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"
+        if measured("rounding"):
+            size += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
+        yield size
+    if measured("float64_gap"):
+        yield f"{scientific(evidence['float64_gap'])} in float64"
+    if measured("layer_gap"):
+        yield f"{scientific(evidence['layer_gap'])} at this layer"
