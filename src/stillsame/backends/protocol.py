@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from stillsame.backends.draws import Sampler
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.operators import OperatorKey
 from stillsame.trace.run import Call, CallKey, Run
@@ -170,6 +172,9 @@ class Subject(Protocol):
         """On another device; false if that is only simulated."""
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject: ...
+
+    def sampler(self, inputs: Inputs, *, training: bool) -> AbstractContextManager[Sampler]:
+        """For calls in this mode that follow one another, with nothing put back until the last."""
 
     def initialised(self, inputs: Inputs) -> Subject:
         """With its lazy layers built."""

@@ -10,7 +10,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,20 +22,41 @@ from stillsame.trace.run import Run
 from stillsame.trace.state import Census, Slot, SlotPair
 from stillsame.trace.values import Tree
 
+_ARGUMENTS = ["-c", f"import {__name__} as remote; remote.serve()"]
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError, RuntimeError, ValueError)
 
 
 @contextmanager
 def in_new_process(build: Callable[[], Subject]) -> Iterator[Subject]:
     """`build` must pickle. The subject can run, list its state and be called; it takes no other step."""
-    with tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-c", f"import {__name__} as remote; remote.serve()"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as child:
-            try:
-                channel = _Channel(child, log)
-                yield cast(Subject, _Remote(channel, channel.ask(None, build)))
-            finally:
-                child.kill()
+    with _started({}) as channel:
+        yield cast(Subject, _Remote(channel, channel.ask(None, build)))
+
+
+def once(work: Callable[[], object], variables: Mapping[str, str]) -> object:
+    """What `work` gives in a new process with these environment variables. Both must pickle."""
+    with _started(variables) as channel:
+        return channel.ask(None, work)
+
+
+def is_serving() -> bool:
+    """Whether this is such a new process."""
+    return sys.orig_argv[1:] == _ARGUMENTS
+
+
+@contextmanager
+def _started(variables: Mapping[str, str]) -> Iterator[_Channel]:
+    command, pipe = [sys.executable, *_ARGUMENTS], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=log, env={**os.environ, **variables}
+        ) as child,
+    ):
+        try:
+            yield _Channel(child, log)
+        finally:
+            child.kill()
 
 
 @dataclass

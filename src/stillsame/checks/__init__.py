@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from stillsame.checks import (
     batch,
+    cost,
     deepcopy,
     device,
     dtype,
@@ -14,6 +15,8 @@ from stillsame.checks import (
     inputs,
     padding,
     repeat,
+    seeding,
+    seeding,
     state,
     training,
 )
@@ -37,6 +40,9 @@ BATTERY: dict[str, Callable[[Trial], Result]] = {
     "training": training.run,
     "batch": batch.run,
     "padding": padding.run,
+    "seeding": seeding.run,
+    "seeding": seeding.run,
+    "cost": cost.run,
     "compile": exports.compile_,
     "export": exports.export,
     "torchscript": exports.torchscript,

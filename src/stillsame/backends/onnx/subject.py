@@ -113,6 +113,9 @@ class OnnxSubject:
 
     frozen = renamed = in_eval_mode = after_calls = initialised = _itself
 
+    def sampler(self, inputs: Inputs, *, training: bool) -> NoReturn:
+        raise NotApplicable("an ONNX file has no training mode, and no generator that can be watched")
+
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotApplicable("an ONNX file cannot be trained, moved or saved again")
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from multiprocessing.process import BaseProcess
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -157,3 +161,41 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """Equal for one generator: the dispatcher wraps it in a new object each time."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def load_compiler() -> None:
+    """A dispatch mode imports it on first use, which is too late to turn compilation off."""
+    importlib.import_module("torch._dynamo")
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """The frame is that of the wrapper that `torch.compile` puts round a function."""
+    if frame.f_code.co_name not in ("compile_wrapper", "_fn"):
+        return False
+    return isinstance(frame.f_locals.get("self"), torch._dynamo.eval_frame.OptimizeContext)
+
+
+def is_compilers_entry(frame: FrameType) -> bool:
+    """Stock layers are compiled through a function of the compiler's own."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.external_utils"
+
+
+def being_compiled() -> tuple[CodeType, list[Any], str | None]:
+    """From inside a compiler back end: the code, its arguments, and the guard that failed, if one did."""
+    translator: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    failures = torch._dynamo.utils.guard_failures.get(translator.f_code)
+    reason = str(failures[-1]).strip().partition("\n")[0].partition("  #")[0] if failures else None
+    return translator.f_code, list(translator.f_locals.values()), reason and re.sub(r"^\d+/\d+: ", "", reason)
+
+
+def process_target(process: BaseProcess) -> Any:
+    return vars(process).get("_target")
+
+
+def set_process_target(process: BaseProcess, target: Any) -> None:
+    vars(process)["_target"] = target

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,13 @@ import torch
 from torch import nn
 
 from stillsame.backends.conversion import Converter
+from stillsame.backends.draws import Sampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling, checkpoints, fresh, inventory, nested, training
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.branch import Branch, attempt, set_mode, set_modes
+from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
 from stillsame.backends.torch.census import take_census, transplant
+from stillsame.backends.torch.draws import sampler
 from stillsame.backends.torch.placement import through_wider_dtype
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.running import run_once
@@ -138,6 +141,15 @@ class TorchSubject(Branch):
                 self.call(inputs)
 
         return self.after(call)
+
+    @contextmanager
+    def sampler(self, inputs: Inputs, *, training: bool) -> Iterator[Sampler]:
+        with self.visit() as visit:
+            if any(mode != training for mode in modes_of(visit.modules).values()):
+                attempt(partial(set_mode, training=training), self.model)
+            call = partial(self.call, inputs)
+            with sampler.of_model(call, self._roots(), visit.modules, visit.snapshot.objects) as calls:
+                yield calls
 
     def initialised(self, inputs: Inputs) -> Subject:
         lazy = any(layer.lazy for layer in self.inventory().layers.values())

@@ -1,0 +1,85 @@
+"""`stillsame.reproducible`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+
+from stillsame import seeding
+from stillsame.api import arguments
+from stillsame.backends.protocol import StepFailed
+from stillsame.checks.results import Result, report_of
+from stillsame.checks.seeding import result_of
+from stillsame.errors import UsageError
+from stillsame.report import AcceptRules, Report
+from stillsame.seeding.lab import Lab
+from stillsame.seeding.processes import InNewProcess
+from stillsame.seeding.processes import judge as judge_processes
+
+
+def reproducible(
+    fn: Callable[[], object],
+    *,
+    seed: Callable[[int], object] | None = None,
+    processes: int = 0,
+    accept: str | Iterable[str] | None = None,
+) -> Report:
+    """Does this function's randomness obey the seed?
+
+    Args:
+        fn: takes no arguments, and returns what should repeat. It is called several times.
+        seed: how you seed, given an integer. By default Python, NumPy and torch are seeded.
+        processes: also run it in this many new processes, each with another hash seed.
+        accept: findings that are intended, as "kind" or "kind:where-glob".
+    """
+    rules = AcceptRules(accept)
+    _require_sound(fn, seed, processes)
+    from stillsame.backends.torch.draws.fresh_process import Parcel
+    from stillsame.backends.torch.draws.functions import of_function
+
+    parcel = Parcel.of(fn, seed) if processes else None
+    with of_function(fn, seed) as sampler:
+        try:
+            lab = seeding.of_function(sampler)
+        except StepFailed as failure:
+            raise UsageError(
+                f"fn() raised {failure}. It must run, and more than once."
+            ) from failure.__cause__
+    elsewhere = _in_new_processes(lab, parcel.run if parcel else None, processes)
+    return rules.apply(report_of({"seeding": result_of(lab), "processes": elsewhere}))
+
+
+def _in_new_processes(here: Lab, run: InNewProcess | None, processes: int) -> Result:
+    if run is None:
+        return Result("skipped", "slow; pass processes=2 or more to try other hash seeds")
+    if not here.repeats or here.base.steered:
+        return Result("inconclusive", "it does not repeat within one process")
+    lab = Lab(here.sampler, model=False, check="processes", undecided=here.undecided)
+    try:
+        judge_processes(lab, run, processes)
+    except StepFailed as failure:
+        return Result("inconclusive", f"it could not be carried out: {failure}")
+    return result_of(lab)
+
+
+def _require_sound(fn: object, seed: object, processes: object) -> None:
+    if not callable(fn) or hasattr(fn, "state_dict"):
+        raise UsageError(
+            f"fn is a {type(fn).__name__}. Pass a function with no arguments, as in lambda: model(x)."
+        )
+    if isinstance(seed, int):
+        raise UsageError(
+            f"seed is the number {seed}. Pass the function that you seed with, such as torch.manual_seed, "
+            "or leave it out; the numbers are chosen for you."
+        )
+    arguments.require_functions(seed=seed)
+    if type(processes) is not int or processes < 0 or processes == 1:
+        raise UsageError(f"processes is {processes!r}. Give 2 or more to compare them, or leave it out.")
+    try:
+        signature = inspect.signature(fn)
+    except (TypeError, ValueError):  # a function written in C may have none
+        return
+    try:
+        signature.bind()
+    except TypeError as error:
+        raise UsageError(f"fn needs arguments ({error}). Wrap it, as in lambda: fn(x).") from None

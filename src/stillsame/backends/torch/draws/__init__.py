@@ -1,0 +1,1 @@
+"""Watches what a function or a model draws, seeds and compiles."""
