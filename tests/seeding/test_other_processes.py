@@ -83,7 +83,7 @@ def test_one_order_must_be_split_among_the_workers():
     )
 
 
-WORDS = "the quick brown fox jumps over a lazy dog".split()
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 
 
 def vocabulary(arrange):

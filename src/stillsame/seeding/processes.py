@@ -23,14 +23,14 @@ def judge(lab: Lab, run: InNewProcess, processes: int) -> None:
     pairs = zip(first.steps, other.steps, strict=False)
     sites = [x.site for x, y in pairs if x.result != y.result][:1]
     place = f"; the values first differ in {sites[0].function}" if sites else ""
-    if same_tree(first.result, run(take, 1).result) and same_tree(other.result, run(take, hash_seed).result):
+    if same_tree(first.result, run(take, 1).result):
         lab.report(
             sites,
             kind="hash-order",
             when="between two processes with one seed",
             message=f"the result depends on how strings hash, as the order of a set does{place}",
             fix="Sort the set before using its order, and use zlib.crc32 or hashlib in place of hash().",
-            proof=f"PYTHONHASHSEED=1 and {hash_seed} give two results, and each gives its own again",
+            proof=f"PYTHONHASHSEED=1 and {hash_seed} give two results; with 1 in both, they agree",
             confirmed=True,
         )
     else:

@@ -73,7 +73,7 @@ def fit(model, inputs, steps=5, lr=0.05, after_step=None):
             target = torch.randn_like(out)
         grads = torch.autograd.grad(F.mse_loss(out, target), params, allow_unused=True)
         with torch.no_grad():
-            for p, g in zip(params, grads):
+            for p, g in zip(params, grads, strict=False):
                 if g is not None:
                     p.sub_(lr * g)
         if after_step:
@@ -102,7 +102,7 @@ def build(faulty):
     model = make(faulty)
     if faulty:  # only so that this case is the same on every run
         model.tower.cells[0].post[0].source = np.random.default_rng(0)
-    return dict(model=fit(model, inputs), inputs=inputs, fresh=lambda: make(faulty))
+    return {"model": fit(model, inputs), "inputs": inputs, "fresh": lambda: make(faulty)}
 
 
 def effect(faulty):

@@ -1,6 +1,7 @@
-"""A user set every seed before each of two training passes in one process and got different activations.
-The fused dropout-and-add layer keeps a random state of its own, set up once when it is first used,
-and later seeding never reaches it. The ordinary dropout layers in the same model do obey the seed."""
+"""A user set every seed before each of two training passes in one process and got different activations. The
+fused dropout-and-add layer keeps a random state of its own, set up once when it is first used, and later
+seeding never reaches it. The ordinary dropout layers in the same model do obey the seed.
+"""
 
 import random
 
@@ -62,7 +63,7 @@ def build(faulty: bool) -> dict:
     def fn():
         return [model(ids), model(ids)]
 
-    return dict(fn=fn, seed=seed_everything)
+    return {"fn": fn, "seed": seed_everything}
 
 
 def witness(faulty: bool) -> bool:

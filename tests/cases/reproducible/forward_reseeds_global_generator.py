@@ -1,6 +1,7 @@
-"""A user drew several train-mode passes to estimate uncertainty, and from the second pass on they were all the same.
-One layer wants a fixed random projection and gets its generator from torch.manual_seed, which also
-resets the global generator, so every dropout mask drawn afterwards repeats."""
+"""A user drew several train-mode passes to estimate uncertainty, and from the second pass on they were all
+the same. One layer wants a fixed random projection and gets its generator from torch.manual_seed, which also
+resets the global generator, so every dropout mask drawn afterwards repeats.
+"""
 
 import torch
 from torch import nn
@@ -51,7 +52,7 @@ def build(faulty: bool) -> dict:
     def fn():
         return [model(x) for _ in range(4)]
 
-    return dict(fn=fn, seed=torch.manual_seed)
+    return {"fn": fn, "seed": torch.manual_seed}
 
 
 def witness(faulty: bool) -> bool:

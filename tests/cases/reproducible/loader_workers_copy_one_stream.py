@@ -1,6 +1,7 @@
-"""A user loaded synthetic training patches with two workers and noticed that the batches came in identical pairs.
-The noise transform owns a NumPy RandomState, and each worker starts from a copy of it. PyTorch re-seeds
-the global generators in each worker but knows nothing of this one; runs do repeat under one seed."""
+"""A user loaded synthetic training patches with two workers and noticed that the batches came in identical
+pairs. The noise transform owns a NumPy RandomState, and each worker starts from a copy of it. PyTorch re-
+seeds the global generators in each worker but knows nothing of this one; runs do repeat under one seed.
+"""
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ def build(faulty: bool) -> dict:
         )
         return [batch.clone() for batch in loader]
 
-    return dict(fn=fn, seed=seed)
+    return {"fn": fn, "seed": seed}
 
 
 def witness(faulty: bool) -> bool:

@@ -1,6 +1,7 @@
-"""A user seeded Python, NumPy and PyTorch before pretraining a speech model and still got different losses on each run.
-The helper that picks the spans to hide makes a new NumPy generator without a seed, which takes
-its state from the operating system and pays no attention to numpy.random.seed."""
+"""A user seeded Python, NumPy and PyTorch before pretraining a speech model and still got different losses on
+each run. The helper that picks the spans to hide makes a new NumPy generator without a seed, which takes its
+state from the operating system and pays no attention to numpy.random.seed.
+"""
 
 import random
 
@@ -68,7 +69,7 @@ def build(faulty: bool) -> dict:
     def fn():
         return [model(x), model(x)]
 
-    return dict(fn=fn, seed=seed_everything)
+    return {"fn": fn, "seed": seed_everything}
 
 
 def witness(faulty: bool) -> bool:

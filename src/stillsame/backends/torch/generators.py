@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import itertools
 import random
 import struct
 import zlib
@@ -36,7 +37,12 @@ def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
         return bits_of(generator).state
     if isinstance(generator, _RandomState):
-        return generator.get_state(legacy=isinstance(bits_of(generator), _Twister))
+        # The older form is that of a Mersenne Twister, and warns for any other.
+        return (
+            generator.get_state(legacy=True)
+            if isinstance(bits_of(generator), _Twister)
+            else generator.get_state(legacy=False)
+        )
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
@@ -80,7 +86,8 @@ def numpy_global() -> Any:
 def all_of_numpy() -> list[Any]:
     """Every generator of NumPy's in the process, outermost first."""
     kinds = {*NUMPY_GENERATORS, *(kind for base in NUMPY_GENERATORS for kind in base.__subclasses__())}
-    found = [value for value in gc.get_objects() if type(value) in kinds]
+    objects = gc.get_objects()
+    found = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
     return sorted(found, key=lambda value: isinstance(value, np.random.BitGenerator))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import sys
 from collections.abc import Iterator
@@ -40,7 +39,7 @@ def without_modes() -> Iterator[None]:
 
 
 def without_compilation() -> AbstractContextManager[Any]:
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+    if compiler_is_loaded() and hasattr(torch.compiler, "set_stance"):
         stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
     return nullcontext()
@@ -168,14 +167,21 @@ def generator_key(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
-def load_compiler() -> None:
-    """A dispatch mode imports it on first use, which is too late to turn compilation off."""
-    importlib.import_module("torch._dynamo")
+class UncompiledMode(OperatorMode):
+    """For runs with compilation turned off."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # shielding it from the compiler would import the compiler, which takes seconds
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def is_compiled_call(frame: FrameType) -> bool:
     """The frame is that of the wrapper that `torch.compile` puts round a function."""
-    if frame.f_code.co_name not in ("compile_wrapper", "_fn"):
+    if frame.f_code.co_name not in ("compile_wrapper", "_fn") or not compiler_is_loaded():
         return False
     return isinstance(frame.f_locals.get("self"), torch._dynamo.eval_frame.OptimizeContext)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stillsame.backends.draws import CLOCK, ENTROPY, Act, Event
+from stillsame.backends.draws import CLOCK, ENTROPY, Act
 from stillsame.backends.torch import generators
 from stillsame.backends.torch.draws.journal import Journal
 from stillsame.backends.torch.draws.sites import is_users, line_picks
@@ -22,9 +22,9 @@ _ACTS: dict[str, Act] = {
     "set_state": "restore",
     "__setstate__": "restore",
 }
-_CLOCKS = {name + unit for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")}
+CLOCKS = [name + unit for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
 _DATES = {"now", "utcnow", "today"}
-NAMES = frozenset({*_ACTS, *_CLOCKS, *_DATES, "urandom"})
+NAMES = frozenset({*_ACTS, *CLOCKS, *_DATES, "urandom"})
 
 
 class Calls:
@@ -62,11 +62,9 @@ class Calls:
 
     def _read(self, name: str, owner: object, frame: FrameType) -> None:
         # Loggers and queues read the clock all the time, so only the user's own reads count.
-        clock = is_users(frame) and owner == ("time" if name in _CLOCKS else "datetime")
-        if not (clock or name == "urandom") or not self._journal.wants("read", frame):
-            return
-        if site := self._journal.sites.of(frame):
-            self._journal.write(Event("read", CLOCK if clock else ENTROPY, site, worker=self._journal.worker))
+        clock = is_users(frame) and owner == ("time" if name in CLOCKS else "datetime")
+        if clock or name == "urandom":
+            self._journal.read(CLOCK if clock else ENTROPY, frame)
 
 
 def _is_generator(owner: object) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.torch import generators, private, reachable
+from stillsame.backends.torch import generators, reachable
 from stillsame.backends.torch.draws.journal import Memory
 from stillsame.backends.torch.draws.sampler import TorchSampler
 from stillsame.backends.torch.draws.watch import Orders, Watch
@@ -32,7 +32,6 @@ _SWITCHES = (
 
 @contextmanager
 def of_function(fn: Callable[[], object], seed: Callable[[int], object] | None) -> Iterator[TorchSampler]:
-    private.load_compiler()
     roots = list(_behind(fn))
     snapshot, memory = Snapshot(roots), Memory(numpy=generators.all_of_numpy())
     values = KeptValues(snapshot)

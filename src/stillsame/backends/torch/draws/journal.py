@@ -72,7 +72,6 @@ class Journal:
             return
         self._steered_already.add(key)
         self._streams[origin] += 1
-        self.memory.keep(generator)
         recipe = self.salt, self.worker, tuple(origin), self._streams[origin]
         generators.reseed(generator, zlib.crc32(repr(recipe).encode()))
 
@@ -86,3 +85,11 @@ class Journal:
         self.write(
             Event(act, origin.library, site, origin.shared, key, before, after, worker=self.worker, **facts)
         )
+
+    def read(self, what: str, frame: FrameType) -> bool:
+        """Note a reading of the clock or of entropy, and say whether it is to be pinned."""
+        if not (self.wants("read", frame) and (site := self.sites.of(frame))):
+            return False
+        event = Event("read", what, site, worker=self.worker)
+        self.write(event)
+        return event.origin in self.steered

@@ -26,9 +26,11 @@ class Steps:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self.found: list[Step] = []
+        self.in_operator = False
+        """An operator written in Python is one step, whatever it calls."""
 
     def add(self, frame: FrameType, operator: str | None, given: int, result: object) -> None:
-        if len(self.found) < _MOST_STEPS and (site := self._sites.of(frame)):
+        if not self.in_operator and len(self.found) < _MOST_STEPS and (site := self._sites.of(frame)):
             self.found.append(Step(site, operator, given, fingerprint(result)))
 
 
@@ -46,7 +48,7 @@ def fingerprint(value: object, depth: int = 0) -> int:
     return zlib.crc32(repr(sorted(parts) if isinstance(value, set | frozenset) else parts).encode())
 
 
-class Operators(private.OperatorMode):
+class Operators(private.UncompiledMode):
     def __init__(self, journal: Journal, steps: Steps | None, watching: Callable[[], bool]) -> None:
         super().__init__()
         self._journal, self._steps, self._watching = journal, steps, watching
@@ -60,7 +62,11 @@ class Operators(private.OperatorMode):
             return func(*args, **kwargs)
         # What a fill or a copy overwrites may be uninitialised, and has no bearing on the result.
         given = fingerprint([args[1:] if name in ("copy_", "fill_", "zero_") else args, kwargs])
-        result = func(*args, **kwargs)
+        self._steps.in_operator = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._steps.in_operator = False
         self._steps.add(sys._getframe(), name, given, result)
         return result
 

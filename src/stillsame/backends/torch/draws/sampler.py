@@ -12,7 +12,7 @@ from torch import nn
 
 from stillsame.backends.draws import Compilation, Event, Sample, Take
 from stillsame.backends.protocol import StepFailed
-from stillsame.backends.torch import generators, private
+from stillsame.backends.torch import generators
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.draws.journal import Memory
 from stillsame.backends.torch.draws.stand_ins import clock_readings
@@ -70,7 +70,6 @@ class TorchSampler:
             raise StepFailed(one_line(error)) from error
 
     def _watched(self, take: Take) -> Sample:
-        private.load_compiler()
         events: list[Event] = []
         orders = Orders(take.steered, self._salt, self._readings, take.steps)
         workers = Workers(orders, self._memory, self._paths)

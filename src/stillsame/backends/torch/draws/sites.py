@@ -30,7 +30,8 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in _FRAMEWORKS
+    package = package_of(frame)
+    return package not in _FRAMEWORKS and not package.startswith("namedtuple_")  # its generated `__new__`
 
 
 def first_argument(frame: FrameType) -> Any:

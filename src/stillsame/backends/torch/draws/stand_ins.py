@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
 import sys
@@ -13,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.backends.draws import CLOCK, ENTROPY, Origin
+from stillsame.backends.draws import CLOCK, ENTROPY
 from stillsame.backends.torch import generators
+from stillsame.backends.torch.draws.calls import CLOCKS
 from stillsame.backends.torch.draws.journal import Journal
 from stillsame.backends.torch.draws.polling import Polling
+from stillsame.backends.torch.draws.sites import is_users
 
 _MAKERS = ("default_rng", "RandomState", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-_CLOCKS = [name + unit for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
 # Far enough back to change a seed made of whole seconds or minutes, and too near to expire anything.
 _SECONDS_BACK = 67
 _TICK = 1e-3
@@ -61,7 +63,7 @@ def _itself(value: Any) -> Any:
 
 
 def clock_readings() -> dict[str, float]:
-    return {name: getattr(time, name)() for name in _CLOCKS}
+    return {name: getattr(time, name)() for name in CLOCKS}
 
 
 class StandIns:
@@ -69,7 +71,7 @@ class StandIns:
 
     def __init__(self, journal: Journal, polling: Polling, readings: dict[str, float]) -> None:
         self._journal, self._polling, self._readings = journal, polling, readings
-        self._entropy, self._ticks = random.Random(0), 0
+        self._ticks = 0
         self._replaced: list[tuple[dict[str, Any], str, _StandIn]] = []
         self._covered: set[int] = set()
         self._active = False
@@ -79,7 +81,7 @@ class StandIns:
         instead[np.random.seed] = self._seed
         self._homes = [vars(np.random)]
         if any(origin.act == "read" for origin in journal.steered):
-            instead |= {getattr(time, name): partial(self._clock, name) for name in _CLOCKS}
+            instead |= {getattr(time, name): partial(self._clock, name) for name in CLOCKS}
             instead[os.urandom] = self._urandom
             self._homes += [vars(time), vars(os), vars(random)]
         self._by_id = {id(real): _StandIn(real, partial(self._guarded, f)) for real, f in instead.items()}
@@ -132,19 +134,20 @@ class StandIns:
         self._unheard(real, frame, args, kwargs)
         self._polling.seeded(generators.numpy_global(), frame, unseeded=_all_none(args, kwargs))
 
-    def _pinned(self, what: str, frame: FrameType) -> bool:
-        site = self._journal.sites.of(frame)
-        return bool(site and Origin("read", what, False, site.function, site.file) in self._journal.steered)
-
     def _clock(self, name: str, real: Any, frame: FrameType) -> Any:
-        if frame is not self._journal.sites.users_frame(frame) or not self._pinned(CLOCK, frame):
+        if not (is_users(frame) and self._journal.read(CLOCK, frame)):
             return real()
         self._ticks += 1  # it must go on, or a loop that waits for it would never end
         seconds = self._ticks * _TICK - _SECONDS_BACK
         return self._readings[name] + (round(seconds * 1e9) if name.endswith("_ns") else seconds)
 
     def _urandom(self, real: Any, frame: FrameType, size: int) -> Any:
-        return self._entropy.randbytes(size) if self._pinned(ENTROPY, frame) else real(size)
+        if self.busy or not self._journal.read(ENTROPY, frame):
+            return real(size)
+        self._ticks += 1
+        return hashlib.shake_128(
+            repr((self._journal.salt, self._journal.worker, self._ticks)).encode()
+        ).digest(size)
 
 
 def _all_none(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

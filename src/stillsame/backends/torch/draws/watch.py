@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -58,14 +58,15 @@ class Watch:
         self._line: tuple[FrameType | None, int] = None, 0
         self._inside_compiled: FrameType | None = None
         self._on = self._ended = False
-        self._sites = sites
+        self._sites, self._uncompiled = sites, ExitStack()
+        self._compiler_seen = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # A debugger's or a coverage tool's hooks rest meanwhile.
         hooks, outer = (sys.getprofile(), sys.gettrace()), Watch.current
         Watch.current = self
-        with private.without_compilation(), self._operators:
+        with self._uncompiled, self._operators:
             try:
                 self._resume()
                 yield
@@ -80,6 +81,9 @@ class Watch:
 
     def _resume(self) -> None:
         if not self._ended:
+            if not self._compiler_seen and private.compiler_is_loaded():  # the run itself may import it
+                self._compiler_seen = True
+                self._uncompiled.enter_context(private.without_compilation())
             self._stand_ins.put_on()
             self._on = True
             sys.settrace(self._entered)
