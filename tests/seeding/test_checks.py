@@ -154,6 +154,41 @@ def test_a_rate_that_never_reaches_a_draw(layer):
     assert checked(mlp(layer(acts=True))).verdict == "same"
 
 
+class Forgetful(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.drop = use, nn.Dropout(0.3)
+
+    def forward(self, x):
+        dropped = self.drop(x)
+        if self.use == "kept":
+            self.latest = dropped
+        return torch.tensor(dropped.tolist()) if self.use == "read" else x + 1
+
+
+def test_a_dropout_whose_result_is_thrown_away():
+    finding = only_finding(checked(mlp(Forgetful(None), nn.Dropout())))
+    assert (finding.kind, finding.where) == ("dead-dropout", "1.drop")
+    assert "never used" in finding.message
+    assert checked(mlp(Forgetful("kept"))).verdict == checked(mlp(Forgetful("read"))).verdict == "same"
+
+
+def test_dropout_ahead_of_weights_that_start_at_zero_is_sound():
+    model = mlp(nn.Dropout())
+    nn.init.zeros_(model[2].weight)
+    assert checked(model).verdict == "same"
+
+
+def test_what_reset_does_is_not_the_models_cost():
+    layer = Masked(kept)
+
+    def reset(model):
+        kept(layer).manual_seed(random.getrandbits(31))
+
+    assert stillsame.check(mlp(layer), rows(), checks="seeding,cost", reset=reset).verdict == "same"
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_stock_layers_with_dropout_are_sound():
     encoder = nn.TransformerEncoderLayer(8, 2, 16)
     assert checked(mlp(encoder, nn.Dropout(0.0), nn.AlphaDropout(0.1), nn.Dropout(1.0))).verdict == "same"

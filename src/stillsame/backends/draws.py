@@ -27,6 +27,8 @@ class Site:
     """That module is a dropout, with a rate above 0."""
     iterator: str | None = None
     """The innermost `__iter__` that was running, such as a sampler's."""
+    caller: str | None = field(default=None, compare=False)
+    """The user's function that called this one, with its file and line."""
 
     @property
     def source(self) -> str:
@@ -82,7 +84,7 @@ class Dropout:
     rate: float
     drew: bool | None
     """Whether anything was drawn during its calls. None if the back end cannot see that."""
-    why: Literal["single-layer", "not-training"] | None = None
+    why: Literal["single-layer", "not-training", "thrown-away"] | None = None
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class Sample:
     compiled: bool = False
     """It went through code that is compiled when nobody watches."""
     blind: str | None = None
-    """What the watch could not see, if anything."""
+    """Why the watch may have missed draws, if it may."""
 
 
 class Compilation(NamedTuple):

@@ -42,7 +42,7 @@ def _finished(lab: Lab) -> Lab:
             "it returns nothing that can be compared; return the tensors, numbers or text it makes"
         )
     elif blind := one.blind or other.blind:
-        lab.undecided = f"{blind} could not be watched"
+        lab.undecided = blind
     elif unread and not lab.model:
         lab.undecided = f"{listing(unread, limit=3)} cannot be compared; return tensors, numbers or text"
     return lab

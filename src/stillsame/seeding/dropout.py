@@ -17,6 +17,10 @@ _WORDS = {
         "the function is called with training=False",
         "Pass training=self.training, or a rate of 0 if none is wanted.",
     ),
+    "thrown-away": (
+        "its result is never used",
+        "Go on with what it returns, as in x = dropout(x).",
+    ),
     None: (
         "the layer draws nothing",
         "See that the rate reaches the dropout in training mode, and that its mask is not kept.",
@@ -28,8 +32,8 @@ def judge(lab: Lab, one: Sample, other: Sample) -> None:
     varies = not same_tree(one.result, other.result)
     dropouts = [*one.dropouts, *other.dropouts]
     # A layer may skip its work at random, so one draw in either run clears it.
-    alive = {(d.site, d.setting) for d in dropouts if d.drew or (d.drew is None and varies)}
-    dead = [d for d in dropouts if (d.site, d.setting) not in alive]
+    alive = {(d.site, d.why) for d in dropouts if d.drew or (d.drew is None and varies)}
+    dead = [d for d in dropouts if (d.site, d.why) not in alive]
     named = {(d.site.module, d.site.function) for d in dead if d.why}
     alike: dict[tuple[str | None, ...], list[Dropout]] = defaultdict(list)
     for dropout in dead:

@@ -160,7 +160,9 @@ def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
             how = f"from {_read(reads[-1])}" if reads else "from a value that changes from run to run"
         verb = "re-seeds" if event.shared else "starts"
         fix = (
-            "Leave it alone here." if event.shared else "Draw from the global generator, or pass in the seed."
+            "Take this re-seeding out."
+            if event.shared
+            else "Draw from the global generator, or pass in the seed."
         )
         return f"{function} {verb} {generator} {how}", fix, remedy
     if event.shared and not event.worker:

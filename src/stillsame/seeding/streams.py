@@ -14,7 +14,7 @@ from stillsame.seeding.lab import OTHER_SEED, SEED, Lab, generator_of
 from stillsame.seeding.starts import Start, starts_of
 from stillsame.trace.values import same_tree
 
-_PRIVATE = "For a fixed constant, make a generator of your own; for noise, draw without seeding."
+_PRIVATE = "Seed only once, at the start of the program. Draw a fixed constant from a generator of its own."
 _ONCE = "Draw from the global generator, or seed this one once, from the program's seed, and let it run on."
 
 
@@ -154,13 +154,15 @@ def _leak(runs: _Runs, starts: list[Start]) -> bool:
         if s.last and s.event.generator == event.generator
     ]
     if runs.constant(leaking) and any(map(runs.constant, ends)):
-        how, when = "a constant, so every later draw ignores the seed", "from what the seed asks for"
+        how, when = "a constant, so every later draw ignores the seed", "from what the seed promises"
     elif runs.recurs(leaking):
         how, when = "the same state on every call, so later draws repeat", "from call to call"
     else:
         return False
     verb = "re-seeds" if event.act == "seed" else "resets"
     message = f"{verb} {generator_of(event)} {'with' if event.act == 'seed' else 'to'} {how}"
+    if event.site.caller and not event.site.layer_type:  # a helper that seeds is rarely itself to blame
+        message += f"; it is called by {event.site.caller}"
     fix = _PRIVATE if not event.worker else "In a worker, seed with torch.initial_seed() % 2**32."
     runs.report(
         leaking, runs.results_vary(leaking), kind="global-reseeded", when=when, message=message, fix=fix
@@ -212,7 +214,7 @@ def _frozen(runs: _Runs, starts: list[Start]) -> bool:
             return False
         seed = "was never seeded, and so has a constant seed" if draws[0].unseeded else "has a constant seed"
         message = f"draws the same numbers under every seed: {generator_of(draws[0])} {seed}"
-        kind, when = "constant-seed", "from what the seed asks for"
+        kind, when = "constant-seed", "from what the seed promises"
     elif draws and runs.recurs(starts) and runs.is_noise(draws):
         message = f"draws the same numbers on every call: {generator_of(draws[0])} starts from the same state"
         kind, when = "repeated-draws", "from call to call"

@@ -147,8 +147,8 @@ class TorchSubject(Branch):
         with self.visit() as visit:
             if any(mode != training for mode in modes_of(visit.modules).values()):
                 attempt(partial(set_mode, training=training), self.model)
-            call = partial(self.call, inputs)
-            with sampler.of_model(call, self._roots(), visit.modules, visit.snapshot.objects) as calls:
+            prepare = partial(self.prepare, inputs)
+            with sampler.of_model(self.model, prepare, visit.modules, visit.snapshot.objects) as calls:
                 yield calls
 
     def initialised(self, inputs: Inputs) -> Subject:

@@ -13,6 +13,7 @@ from torch import nn
 from stillsame.backends.draws import Dropout, Site
 from stillsame.backends.torch import generators
 from stillsame.backends.torch.draws.journal import Journal
+from stillsame.backends.torch.draws.leftovers import Leftovers
 from stillsame.backends.torch.draws.rates import rate_of
 from stillsame.backends.torch.draws.sites import first_argument
 
@@ -32,12 +33,13 @@ class Dropouts:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self.leftovers = Leftovers()
         self._open: list[_Call] = []
         self._found: dict[tuple[nn.Module, Site | None], Dropout] = {}
 
     @property
     def found(self) -> list[Dropout]:
-        return list(self._found.values())
+        return [*self._found.values(), *self.leftovers.found]
 
     def _progress(self) -> tuple[int, ...]:
         # A custom kernel may draw from a global generator without telling the dispatcher.
@@ -51,9 +53,21 @@ class Dropouts:
             if not empty and rate_of(module):
                 self._open.append(_Call(frame, module, self._progress()))
 
-    def leave(self, frame: FrameType) -> None:
-        if not (self._open and self._open[-1].frame is frame):
-            return
+    def leave(self, frame: FrameType, value: object) -> None:
+        self.leftovers.returned(frame, value)
+        if id(frame.f_code) in _FUNCTIONAL and isinstance(value, torch.Tensor):
+            self._await_use(frame, value)
+        elif self._open and self._open[-1].frame is frame:
+            self._close(frame)
+
+    def _await_use(self, frame: FrameType, value: torch.Tensor) -> None:
+        caller = self._journal.sites.users_frame(frame)
+        if value is first_argument(frame) or caller is None or not _is_training(first_argument(caller)):
+            return  # it was off, or acted in place, or the caller is no layer
+        if site := self._journal.sites.of(frame):
+            self.leftovers.add(value, Dropout(site, "p", frame.f_locals["p"], False, "thrown-away"), caller)
+
+    def _close(self, frame: FrameType) -> None:
         call = self._open.pop()
         drew = self._progress() != call.progress
         why: Literal["single-layer"] | None = None

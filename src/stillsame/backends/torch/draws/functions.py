@@ -57,7 +57,7 @@ def of_function(fn: Callable[[], object], seed: Callable[[int], object] | None) 
         for restore in (values.restore, snapshot.restore, memory.restore):
             stack.callback(restore)
         stack.enter_context(values.watching())
-        yield TorchSampler(fn, seed_with, roots, modules, memory)
+        yield TorchSampler(lambda: fn, seed_with, roots, modules, memory)
 
 
 def _behind(value: Any, depth: int = 0) -> Iterator[object]:

@@ -15,6 +15,7 @@ from stillsame.backends.draws import Step
 from stillsame.backends.torch import generators, private
 from stillsame.backends.torch.arrays import view_of
 from stillsame.backends.torch.draws.journal import Journal
+from stillsame.backends.torch.draws.leftovers import Leftovers
 from stillsame.backends.torch.draws.sites import PICKS, Sites
 from stillsame.trace.values import Array
 
@@ -49,12 +50,16 @@ def fingerprint(value: object, depth: int = 0) -> int:
 
 
 class Operators(private.UncompiledMode):
-    def __init__(self, journal: Journal, steps: Steps | None, watching: Callable[[], bool]) -> None:
+    def __init__(
+        self, journal: Journal, leftovers: Leftovers, steps: Steps | None, watching: Callable[[], bool]
+    ) -> None:
         super().__init__()
         self._journal, self._steps, self._watching = journal, steps, watching
+        self._leftovers = leftovers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._leftovers.use((*args, *kwargs.values()))
         if torch.Tag.nondeterministic_seeded in private.tags(func) and self._watching():
             return self._drawing(func, args, kwargs)
         name = private.operator_name(func)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from stillsame.backends.draws import Compilation, Event, Sample, Take
-from stillsame.backends.protocol import StepFailed
+from stillsame.backends.protocol import Inputs, StepFailed
 from stillsame.backends.torch import generators
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.draws.journal import Memory
@@ -20,19 +21,23 @@ from stillsame.backends.torch.draws.watch import Orders, Watch
 from stillsame.backends.torch.draws.workers import Workers
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
-from stillsame.wording import count
+
+
+Call = Callable[[], object]
 
 
 class TorchSampler:
+    """`prepare` gives each call. What it does itself, such as the user's `reset`, is not watched."""
+
     def __init__(
         self,
-        call: Callable[[], object],
+        prepare: Callable[[], Call],
         seed: Callable[[int], object],
         roots: Iterable[object],
         modules: Mapping[str, nn.Module],
         memory: Memory,
     ) -> None:
-        self._call, self._seed, self._roots = call, seed, list(roots)
+        self._prepare, self._seed, self._roots = prepare, seed, list(roots)
         self._modules, self._memory = modules, memory
         self._paths = {id(module): path for path, module in modules.items()}
         self._readings = clock_readings()
@@ -58,61 +63,68 @@ class TorchSampler:
                 stack.enter_context(_deterministic())
             if take.eval_mode:
                 stack.enter_context(_in_eval_mode(self._modules.values()))
-            return self._watched(take) if take.watch else Sample(Copier().tree(self._attempted()))
+            call = self._prepare()
+            return self._watched(call, take) if take.watch else Sample(Copier().tree(_attempted(call)))
 
-    def _attempted(self) -> object:
-        try:
-            result = self._call()
-            return list(result) if isinstance(result, Iterator) else result
-        except UsageError:
-            raise
-        except Exception as error:
-            raise StepFailed(one_line(error)) from error
-
-    def _watched(self, take: Take) -> Sample:
+    def _watched(self, call: Call, take: Take) -> Sample:
         events: list[Event] = []
         orders = Orders(take.steered, self._salt, self._readings, take.steps)
         workers = Workers(orders, self._memory, self._paths)
         watch = Watch(orders, self._memory, self._paths, events.append, on_start=workers.starting)
         try:
             with watch.active():
-                result = self._attempted()
+                result = _attempted(call)
         finally:
             events += workers.finish()
         self._compiled |= watch.compiled
         blind = None
         if workers.unwatched:
-            blind = f"what {count(workers.unwatched, 'process', 'processes')} with a run() of its own drew"
+            blind = "it starts a process whose class has a run() of its own, and that cannot be watched"
         elif watch.polling.exhausted:
-            blind = "NumPy's draws in the later part of this long run"
+            blind = "the run is too long for NumPy's generators to be watched to its end; shorten it"
         steps = watch.steps.found if watch.steps else []
         return Sample(Copier().tree(result), events, watch.dropouts.found, steps, bool(watch.compiled), blind)
 
     def compilations(self, calls: int) -> list[list[Compilation]]:
         from stillsame.backends.torch.draws.compilations import counted  # the exporters build on subjects
 
-        return counted(self._attempted, calls, self._compiled.values(), self._modules)
+        return counted(lambda: _attempted(self._prepare()), calls, self._compiled.values(), self._modules)
+
+
+def _attempted(call: Call) -> object:
+    try:
+        result = call()
+        return list(result) if isinstance(result, Iterator) else result
+    except UsageError:
+        raise
+    except Exception as error:
+        raise StepFailed(one_line(error)) from error
 
 
 @contextmanager
 def of_model(
-    call: Callable[[], object], roots: list[object], modules: Mapping[str, nn.Module], held: list[Any]
+    model: Callable[..., object],
+    prepare: Callable[[], Inputs],
+    modules: Mapping[str, nn.Module],
+    held: list[Any],
 ) -> Iterator[TorchSampler]:
     """Inside a visit, which puts the model back. `held` is every object behind it."""
 
-    def without_gradients() -> object:
+    def call(given: Inputs) -> object:
         try:
             with torch.no_grad():
-                return call()
+                return model(*given.args, **given.kwargs)
         except RuntimeError as error:
             if "require grad" not in str(error):
                 raise
+        given = prepare()
         with torch.enable_grad():  # it differentiates inside its forward
-            return call()
+            return model(*given.args, **given.kwargs)
 
+    roots = [model, *modules.values()]
     memory = Memory(numpy=[value for value in held if isinstance(value, generators.NUMPY_GENERATORS)])
     try:
-        yield TorchSampler(without_gradients, generators.seed_all, roots, modules, memory)
+        yield TorchSampler(lambda: partial(call, prepare()), generators.seed_all, roots, modules, memory)
     finally:
         memory.restore()
 

@@ -29,6 +29,12 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
+def is_extension(function: Any) -> bool:
+    """A function in C that belongs to neither Python nor a framework."""
+    package = (function.__module__ or "builtins").partition(".")[0]
+    return package not in _FRAMEWORKS
+
+
 def is_users(frame: FrameType) -> bool:
     package = package_of(frame)
     return package not in _FRAMEWORKS and not package.startswith("namedtuple_")  # its generated `__new__`
@@ -99,7 +105,13 @@ class Sites:
             self._path_around(layer),
             module is not None and own_rate(module) is not None,
             iterator,
+            self._caller(place),
         )
+
+    def _caller(self, frame: FrameType) -> str | None:
+        if (caller := self.users_frame(frame.f_back)) is None:
+            return None
+        return f"{function_name(caller)} ({Path(caller.f_code.co_filename).name}:{caller.f_lineno})"
 
     def _path_around(self, frame: FrameType | None) -> str | None:
         """A layer that a forward pass makes for itself has no path, so it goes by its maker's."""

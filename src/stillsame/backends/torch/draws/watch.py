@@ -16,8 +16,10 @@ from stillsame.backends.torch.draws.dropouts import Dropouts
 from stillsame.backends.torch.draws.journal import Journal, Memory
 from stillsame.backends.torch.draws.operators import Operators, Steps
 from stillsame.backends.torch.draws.polling import Polling
-from stillsame.backends.torch.draws.sites import Sites, is_users, package_of
+from stillsame.backends.torch.draws.sites import Sites, is_extension, is_users, package_of
 from stillsame.backends.torch.draws.stand_ins import StandIns
+
+_READ_WITHOUT_AN_OPERATOR = ("tolist", "numpy", "data_ptr", "untyped_storage")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Watch:
         """The code that ran inside something compiled."""
         self._on_start, self._calls = on_start, calls.Calls(journal)
         self._stand_ins = StandIns(journal, self.polling, orders.readings)
-        self._operators = Operators(journal, self.steps, lambda: self._on)
+        self._operators = Operators(journal, self.dropouts.leftovers, self.steps, lambda: self._on)
         self._line: tuple[FrameType | None, int] = None, 0
         self._inside_compiled: FrameType | None = None
         self._on = self._ended = False
@@ -97,19 +99,28 @@ class Watch:
             self.polling.look(*self._line)
 
     def _profiled(self, frame: FrameType, event: str, argument: Any) -> None:
+        if frame.f_globals.get("__package__") == __package__:
+            return  # the watch's own work
         if event == "call":
             self._called(frame)
         elif event == "return":
-            self.dropouts.leave(frame)
+            self.dropouts.leave(frame, argument)
             if frame is self._inside_compiled:
                 self._inside_compiled = None
             if self.steps is not None and is_users(frame):
                 self.steps.add(frame, None, 0, argument)
-        elif argument.__name__ in calls.NAMES and package_of(frame) != "stillsame":
-            if event == "c_call" and not self._stand_ins.busy:
-                self._calls.starts(argument, frame)
-            elif event == "c_return":
-                self._calls.returned(argument, frame)
+        elif event == "c_call":
+            self._called_into_c(frame, argument)
+        elif event == "c_return" and _is_of_interest(frame, argument):
+            self._calls.returned(argument, frame)
+
+    def _called_into_c(self, frame: FrameType, function: Any) -> None:
+        if function.__name__ in _READ_WITHOUT_AN_OPERATOR:
+            self.dropouts.leftovers.use([function.__self__])
+        elif is_extension(function):
+            self.dropouts.leftovers.use_all()
+        elif _is_of_interest(frame, function) and not self._stand_ins.busy:
+            self._calls.starts(function, frame)
 
     def _called(self, frame: FrameType) -> None:
         self.dropouts.enter(frame)
@@ -147,6 +158,10 @@ class Watch:
         following = self._sites.users_frame(frame.f_back) if event == "return" else frame
         self._line = following, (following and following.f_lineno) or 0
         return self._traced
+
+
+def _is_of_interest(frame: FrameType, function: Any) -> bool:
+    return function.__name__ in calls.NAMES and package_of(frame) != "stillsame"
 
 
 def _reinstate(profile: Any, trace: Any) -> None:

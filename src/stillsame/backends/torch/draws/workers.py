@@ -23,13 +23,13 @@ class Workers:
         self._orders, self._memory, self._paths = orders, memory, paths
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._logs: list[Path] = []
-        self.unwatched = 0
+        self.unwatched = False
 
     def starting(self, process: object) -> None:
         if not isinstance(process, BaseProcess):
             return
         if (target := private.process_target(process)) is None:
-            self.unwatched += 1
+            self.unwatched = True
             return
         self._folder = self._folder or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._logs.append(Path(self._folder.name, str(len(self._logs) + 1)))
