@@ -1,5 +1,6 @@
 """A loader's workers, and fresh interpreters."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -60,6 +61,14 @@ def test_workers_that_are_seeded_with_their_number():
         True,
     )
     assert reproducible(lambda: load(data)).verdict == "same"
+
+
+def test_workers_that_persist_miss_the_next_seed():
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(Jittered(np.random), **options)
+    children = multiprocessing.active_children()
+    assert gist(reproducible(lambda: list(loader))) == ("ignores-seed", "Jittered.__getitem__", True)
+    assert multiprocessing.active_children() == children
 
 
 def test_a_seed_for_each_item_is_meant():

@@ -1,5 +1,6 @@
 """Faults in a function's randomness, each beside a sound twin."""
 
+import copy
 import inspect
 import itertools
 import os
@@ -272,6 +273,35 @@ def test_epochs_in_one_order():
     assert (finding.kind, finding.where, finding.confirmed) == ("repeated-draws", "epochs", True)
     assert "DistributedSampler" in finding.message
     assert reproducible(lambda: epochs(derived(), set_epoch=True)).verdict == "same"
+
+
+class Batches:
+    def __init__(self, how):
+        self.how, self.source = how, np.random.RandomState()
+
+    def set_seed(self, n):
+        self.n = n
+        self.source.seed(n)
+        self.saved = self.source.get_state()
+
+    def draw(self):
+        source = copy.deepcopy(self.source) if self.how == "copy" else self.source
+        if self.how == "seed":
+            source.seed(self.n)
+        elif self.how == "set_state":
+            source.set_state(self.saved)
+        return source.rand(4)
+
+
+@pytest.mark.parametrize("how", ["copy", "seed", "set_state", None])
+def test_a_stream_that_starts_over_for_each_batch(how):
+    batches = Batches(how)
+    batches.set_seed(1)
+    report = reproducible(
+        lambda: np.stack([batches.draw() for _ in range(3)]), seed=lambda n: batches.set_seed(n)
+    )
+    found = [(f.kind, f.where, f.confirmed) for f in report.findings]
+    assert found == ([("repeated-draws", "Batches.draw", True)] if how else [])
 
 
 def test_one_seed_for_an_image_and_its_mask_is_meant():

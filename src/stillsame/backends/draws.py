@@ -64,6 +64,8 @@ class Event:
     """The generator was given no seed at all."""
     worker: int = 0
     """Processes that the run starts count from 1."""
+    outlives: bool = False
+    """That process was still there when the run ended."""
 
     @property
     def origin(self) -> Origin:

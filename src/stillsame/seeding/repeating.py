@@ -59,6 +59,9 @@ def _try_another_time(lab: Lab, seed: int, sample: Sample) -> None:
 
 
 def _explain(lab: Lab, seed: int, a: Sample, b: Sample, runs: int) -> None:
+    if lasting := [event for event in a.events if event.outlives and event.act == "draw"]:
+        _blame_lasting_workers(lab, seed, lasting[0])
+        return
     if not _first_to_differ(a, b, frozenset()):  # the first run may have built what the others only use
         first, a, b = a, b, lab.run(seed)
         settled = same_tree(a.result, b.result) and not _first_to_differ(a, b, frozenset())
@@ -155,7 +158,7 @@ def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
     if event.act != "draw":
         reads = [e for e in earlier if e.act == "read" and e.site.function == function]
         if event.unseeded:
-            how = "without a seed, so it starts from the system's entropy"
+            how = "without a seed, and so from the system's entropy"
         else:
             how = f"from {_read(reads[-1])}" if reads else "from a value that changes from run to run"
         verb = "re-seeds" if event.shared else "starts"
@@ -168,7 +171,7 @@ def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
     if event.shared and not event.worker:
         fix = f"Seed {event.library} as well, or leave out seed= to have Python, NumPy and torch seeded."
     elif event.worker:
-        fix = "Seed it in worker_init_fn. Workers that persist are seeded only once, so start new ones."
+        fix = "Seed it in worker_init_fn, from get_worker_info().seed."
     else:
         fix = "Draw from the global generator, or seed this one wherever you seed the others."
     return f"{function} draws from {generator}, which the seed does not reach", fix, remedy
@@ -176,6 +179,19 @@ def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
 
 def _read(event: Event) -> str:
     return "the clock" if event.library == CLOCK else "the system's entropy"
+
+
+def _blame_lasting_workers(lab: Lab, seed: int, draw: Event) -> None:
+    lab.repeats, confirmed = False, lab.agrees(2, seed, rewind=True, watch=False)
+    lab.report(
+        [draw.site],
+        kind="ignores-seed",
+        when=_WHEN,
+        message=f"{draw.site.function} draws in workers that outlive the run, where a later seed does not reach",
+        fix="Build the loader after seeding, or leave out persistent_workers.",
+        proof="with new workers for each run, the runs agree" if confirmed else None,
+        confirmed=confirmed,
+    )
 
 
 def _blame_first_call(lab: Lab, seed: int, first: Sample, later: Sample) -> None:

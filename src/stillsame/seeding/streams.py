@@ -163,7 +163,13 @@ def _leak(runs: _Runs, starts: list[Start]) -> bool:
     message = f"{verb} {generator_of(event)} {'with' if event.act == 'seed' else 'to'} {how}"
     if event.site.caller and not event.site.layer_type:  # a helper that seeds is rarely itself to blame
         message += f"; it is called by {event.site.caller}"
-    fix = _PRIVATE if not event.worker else "In a worker, seed with torch.initial_seed() % 2**32."
+    fix = (
+        _PRIVATE
+        if event.act == "seed"
+        else "Let the state run on; put it back only round a replay or a constant."
+    )
+    if event.worker:
+        fix = "In a worker, seed with torch.initial_seed() % 2**32."
     runs.report(
         leaking, runs.results_vary(leaking), kind="global-reseeded", when=when, message=message, fix=fix
     )
@@ -197,7 +203,7 @@ def _workers(runs: _Runs, starts: list[Start]) -> bool:
         message = (
             f"gives {generator_of(event)} the same seed in several workers, so they draw the same numbers"
         )
-    fix = "Seed it in worker_init_fn from get_worker_info().seed, which is new for each worker and epoch."
+    fix = "Seed it anew in each worker: for a DataLoader, in worker_init_fn from get_worker_info().seed."
     runs.report(
         starts, confirmed, kind="workers-copy-draws", when="between workers", message=message, fix=fix
     )

@@ -11,7 +11,7 @@ import torch
 from stillsame.backends.draws import CLOCK, ENTROPY, Act
 from stillsame.backends.torch import generators
 from stillsame.backends.torch.draws.journal import Journal
-from stillsame.backends.torch.draws.sites import is_users, line_picks
+from stillsame.backends.torch.draws.sites import PICKS, is_users, names_on
 
 _ACTS: dict[str, Act] = {
     "random": "draw",
@@ -45,7 +45,7 @@ class Calls:
                 journal.draws += 1
                 if journal.wants("draw", frame) and (site := journal.sites.of(frame)):
                     journal.steer(journal.origin("draw", owner, site), owner)
-                    picks = line_picks(users.f_code, users.f_lineno)
+                    picks = bool(PICKS & names_on(users.f_code, users.f_lineno))
                     journal.note("draw", owner, site, generators.fingerprint(owner), picks=picks)
 
     def returned(self, function: Any, frame: FrameType) -> None:

@@ -76,7 +76,8 @@ class Operators(private.UncompiledMode):
         return result
 
     def _drawing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        journal, frame = self._journal, sys._getframe()
+        # Not this very frame: holding that makes a cycle, which keeps all the callers' tensors alive.
+        journal, frame = self._journal, sys._getframe(1)
         own = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
         candidates = own or generators.torch_generators()
         site = journal.sites.of(frame) if journal.wants("draw", frame) else None

@@ -11,19 +11,19 @@ import numpy as np
 from stillsame.backends.draws import Act
 from stillsame.backends.torch import generators
 from stillsame.backends.torch.draws.journal import Journal
-from stillsame.backends.torch.draws.sites import line_picks
+from stillsame.backends.torch.draws.sites import PICKS, names_on
 
 # A loader may make a generator for each item, and then only the latest are still in use.
 _NEWEST_KEPT = 32
 # Some seconds' worth. Past it the run goes on at full speed, with NumPy unwatched.
 _MOST_LOOKS = 3_000_000
+_RESTORES = {"set_state", "state=", "__setstate__"}
 
 
 class _Polled:
     def __init__(self, bits: np.random.BitGenerator) -> None:
         self.bits, self.read = bits, generators.numpy_reader(bits)
         self.state = self.read()
-        self.earlier = deque([self.state], maxlen=_NEWEST_KEPT)
 
 
 class Polling:
@@ -71,6 +71,11 @@ class Polling:
         if len(self._newest) > _NEWEST_KEPT:
             del self._polled[self._newest.popleft()]
 
+    def copied(self, value: object, frame: FrameType) -> None:
+        """A copy of a generator starts from a given state, as one that is seeded does."""
+        if issubclass(type(value), generators.NUMPY_GENERATORS) and not self.knows(value):
+            self.seeded(value, frame, unseeded=False)
+
     def knows(self, generator: Any) -> bool:
         return id(generators.bits_of(generator)) in self._polled
 
@@ -82,13 +87,13 @@ class Polling:
                 if frame is not None:
                     self._changed(polled, state, frame, line)
                 polled.state = polled.read()
-                polled.earlier.append(polled.state)
 
     def _changed(self, polled: _Polled, state: bytes, frame: FrameType, line: int) -> None:
-        act: Act = "restore" if state in polled.earlier else "draw"
+        names = names_on(frame.f_code, line)
+        act: Act = "restore" if names & _RESTORES else "draw"
         if act == "draw" and generators.newly_seeded(polled.bits, polled.state, state):
             act = "seed"
         self._journal.draws += act == "draw"
         if self._journal.wants(act, frame, line) and (site := self._journal.sites.of(frame, line)):
-            picks = act == "draw" and line_picks(frame.f_code, line)
+            picks = act == "draw" and bool(names & PICKS)
             self._journal.note(act, polled.bits, site, generators.digest(polled.state), picks=picks)

@@ -22,7 +22,6 @@ from stillsame.backends.torch.draws.workers import Workers
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
 
-
 Call = Callable[[], object]
 
 

@@ -56,15 +56,15 @@ def function_name(frame: FrameType) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def line_picks(code: CodeType, line: int) -> bool:
-    """Whether the line names such a draw. No hook shows which of its methods NumPy ran."""
-    starts = dict(dis.findlinestarts(code))
+def names_on(code: CodeType, line: int) -> frozenset[str]:
+    """No hook shows which of its methods NumPy ran, but the line does. Assigned attributes end in `=`."""
+    starts, names = dict(dis.findlinestarts(code)), set()
     current = None
     for instruction in dis.get_instructions(code):
         current = starts.get(instruction.offset, current)
-        if current == line and instruction.opcode in dis.hasname and instruction.argval in PICKS:
-            return True
-    return False
+        if current == line and instruction.opcode in dis.hasname:
+            names.add(instruction.argval + ("=" if instruction.opname == "STORE_ATTR" else ""))
+    return frozenset(names)
 
 
 class Sites:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -105,6 +106,8 @@ class Watch:
             self._called(frame)
         elif event == "return":
             self.dropouts.leave(frame, argument)
+            if frame.f_code is copy.deepcopy.__code__ and frame.f_back and is_users(frame.f_back):
+                self.polling.copied(argument, frame)
             if frame is self._inside_compiled:
                 self._inside_compiled = None
             if self.steps is not None and is_users(frame):

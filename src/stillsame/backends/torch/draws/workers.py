@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from multiprocessing import active_children
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ class Workers:
     def __init__(self, orders: Orders, memory: Memory, paths: Mapping[int, str]) -> None:
         self._orders, self._memory, self._paths = orders, memory, paths
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._logs: list[Path] = []
+        self._logs: dict[Path, BaseProcess] = {}
         self.unwatched = False
 
     def starting(self, process: object) -> None:
@@ -32,16 +33,20 @@ class Workers:
             self.unwatched = True
             return
         self._folder = self._folder or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._logs.append(Path(self._folder.name, str(len(self._logs) + 1)))
-        self._logs[-1].touch()
+        number = len(self._logs) + 1
+        log = Path(self._folder.name, str(number))
+        log.touch()
+        self._logs[log] = process
         orders = replace(self._orders, steps=False)
-        private.set_process_target(
-            process, _Watched(target, orders, len(self._logs), self._logs[-1], self._memory, self._paths)
-        )
+        private.set_process_target(process, _Watched(target, orders, number, log, self._memory, self._paths))
 
     def finish(self) -> list[Event]:
         """A worker that lives on finds its log gone, and ends its watch."""
-        events = [event for log in self._logs for event in _read(log)]
+        alive = active_children()
+        events = [
+            replace(e, outlives=process in alive) for log, process in self._logs.items() for e in _read(log)
+        ]
+        self._logs.clear()
         if self._folder is not None:
             self._folder.cleanup()
         for event in events:
