@@ -187,7 +187,7 @@ def _blame_lasting_workers(lab: Lab, seed: int, draw: Event) -> None:
         [draw.site],
         kind="ignores-seed",
         when=_WHEN,
-        message=f"{draw.site.function} draws in workers that outlive the run, where a later seed does not reach",
+        message=f"{draw.site.function} draws in workers that outlive the run and miss the next seed",
         fix="Build the loader after seeding, or leave out persistent_workers.",
         proof="with new workers for each run, the runs agree" if confirmed else None,
         confirmed=confirmed,
