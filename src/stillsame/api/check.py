@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
+from stillsame.backends.decoding import Request
 from stillsame.backends.protocol import Inputs
-from stillsame.checks import BATTERY, OPT_IN
+from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.exports.probes import declared_axes
 from stillsame.checks.inputs import on_one_batch
 from stillsame.checks.results import Result, report_of
@@ -88,13 +90,27 @@ def run_battery(
     declared_axes(sides[0], options.dynamic_axes)  # a mistake in them should not wait for the slow checks
     if (ready := subject.initialised(batches[0])) is not subject:
         sides = [Side(ready, batch) for batch in batches]
-    trial = Trial(sides, options)
+    decoding = options.generation or Request(model, batches[0], reset=reset)
+    trial = Trial(sides, replace(options, generation=decoding))
     for number, name in enumerate(names):
         announce(name, number, len(names))
         trial.results[name] = attempted(BATTERY[name], trial)
     if checks is None:
         trial.results[OPT_IN[0]] = _LEFT_OUT
     return report_of(trial.results, subject.census().layer_types)
+
+
+def run_generation_alone(request: Request, checks: str | Iterable[str] | None) -> Report:
+    """For a model that comes with a prompt and no inputs."""
+    names = _selected(checks)
+    if checks is not None and names != ["generation"]:
+        others = listing(name for name in names if name != "generation")
+        raise UsageError(f"a prompt serves the generation check alone. For {others}, give inputs too.")
+    announce("generation")
+    result = generation.judged(request)
+    if checks is None:
+        result.notes.append("Only generation was checked. The other checks need inputs as well as a prompt.")
+    return report_of({"generation": result})
 
 
 def _require_sound(options: Options, reset: object) -> None:

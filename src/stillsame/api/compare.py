@@ -66,7 +66,9 @@ def compare(
         one_runs = any(side.native.failure is None for side in sides.values())
         for name, side in sides.items():
             arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and inputs_b is None)
-        outputs.append(narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance)))
+        outputs.append(
+            narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
+        )
         repeats += [_drift(side, name) for name, side in sides.items()]
     results = {"outputs": Result.worst(outputs)}
     if any(f.check == "repeat" for f in results["outputs"].findings):

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stillsame.backends.decoding import Request
 from stillsame.backends.protocol import NotApplicable, StepFailed, Subject
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
@@ -30,6 +31,7 @@ class Options:
     batch_axis: int | None = None
     dynamic_axes: Mapping[Any, Sequence[int]] | None = None
     tolerance: float | None = None
+    generation: Request | None = None
 
 
 @dataclass

@@ -10,13 +10,15 @@ from typing import Any
 
 import stillsame
 from stillsame.api.arguments import all_batches
-from stillsame.api.check import run_battery
+from stillsame.api.check import run_battery, run_generation_alone
+from stillsame.api.generation import requested
 from stillsame.checks.trial import Options
 from stillsame.cli import new_process
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.load import load_pair, load_target
+from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.target import Target, Trust
 
@@ -68,6 +70,13 @@ def check_target(
     trust: Trust,
 ) -> Report:
     target = load_target(spec, trust, device)
+    decoding = None
+    if target.prompt is not None:
+        decoding = requested(
+            target.model, target.prompt, target.generate, target.settings or {}, reset=target.reset
+        )
+        if target.inputs is None and inputs_file is None and not is_transformers_model(target.model):
+            return accept.apply(_with_loading(run_generation_alone(decoding, checks), (target,), []))
     inputs = choose_inputs((target,), inputs_file, trust)
     options = Options(
         fresh=target.fresh,
@@ -75,6 +84,7 @@ def check_target(
         load=target.load,
         new_process=partial(new_process.reloaded, spec, trust, device),
         batch_axis=batch_axis,
+        generation=decoding,
     )
     report = run_battery(target.model, all_batches(inputs.first, inputs.more), target.reset, checks, options)
     return accept.apply(_with_loading(report, (target,), inputs.notes))

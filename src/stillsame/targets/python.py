@@ -18,8 +18,8 @@ from stillsame.targets.suggest import suggestion
 from stillsame.targets.target import Target
 from stillsame.targets.user_code import running_user_code
 
-_FUNCTION_KEYS = ("fresh", "reset", "save", "load")
-_KEYS = ("model", "inputs", *_FUNCTION_KEYS)
+_FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")
+_KEYS = ("model", "inputs", "prompt", "settings", *_FUNCTION_KEYS)
 _SHAPES = "Return a model, (model, inputs), or a dict with 'model' and 'inputs'."
 _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
@@ -105,6 +105,14 @@ def _parts(built: Any, spec: TargetSpec) -> dict[str, Any]:
             raise UsageError(f"{spec.label} returned the unknown key {key!r}. {suggestion(str(key), _KEYS)}")
         if key in _FUNCTION_KEYS and value is not None and not callable(value):
             raise UsageError(f"The {key!r} that {spec.label} returned is not callable. Give a function.")
+    if parts.get("prompt") is None and (given := [k for k in ("generate", "settings") if parts.get(k)]):
+        raise UsageError(
+            f"{spec.label} returned {given[0]!r} but no 'prompt'. Add one, as a list of token ids."
+        )
+    if not isinstance(parts.get("settings") or {}, Mapping):
+        raise UsageError(
+            f"The 'settings' that {spec.label} returned are no dict. Give one like {{'top_k': 40}}."
+        )
     model = parts.get("model")
     if not callable(model):
         what = "no model" if model is None else f"a {type(model).__name__} in place of a model"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,9 @@ class Target:
     reset: Callable[[Any], Any] | None = None
     save: Callable[..., Any] | None = None
     load: Callable[..., Any] | None = None
+    generate: Callable[[list[int]], Any] | None = None
+    prompt: Any = None
+    settings: Mapping[str, Any] | None = None
     repository: Repository | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -1,0 +1,154 @@
+"""The uncached model's logits, and how far rounding can move them."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.backends.decoding import Decoder, Logits, Tokens
+from stillsame.backends.protocol import StepFailed
+from stillsame.generation.steps import Steps
+from stillsame.trace.values import unit_roundoff
+
+# A token this far below the best is never drawn, and masks such as -1e9 must not set the scale.
+_RELEVANT = 40.0
+# Each of two runs may be off by the largest error that was seen, and by half as much again.
+_WORST_CASE = 3.0
+# The sampler's own float32 arithmetic is in no measurement, and some models cannot run in float64.
+_FLOAT32_ROUNDINGS = 256
+_MEASURED_POSITIONS = 16
+_REMEMBERED_VALUES = 2**26
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """In logits."""
+
+    most: float = 0.0
+    typical: float = 0.0
+    dtype: str = "float32"
+
+    @property
+    def unit(self) -> float:
+        return max(unit_roundoff(self.dtype), unit_roundoff("float32"))
+
+
+def errors(logits: Logits, expected: Logits) -> NDArray[np.float64]:
+    """Less what is common to a row, which changes no probability. NaN where a token does not matter."""
+    relevant = expected > expected.max(axis=-1, keepdims=True) - _RELEVANT
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(logits.astype(np.float64) - expected, nan=1e30, posinf=1e30, neginf=-1e30)
+    gaps = np.where(relevant, gaps, np.nan)
+    return np.asarray(gaps - np.nanmean(gaps, axis=-1, keepdims=True))
+
+
+def gap(logits: Logits, expected: Logits) -> float:
+    return float(np.nanmax(np.abs(errors(logits, expected))))
+
+
+class Reference:
+    def __init__(self, decoder: Decoder, tolerance: float | None) -> None:
+        self.decoder = decoder
+        self.prompt = decoder.setup.prompt
+        self.rounding = Rounding()
+        self.longest = sys.maxsize
+        """The most tokens that a text may have to be scored."""
+        self.notes: list[str] = []
+        self._tolerance = tolerance or 0.0
+        self._by_prefix = False
+        self._measured: set[Tokens] = set()
+        self._known: dict[tuple[Tokens, int], Logits] = {}
+        self._held = 0
+        self.vocabulary: int = self.after([self.prompt])[0].shape[-1]
+
+    def after(self, texts: Sequence[Tokens]) -> Logits:
+        """For each text, the logits of the token that comes next."""
+        return np.concatenate(self.rows([(text, 1) for text in texts]))
+
+    def steps(self, texts: Sequence[Tokens], start: int | None = None) -> list[Steps]:
+        start = len(self.prompt) if start is None else start
+        rows = self.rows([(text[:-1], len(text) - start) for text in texts])
+        return [Steps.of(text, start, logits) for text, logits in zip(texts, rows, strict=True)]
+
+    def rows(self, wanted: Sequence[tuple[Tokens, int]]) -> list[Logits]:
+        """The logits at so many of each text's last positions."""
+        if self._held > _REMEMBERED_VALUES:
+            self._known, self._held = {}, 0
+        missing = [key for key in dict.fromkeys(wanted) if key not in self._known]
+        if missing:
+            for key, logits in zip(missing, self._computed(missing), strict=True):
+                if not np.isfinite(logits.max(axis=-1)).all():
+                    raise StepFailed("the model's logits hold NaN or infinity")
+                self._known[key] = logits
+                self._held += logits.size
+        return [self._known[key] for key in wanted]
+
+    def _computed(self, wanted: Sequence[tuple[Tokens, int]]) -> list[Logits]:
+        if not self._by_prefix:
+            found = self.decoder.logits([text for text, _ in wanted], [last for _, last in wanted])
+            if all(len(logits) == last for logits, (_, last) in zip(found, wanted, strict=True)):
+                return found
+            self._by_prefix = True
+        prefixes = [[text[: len(text) - back] for back in reversed(range(last))] for text, last in wanted]
+        distinct = list(dict.fromkeys(prefix for group in prefixes for prefix in group))
+        rows = dict(zip(distinct, self.decoder.logits(distinct, [1] * len(distinct)), strict=True))
+        return [np.concatenate([rows[prefix] for prefix in group]) for group in prefixes]
+
+    def scorable(self, text: Tokens) -> Tokens:
+        """Loops crop their context to go on past a model's last position. No pass can score that part."""
+        return text[: self.longest]
+
+    def calibrate(self, text: Tokens) -> None:
+        """On the first text: what the model can score, how it rounds, and whether one pass will do."""
+        if not self._takes(text[:-1]):
+            lengths = range(len(self.prompt), len(text))
+            self.longest = lengths[bisect.bisect_left(lengths, True, key=lambda n: not self._takes(text[:n]))]
+            self.notes.append(f"The model takes {self.longest - 1:,} tokens, so later ones were not judged.")
+            text = self.scorable(text)
+        self.measure(text)
+        (first,) = self.after([self.prompt])
+        (again,) = self.decoder.logits([self.prompt], [1])
+        if gap(again[0], first) > self.rounding.most:
+            raise StepFailed("the model gives other logits on each call, even in eval mode")
+        if gap(self.steps([text])[0].logits[0], first) > self.rounding.most:
+            self._by_prefix, self._known = True, {}
+            self.notes.append(
+                "The model's logits change with later tokens, so each step was scored by a pass of its own."
+            )
+
+    def _takes(self, text: Tokens) -> bool:
+        try:
+            self.rows([(text, max(1, len(text) + 1 - len(self.prompt)))])
+        except StepFailed as failure:
+            if failure.__cause__ is None:
+                raise
+            return False
+        return True
+
+    def measure(self, text: Tokens) -> bool:
+        """Take in the rounding on this text, and say whether it is more than was known."""
+        if text in self._measured:
+            return False
+        self._measured.add(text)
+        last = min(len(text) - len(self.prompt), _MEASURED_POSITIONS)
+        coarse, exact, dtype = self.decoder.rounded(text[:-1], last)
+        sizes = np.abs(coarse[coarse > coarse.max(axis=-1, keepdims=True) - _RELEVANT])
+        peak, spread = float(sizes.max()), math.sqrt(np.mean(np.square(sizes)))
+        if exact is None:
+            most, typical = unit_roundoff(dtype) * peak * 2, unit_roundoff(dtype) * spread * 2
+        else:
+            found = errors(coarse, exact)
+            most, typical = float(np.nanmax(np.abs(found))), math.sqrt(np.nanmean(np.square(found)))
+        most = max(_WORST_CASE * most, _FLOAT32_ROUNDINGS * unit_roundoff("float32") * peak)
+        # The largest of many errors is about four times their root mean square.
+        most += _WORST_CASE * 4 * self._tolerance * spread
+        typical = math.sqrt(2) * typical + self._tolerance * spread
+        known = self.rounding
+        self.rounding = Rounding(max(most, known.most), max(typical, known.typical), dtype)
+        return most > known.most
