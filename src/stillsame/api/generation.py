@@ -44,7 +44,7 @@ def check_generation(
             else off. `temperature=0` is greedy and `top_k=0` is off.
         tokenizer: to read a text prompt and spell tokens; by default the one saved with the model.
         reset: called with the model before each run, for models that carry state on purpose.
-        samples: the most new tokens to judge; by default from 256 for large models to 4,096 for small ones.
+        samples: the most new tokens to judge; by default from 256 for large models to 2,048 for small ones.
         seed: decides the seeds that the loop is run with.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap in the logits to allow, for a loop that runs a quantised copy.

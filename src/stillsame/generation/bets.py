@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ class _Draws:
     number: Counts
     before: list[Tokens]
 
-    def at_choice(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
+    def at_choice(self, values: NDArray[Any]) -> NDArray[Any]:
         return values[np.arange(len(self.column)), self.column]
 
 
@@ -198,13 +198,13 @@ class Bets:
         wealth = self._wealth()
         token = int(wealth["tokens"].argmax())
         found = [
-            (wealth["heat"][0], Excess("heat", *map(float, self._surprise))),
+            (wealth["heat"][0], Excess("heat", *self._surprise.tolist())),
             (
                 wealth["tokens"][token],
                 Excess("token", float(self._drawn[token]), float(self._due[token]), token),
             ),
             *(
-                (wealth["events"][index], Excess(name, *map(float, self._counts[index])))
+                (wealth["events"][index], Excess(name, *self._counts[index].tolist()))
                 for index, name in enumerate(EVENTS)
             ),
         ]

@@ -88,7 +88,7 @@ class Watcher:
         return replace(placed, where=layer.path, source=layer.source)
 
     def _parting(self, how: Watch) -> tuple[Parting, Comparison] | None:
-        """A loop with a generator of its own writes another text each time, so its pass is looked for anew."""
+        """A loop with its own generator writes another text each time, so the pass is looked for anew."""
         off = self.comparison(how)
         if off is None or off.step is None:
             return None

@@ -21,7 +21,7 @@ from stillsame.report import Finding, Status
 from stillsame.wording import count, listing, scientific
 
 # The tokens to draw follow from sizes, not from the clock, so that a call gives one answer everywhere.
-_FEWEST_TOKENS, _MOST_TOKENS = 256, 4096
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 2048
 _PARAMETER_PASSES = 2 * 10**10
 _SCORED_VALUES = 2**25
 _MOST_UNSEEN_ENDS = 3
@@ -130,19 +130,19 @@ class Examination:
 
     def _heard(self, texts: list[Tokens]) -> Hearing:
         """A loop that keeps its end token to itself looks as if it never drew that token."""
-        settings = self._settings
-        hearing = hear(self._reference, self._source, settings, self._budget, texts)
-        first, notes = hearing, []
-        while hearing.rejected and not hearing.impossible:
-            end = unseen_end(self._reference, settings, hearing.texts)
-            if end is None or len(notes) == _MOST_UNSEEN_ENDS:
-                return first if not notes or end is not None else hearing
-            settings = replace(settings, unseen=(*settings.unseen, end))
-            notes.append(
-                f"Texts seem to end at {named(self._reference, end)}, which the loop does not return."
-            )
-            hearing = hear(self._reference, self._source, settings, self._budget, hearing.texts)
-        self._outcome.notes += notes
+        reference, settings = self._reference, self._settings
+        hearings = [hear(reference, self._source, settings, self._budget, texts)]
+        while (last := hearings[-1]).rejected and not last.impossible and len(hearings) <= _MOST_UNSEEN_ENDS:
+            if (end := unseen_end(reference, last.settings, last.texts)) is None:
+                break
+            wider = replace(last.settings, unseen=(*last.settings.unseen, end))
+            hearings.append(hear(reference, self._source, wider, self._budget, last.texts))
+        # If no more end tokens help, the first is still needed to account for the short texts.
+        hearing = hearings[:2][-1] if last.rejected and not last.impossible else last
+        self._outcome.notes += [
+            f"Texts seem to end at {named(reference, end)}, which the loop does not return."
+            for end in hearing.settings.unseen[len(settings.unseen) :]
+        ]
         return hearing
 
     def _undecided(self, reason: str) -> None:
@@ -157,7 +157,7 @@ class Examination:
         if not settings.greedy and bets.judged < _LEAST_JUDGED * hearing.tokens:
             self._undecided(
                 f"only {bets.judged:,} of {count(hearing.tokens, 'token')} are clear of near-ties at a "
-                f"filter's boundary, as {rounding.dtype} rounding moves logits by up to {scientific(rounding.most)}"
+                f"filter's boundary; {rounding.dtype} rounding moves logits by {scientific(rounding.most)}"
             )
             return
         parts = [f"{count(hearing.tokens, 'token')} of {count(len(hearing.texts), 'text')} fit {settings}"]

@@ -10,7 +10,7 @@ from stillsame.generation.words import named
 
 
 def other_text(reference: Reference, off: Comparison) -> tuple[str, str, str, dict[str, int]] | None:
-    """Kind, message, fix and evidence, if a full pass over what was fed gives the logits that the loop got."""
+    """Kind, message, fix and evidence, if a full pass over what was fed gives the loop's logits."""
     assert off.step is not None
     passes, prompt = off.watched.passes, reference.prompt
     if any(found.ids is None or len(found.ids) != 1 for found in passes):

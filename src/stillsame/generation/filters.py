@@ -16,7 +16,7 @@ from stillsame.generation.steps import Steps
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-# What a running sum of probabilities may be off by: in roundings of its dtype, and in float32 over a vocabulary.
+# What a running sum of probabilities may be off by: roundings of its dtype, and float32 over a vocabulary.
 _SUM_ROUNDINGS = 4
 _LONG_SUM = 1e-5
 
@@ -146,7 +146,8 @@ def _penalise(row: Logits, seen: Tokens, settings: Settings) -> None:
 
 
 def _banned(before: Tokens, number: int, settings: Settings) -> list[int]:
-    words = [word for word in settings.bad_words_ids if word not in zip(settings.eos_token_id)]
+    # transformers does not let the end token be a bad word.
+    words = [word for word in settings.bad_words_ids if len(word) > 1 or word[0] not in settings.eos_token_id]
     if size := settings.no_repeat_ngram_size:
         words += [before[start : start + size] for start in range(len(before) - size + 1)]
     banned = [word[-1] for word in words if len(word) == 1 or before[1 - len(word) :] == word[:-1]]

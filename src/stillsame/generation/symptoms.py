@@ -25,8 +25,8 @@ def _impossible(hearing: Hearing) -> Finding:
     return finding(
         reference,
         "impossible-token",
-        f"{len(hearing.impossible):,} of {count(hearing.tokens, 'token')} cannot come from {hearing.settings}; "
-        f"at step {first.step}, {named(reference, token)} {why}",
+        f"{len(hearing.impossible):,} of {count(hearing.tokens, 'token')} cannot come "
+        f"from {hearing.settings}; at step {first.step}, {named(reference, token)} {why}",
         "Check the loop's filters, and that its model, cache and positions give the logits of a full pass.",
         {
             "step": first.step,

@@ -72,7 +72,7 @@ class Source:
             if not 0 <= token < reference.vocabulary:
                 self._refuse(
                     "impossible-token",
-                    f"step {index + 1} gave the id {token}, but the model has {reference.vocabulary:,} tokens",
+                    f"step {index + 1} gave the id {token}, but the last is {reference.vocabulary - 1}",
                     "Check that the loop and the model share one vocabulary, and that no filler is returned.",
                     step=index + 1,
                     token=token,

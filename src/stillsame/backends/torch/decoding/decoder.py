@@ -197,8 +197,8 @@ class TorchDecoder:
         if root is None or isinstance(root, torch.jit.ScriptModule):
             return None
         recording = Recording(self._modules, root)
-        with recording.attached():
-            (logits,) = self.logits([self._model.prompt], [1])
+        with self._reference(), recording.attached():
+            logits = as_array(attempt(self._model.forward, [self._model.prompt])[0][-1])
         seen = recording.passes[-1].logits[-1, -1] if recording.passes else None
         return root if seen is not None and seen.tobytes() == logits.tobytes() else None
 

@@ -112,8 +112,8 @@ class PretrainedModel:
         mixin = sys.modules["transformers"].GenerationMixin
         if self._signals and type(self.root).generate is not mixin.generate:
             self.notes.append(
-                f"Decoding was checked with transformers' common loop. What {type(self.root).__name__}.generate "
-                "adds around it was not."
+                "Decoding was checked with transformers' common loop. "
+                f"What {type(self.root).__name__}.generate adds around it was not."
             )
 
     def _tensor(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -186,7 +186,8 @@ class PretrainedModel:
         extra = 1 if self._two_parts else min(3, self._positions() - len(self.prompt) - new)
         longer = (self.given * 4)[:extra] + self.given
         inputs = self._text([self.given, longer]) if padded else self._context(1)
-        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": new, "min_new_tokens": new}
+        options: dict[str, Any] = {"do_sample": False, "num_beams": 1}
+        options |= {"max_new_tokens": new, "min_new_tokens": new}
         if not cached:
             options |= {"use_cache": False, "cache_implementation": None}
         text = self._decode(inputs, options)[0]
@@ -208,7 +209,7 @@ def _same_shape(mask: torch.Tensor | None, ids: torch.Tensor) -> bool:
 
 def _effective_config(config: Any) -> dict[str, Any]:
     # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
-    defaults = getattr(config, "_get_default_generation_params", dict)()
+    defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
 
 
