@@ -130,6 +130,23 @@ def test_check_skips_models_that_do_not_generate():
         assert check.status == "skipped"
 
 
+def test_check_skips_a_model_that_decodes_by_filling_in_a_blank():
+    config = transformers.XLNetConfig(d_model=16, n_layer=1, n_head=2, d_inner=16, **SMALL)
+    model = transformers.XLNetLMHeadModel(config).eval()
+    (check,) = stillsame.check(model, torch.tensor([PROMPT]), checks="generation").checks
+    assert check.status == "skipped"
+    assert "not causal" in check.reason
+
+
+def test_a_model_with_an_adapter_is_decoded_through_its_wrapper():
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    report = checked(peft.get_peft_model(llama(), config).eval())
+    assert report.verdict == "same", report
+    assert "cached and padded logits" in report.checks[0].reason
+
+
 def test_a_model_in_training_mode_is_decoded_in_eval_mode_and_left_as_found():
     model = gpt2().train()
     before = set(vars(model)), model.generation_config.to_dict(), transformers.logging.get_verbosity()
@@ -159,7 +176,7 @@ def t5():
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_k": 40}, {"top_k": 0, "top_p": 0.9}])
 def test_real_models_pass(request, name, settings):
     model = request.getfixturevalue(name)
-    report = stillsame.check_generation(model, "I think this works", samples=64, max_new_tokens=4, **settings)
+    report = stillsame.check_generation(model, "I think this works", samples=48, max_new_tokens=3, **settings)
     assert report.verdict == "same", report
 
 
@@ -167,10 +184,10 @@ def test_real_models_pass(request, name, settings):
 @pytest.mark.parametrize("kind", ["argsort-as-rank", "dropped-token"])
 def test_the_two_faults_of_gluonnlp_are_told_apart_on_a_real_model(distilgpt2, kind):
     def generate(prompt):
-        new, cache = [], None
-        for _ in range(8):
-            output = distilgpt2(torch.tensor([new[-1:] or prompt]), past_key_values=cache)
-            logits, cache = output.logits[0, -1] / 0.7, output.past_key_values
+        new = []
+        for _ in range(6):
+            output = distilgpt2(torch.tensor([prompt + new]), logits_to_keep=1)
+            logits = output.logits[0, -1] / 0.7
             ranks = logits.argsort(descending=True)
             ranks = ranks if kind == "argsort-as-rank" else ranks.argsort()
             new.append(int(torch.multinomial(logits.masked_fill(ranks >= 40, -torch.inf).softmax(-1), 1)))

@@ -15,7 +15,6 @@ from stillsame.generation.reference import Reference
 from stillsame.generation.stepwise import Comparison, compared
 from stillsame.generation.words import finding
 from stillsame.report import Finding
-from stillsame.wording import scientific
 
 
 class Watcher:
@@ -37,13 +36,13 @@ class Watcher:
         assert off.step is not None
         reference = self._reference
         symptom = (
-            f"at step {off.step + 1}, the logits are up to {scientific(off.gap)} from those of a full pass, "
-            f"where rounding explains {scientific(reference.rounding.most)}"
+            f"at step {off.step + 1}, the logits are up to {off.gap:.2g} from those of a full pass, "
+            f"where rounding explains {reference.rounding.most:.2g}"
         )
         sizes = {"step": off.step + 1, "logit_gap": off.gap, "logit_rounding": reference.rounding.most}
 
         def found(kind: str, message: str, fix: str, undone: str | None, **more: Any) -> Finding:
-            evidence = {**sizes, **more, "proof": f"{symptom}. {undone}" if undone else symptom}
+            evidence = {**sizes, **more, "proof": f"{undone}. Otherwise, {symptom}" if undone else symptom}
             return finding(reference, kind, message, fix, evidence, confirmed=undone is not None)
 
         if (
@@ -52,20 +51,22 @@ class Watcher:
             and self._mended_by(replace(how, in_eval_mode=True))
         ):
             message, fix = "the model decodes in training mode", "Call model.eval() before decoding."
-            return replace(found("mode", message, fix, "In eval mode they agree"), where="", source=None)
+            return replace(
+                found("mode", message, fix, "in eval mode the logits are right"), where="", source=None
+            )
         if not how.own_loop and (other := feeding.other_text(reference, off)):
             kind, message, fix, more = other
-            return found(kind, message, fix, "A full pass over what the model was fed gives them", **more)
+            return found(kind, message, fix, "the logits are right for the text that was fed", **more)
 
         kind, undone = "cache-mismatch", None
         message = "step-by-step decoding computes other logits than a pass over the whole text"
         fix = "Check the positions, the mask and the cached keys and values that each step uses."
         if how.padded:
-            kind, undone = "left-padding", "Without the padding they agree"
+            kind, undone = "left-padding", "without the padding the logits are right"
             message = "a padded prompt in a batch is decoded otherwise than the same prompt alone"
             fix = "Mask the padding at each step, and count positions from the first real token."
         elif how.own_loop and self._mended_by(replace(how, cached=False)):
-            undone = "With use_cache=False they agree"
+            undone = "with use_cache=False the logits are right"
         elif not first_call and off.step == 0:
             message = "a second call starts from other logits than the first: something is left over from it"
             fix = "Start each call with an empty cache."
@@ -77,7 +78,7 @@ class Watcher:
             if self._mended_by(
                 replace(how, position=Position(parting.layer.path, argument, again.in_pass, right))
             ):
-                undone = "With the full pass's positions put in, they agree"
+                undone = "with a full pass's positions put in, the logits are right"
                 message = f"the newest token is given position {given}, where a full pass gives it {right}"
                 if how.padded:
                     message = f"in a padded batch, {message}"

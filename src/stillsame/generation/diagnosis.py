@@ -112,9 +112,13 @@ def _ranked(reference: Reference, promised: Variant, texts: list[Tokens]) -> lis
 
 def _named(hearing: Hearing, symptom: Finding, variant: Variant, tokens: int, *, confirmed: bool) -> Finding:
     changes = variant.changes(hearing.settings)
-    proof = f"{symptom.message}. Scored in this way, all {count(tokens, 'token')} of further calls fit"
+    proof = f"scored in this way, all {count(tokens, 'token')} of further calls fit"
     if not confirmed:
         proof += ", but they also fit the settings"
-    evidence = {**symptom.evidence, "proof": proof, **({"fits": changes} if changes else {})}
+    evidence = {
+        **symptom.evidence,
+        "proof": f"{proof}. As declared, {symptom.message}",
+        **({"fits": changes} if changes else {}),
+    }
     named = finding(hearing.reference, variant.kind, variant.message, variant.fix, evidence)
     return replace(named, confirmed=confirmed)

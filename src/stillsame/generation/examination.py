@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stillsame.backends.decoding import Decoder, LoopFailed, Tokens, Watch
+from stillsame.backends.protocol import NotApplicable
 from stillsame.generation.bets import ODDS
 from stillsame.generation.caching import Watcher
 from stillsame.generation.diagnosis import diagnose
@@ -18,7 +19,7 @@ from stillsame.generation.texts import Malformed, Source, unseen_end
 from stillsame.generation.words import finding, named
 from stillsame.progress import announce
 from stillsame.report import Finding, Status
-from stillsame.wording import count, listing, scientific
+from stillsame.wording import count, listing
 
 # The tokens to draw follow from sizes, not from the clock, so that a call gives one answer everywhere.
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 2048
@@ -109,6 +110,11 @@ class Examination:
             how = Watch(self._source.seed(), own_loop=True, padded=padded)
             if (comparison := watcher.comparison(how)) is None:
                 continue
+            fed, prompt = comparison.watched.passes[0].ids, self._reference.prompt
+            if not self._reference.causal and not padded and fed != [prompt]:
+                if self._setup.own_loop:
+                    raise NotApplicable("the model is not causal, and decodes by filling in a blank")
+                return
             if comparison.step is not None:
                 self._outcome.findings.append(watcher.cause(comparison, how, first_call=True))
                 self._logits_are_off = self._setup.own_loop and not padded
@@ -157,7 +163,7 @@ class Examination:
         if not settings.greedy and bets.judged < _LEAST_JUDGED * hearing.tokens:
             self._undecided(
                 f"only {bets.judged:,} of {count(hearing.tokens, 'token')} are clear of near-ties at a "
-                f"filter's boundary; {rounding.dtype} rounding moves logits by {scientific(rounding.most)}"
+                f"filter's boundary; {rounding.dtype} rounding moves logits by {rounding.most:.2g}"
             )
             return
         parts = [f"{count(hearing.tokens, 'token')} of {count(len(hearing.texts), 'text')} fit {settings}"]
@@ -167,7 +173,7 @@ class Examination:
         outcome.status, outcome.reason = "identical" if exact else "rounding", "; ".join(parts)
         if hearing.near_ties:
             outcome.notes.append(
-                f"{count(hearing.near_ties, 'token')} won a near-tie, within the {scientific(rounding.most)} "
+                f"{count(hearing.near_ties, 'token')} won a near-tie, within the {rounding.most:.2g} "
                 f"by which {rounding.dtype} rounding can move two logits apart."
             )
         if not settings.greedy:
@@ -202,11 +208,9 @@ def _power(hearing: Hearing) -> str:
     if hearing.filtered and bets.edge_due >= _EDGE_SHOWS:
         shows.append("a filter that keeps one token too few")
     note = (
-        f"The samples are enough to show {listing(shows)}"
-        if shows
-        else "The samples can show only gross faults"
+        f"The samples are enough to show {listing(shows)}" if shows else "The samples can show gross faults"
     )
     if hearing.filtered and bets.edge_due < _EDGE_SHOWS:
-        note += ", and not a filter's boundary that is off by one"
+        note += ", but not a filter's boundary that is off by one"
     more = "" if hearing.settled else " check_generation(samples=...) draws more."
     return f"{note}. A sound sampler fails this test at most once in {ODDS:,} calls.{more}"

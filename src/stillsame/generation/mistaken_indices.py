@@ -40,8 +40,8 @@ def found(hearing: Hearing, source: Source, symptom: Finding) -> Finding | None:
         if explains(hearing, _ranking(hearing, hearing.texts)):
             texts = [text for group in source.rounds(_FURTHER_TOKENS, _FURTHER_TOKENS, []) for text in group]
             if explains(hearing, ranking := _ranking(hearing, texts)):
-                fit = f"This mistake keeps all {count(len(ranking.steps), 'token')} of further calls"
-                evidence = {**symptom.evidence, "proof": f"{symptom.message}. {fit}"}
+                fit = f"this mistake keeps all {count(len(ranking.steps), 'token')} of further calls"
+                evidence = {**symptom.evidence, "proof": f"{fit}. As declared, {symptom.message}"}
                 again = not ranking.possible(hearing.settings, hearing.reference.rounding).all()
                 return finding(hearing.reference, kind, message, fix, evidence, confirmed=again)
     return None

@@ -59,6 +59,7 @@ class Reference:
         self.rounding = Rounding()
         self.longest = sys.maxsize
         """The most tokens that a text may have to be scored."""
+        self.causal = True
         self.notes: list[str] = []
         self._tolerance = tolerance or 0.0
         self._by_prefix = False
@@ -117,7 +118,7 @@ class Reference:
         if gap(again[0], first) > self.rounding.most:
             raise StepFailed("the model gives other logits on each call, even in eval mode")
         if gap(self.steps([text])[0].logits[0], first) > self.rounding.most:
-            self._by_prefix, self._known = True, {}
+            self.causal, self._by_prefix, self._known = False, True, {}
             self.notes.append(
                 "The model's logits change with later tokens, so each step was scored by a pass of its own."
             )

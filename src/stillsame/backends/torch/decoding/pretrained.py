@@ -29,6 +29,8 @@ def generating_part(model: object) -> Any:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or not isinstance(model, nn.Module) or not hasattr(model, "generation_config"):
         return None
+    if not hasattr(model, "generate"):
+        return None
     inner: Any = next((module for module in model.modules() if isinstance(module, base)), None)
     return inner if inner is not None and inner.can_generate() else None
 
@@ -59,6 +61,7 @@ class PretrainedModel:
         self._two_parts = bool(self.root.config.is_encoder_decoder)
         self._signals: dict[str, Any] = {}
         self._encoded: Any = None
+        self._prompt_is_made = isinstance(prompt, Inputs)
         self.given = self._prompt_in(prompt) if isinstance(prompt, Inputs) else prompt
         self.prompt = (self._start(),) if self._two_parts else self.given
         room = self._positions() - len(self.prompt)
@@ -104,8 +107,8 @@ class PretrainedModel:
                 self._encoded = self.root.get_encoder()(**self._signals, return_dict=True)
             self.forward([self.prompt])
         except Exception as error:
-            if self._signals:
-                raise NotApplicable(f"its decoder cannot be run alone ({one_line(error, 100)})") from error
+            if self._prompt_is_made:
+                raise NotApplicable(f"it cannot score a prompt alone ({one_line(error, 100)})") from error
             raise UsageError(
                 f"the model cannot score the prompt ({one_line(error, 160)}). Check the prompt's ids."
             ) from error
