@@ -89,9 +89,8 @@ def main():
     for name, counts in verdicts.items():
         print(f"{name:<24}", ", ".join(f"{number} {verdict}" for verdict, number in counts.items()))
     alarms = sum(counts["differs"] for counts in verdicts.values())
-    print(
-        f"{alarms} false alarms in {seeds:,} calls; at most {upper_bound(alarms, seeds):.2%} with 95% confidence"
-    )
+    bound = upper_bound(alarms, seeds)
+    print(f"{alarms} false alarms in {seeds:,} calls; at most {bound:.2%} with 95% confidence")
 
 
 if __name__ == "__main__":

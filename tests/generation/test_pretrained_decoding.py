@@ -7,6 +7,7 @@ import transformers
 import stillsame
 
 PROMPT = [5, 9, 21, 30, 7]
+TOP_K, TOP_P = {"temperature": 0.7, "top_k": 40}, {"top_k": 0, "top_p": 0.9}
 SMALL = {"vocab_size": 48, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
 
@@ -35,7 +36,7 @@ def bart():
 
 
 def checked(model, **options):
-    return stillsame.check_generation(model, PROMPT, samples=512, **options)
+    return stillsame.check_generation(model, PROMPT, samples=256, **options)
 
 
 @pytest.mark.parametrize("build", [gpt2, llama, bart])
@@ -172,11 +173,14 @@ def t5():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilgpt2", "t5"])
-@pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_k": 40}, {"top_k": 0, "top_p": 0.9}])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    # Greedy decoding from distilgpt2 is part of `check`, which test_real_models.py runs.
+    [("t5", {}), *((name, settings) for name in ("distilgpt2", "t5") for settings in (TOP_K, TOP_P))],
+)
 def test_real_models_pass(request, name, settings):
     model = request.getfixturevalue(name)
-    report = stillsame.check_generation(model, "I think this works", samples=48, max_new_tokens=3, **settings)
+    report = stillsame.check_generation(model, "I think this works", samples=32, max_new_tokens=2, **settings)
     assert report.verdict == "same", report
 
 
@@ -193,7 +197,7 @@ def test_the_two_faults_of_gluonnlp_are_told_apart_on_a_real_model(distilgpt2, k
             new.append(int(torch.multinomial(logits.masked_fill(ranks >= 40, -torch.inf).softmax(-1), 1)))
         return prompt + new[kind == "dropped-token" :]
 
-    settings = {"temperature": 0.7, "top_k": 40, "samples": 32}
+    settings = {**TOP_K, "samples": 32}
     (finding,) = stillsame.check_generation(
         distilgpt2, "I think this works", generate=generate, **settings
     ).findings

@@ -15,7 +15,7 @@ from stillsame.generation.words import finding
 from stillsame.report import Finding
 from stillsame.wording import count
 
-_FURTHER_TOKENS = 32
+_FURTHER_TOKENS = 16
 
 
 def found(hearing: Hearing, source: Source, symptom: Finding) -> Finding | None:

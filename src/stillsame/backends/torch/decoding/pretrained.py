@@ -18,7 +18,7 @@ from stillsame.backends.protocol import Inputs, NotApplicable
 from stillsame.errors import UsageError, one_line
 
 _NEW_TOKENS = 16
-_FEW_TOKENS = 6
+_FEW_TOKENS = 4
 _LONGEST_MADE_PROMPT = 12
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _TEXT_INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"})
