@@ -198,7 +198,7 @@ class Bets:
         wealth = self._wealth()
         token = int(wealth["tokens"].argmax())
         found = [
-            (wealth["heat"][0], Excess("heat", *self._surprise.tolist())),
+            (wealth["heat"][0], Excess("heat", float(self._surprise[0]), float(self._surprise[1]))),
             (
                 wealth["tokens"][token],
                 Excess("token", float(self._drawn[token]), float(self._due[token]), token),
