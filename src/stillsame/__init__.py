@@ -2,6 +2,7 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.generation import check_generation
 from stillsame.api.reproducible import reproducible
 from stillsame.api.resume import check_resume
 from stillsame.api.summary import summary
@@ -16,6 +17,7 @@ __all__ = [
     "Summary",
     "UsageError",
     "check",
+    "check_generation",
     "check_resume",
     "compare",
     "reproducible",
