@@ -21,6 +21,9 @@ def load(path):
 
 def report_on(case, *, faulty):
     given = case.build(faulty)
+    if case.JOB == "generation":
+        settings = given.pop("settings")
+        return stillsame.check_generation(**given, **settings)
     if case.JOB != "unchanged":
         return getattr(stillsame, case.JOB)(**given)
     operation = given.pop("operation")
@@ -46,4 +49,5 @@ def test_the_fault_is_found_at_its_place(path):
     assert case.witness(True)
     report = report_on(case, faulty=True)
     assert report.verdict == "differs", report
-    assert all(any(within(f.where, place) for place in case.WHERE) for f in report.findings), report
+    if case.WHERE:  # a fault in a decoding loop lies in no layer
+        assert all(any(within(f.where, place) for place in case.WHERE) for f in report.findings), report

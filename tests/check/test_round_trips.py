@@ -60,6 +60,8 @@ def test_saved_state_comes_back(how):
         "pretrained",
         "checkpoint",
         "padding",
+        "generation",
+        "compile",
     }
 
 

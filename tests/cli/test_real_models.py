@@ -13,13 +13,14 @@ def test_exact_gelu_differs_at_the_first_activation(command, base):
     assert outcome.report["findings"][0]["where"] == "transformer.h.0.mlp.act"
 
 
-@pytest.mark.parametrize("base", [GPT2, f"{GPT2},dtype=bfloat16", SMOL])
+@pytest.mark.parametrize("base", [GPT2, f"{GPT2},dtype=bfloat16", pytest.param(SMOL, marks=pytest.mark.slow)])
 def test_fused_attention_is_rounding_alone(command, base):
     outcome = command("compare", f"{base},attn_implementation=eager", f"{base},attn_implementation=sdpa")
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out.startswith("SAME: rounding alone")
 
 
+@pytest.mark.slow
 def test_another_epsilon_differs_at_the_first_norm(command):
     outcome = command("compare", SMOL, f"{SMOL},rms_norm_eps=1e-6", "--json")
     assert outcome.code == 1
@@ -30,9 +31,9 @@ def test_another_epsilon_differs_at_the_first_norm(command):
     "name",
     [
         "distilbert/distilgpt2",
-        "distilbert/distilbert-base-uncased",
-        "microsoft/resnet-50",
-        "openai/whisper-tiny",
+        pytest.param("distilbert/distilbert-base-uncased", marks=pytest.mark.slow),
+        pytest.param("microsoft/resnet-50", marks=pytest.mark.slow),
+        pytest.param("openai/whisper-tiny", marks=pytest.mark.slow),
     ],
 )
 def test_sound_models_pass_check(command, name):

@@ -65,6 +65,7 @@ def test_with_the_real_weights_it_is_the_same(real):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize("slip", ["gelu", "epsilon", "transpose"])
 def test_slips_with_the_real_weights(real, slip):
     assert gist(compare(*real, slip)) == (*SLIPS[slip], True)

@@ -8,7 +8,7 @@ from exported.exporting import to_onnx
 
 import stillsame
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 GPT2 = "distilbert/distilgpt2"
 RESNET = "microsoft/resnet-50"

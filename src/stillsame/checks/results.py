@@ -52,7 +52,12 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
             index = next((i for i in places if attribute or findings[i].kind == finding.kind), None)
             if index is None:
                 findings.append(finding)
-            elif name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
+                continue
+            if (findings[index].kind, finding.kind) == ("unsaved-state", "detached-weights"):  # it says why
+                findings[index] = replace(
+                    findings[index], kind=finding.kind, message=finding.message, fix=finding.fix
+                )
+            if name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
                 findings[index] = replace(
                     findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
                 )

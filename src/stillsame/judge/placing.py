@@ -46,11 +46,21 @@ def by_values(bench: Bench, by_name: list[Fault]) -> tuple[list[Fault], list[str
 
 
 def _at_named_place(found: Fault, named: Fault) -> Fault:
-    """By values, a step that only the other side takes is laid to the layer before it."""
-    innermost = named.confirmed and named.call is not None and not named.call.children
-    if not innermost or within(found.where or "", named.where or ""):
+    """By values, a step that only the other side takes is laid to the layer before it. Names know better."""
+    if not named.confirmed or named.call is None:
         return found
-    return replace(found, where=named.where, call=named.call, also_at=named.also_at)
+    kind, message, fix = found.explanation or ("", "", "")
+    if named.reached is not None:
+        message += f", on the way to {named.reached.a.key.path}"
+    explanation = (kind, message, fix) if found.explanation else None
+    return replace(
+        found,
+        where=named.where,
+        call=named.call,
+        reached=named.reached,
+        also_at=named.also_at,
+        explanation=explanation,
+    )
 
 
 def _has_unmatched_layers(fault: Fault) -> bool:

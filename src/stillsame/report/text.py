@@ -61,7 +61,7 @@ def _heading(finding: Finding, *, first: bool) -> Text:
     evidence = finding.evidence
     context = f" {evidence['when']}" if "when" in evidence else ""
     if finding.where is None:
-        return _line(word, context, ": the place is unknown")
+        return _line(word, context, f": in {finding.source}" if finding.source else ": the place is unknown")
     about = ", ".join(part for part in (evidence.get("layer_type"), finding.source) if part)
     return _line(
         word,

@@ -15,11 +15,11 @@ from torch import nn
 
 from stillsame.backends.conversion import Converter
 from stillsame.backends.differentiation import Backward, Wanted
+from stillsame.backends.draws import Sampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling, checkpoints, fresh, inventory, nested, training
 from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.backward import backward_of
-from stillsame.backends.draws import Sampler
 from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
 from stillsame.backends.torch.census import take_census, transplant
 from stillsame.backends.torch.draws import sampler

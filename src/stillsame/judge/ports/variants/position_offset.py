@@ -17,7 +17,7 @@ _USUAL_OFFSETS = (1, -1, 2, -2)
 
 def variants(site: Site) -> Iterator[Variant]:
     for index, operator in site.operators("embedding"):
-        source = getattr(operator.arguments.get("indices"), "index", None)
+        source = getattr(operator.arguments.get("indices"), "place", None)
         if source is None or site.graph.operators[site.graph.producer(source)].key.name == INPUT:
             continue
         for offset, indices in _shifted(site, site.graph.values(source)):
