@@ -2,6 +2,8 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.generation import check_generation
+from stillsame.api.reproducible import reproducible
 from stillsame.api.resume import check_resume
 from stillsame.api.summary import summary
 from stillsame.api.unchanged import unchanged
@@ -15,8 +17,10 @@ __all__ = [
     "Summary",
     "UsageError",
     "check",
+    "check_generation",
     "check_resume",
     "compare",
+    "reproducible",
     "summary",
     "unchanged",
 ]

@@ -6,14 +6,17 @@ from collections.abc import Callable
 
 from stillsame.checks import (
     batch,
+    cost,
     deepcopy,
     device,
     dtype,
     exports,
     files,
+    generation,
     inputs,
     padding,
     repeat,
+    seeding,
     state,
     training,
 )
@@ -37,6 +40,9 @@ BATTERY: dict[str, Callable[[Trial], Result]] = {
     "training": training.run,
     "batch": batch.run,
     "padding": padding.run,
+    "seeding": seeding.run,
+    "cost": cost.run,
+    "generation": generation.run,
     "compile": exports.compile_,
     "export": exports.export,
     "torchscript": exports.torchscript,

@@ -33,7 +33,8 @@ def heading(finding: Finding, *, first: bool) -> Heading:
     evidence = finding.evidence
     context = f" {evidence['when']}" if "when" in evidence else ""
     if finding.where is None:
-        return Heading(word, f"{context}: the place is unknown", "", "")
+        place = f"in {finding.source}" if finding.source else "the place is unknown"
+        return Heading(word, f"{context}: {place}", "", "")
     about = ", ".join(part for part in (evidence.get("layer_type"), finding.source) if part)
     equal = evidence.get("input") == "equal" and finding.where
     return Heading(
