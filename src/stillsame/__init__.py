@@ -2,10 +2,23 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.diff import diff
+from stillsame.api.record import record
 from stillsame.api.summary import summary
 from stillsame.api.unchanged import unchanged
 from stillsame.errors import Changed, UsageError
 from stillsame.report import Report
 from stillsame.report.summary import Summary
 
-__all__ = ["Changed", "Report", "Summary", "UsageError", "check", "compare", "summary", "unchanged"]
+__all__ = [
+    "Changed",
+    "Report",
+    "Summary",
+    "UsageError",
+    "check",
+    "compare",
+    "diff",
+    "record",
+    "summary",
+    "unchanged",
+]

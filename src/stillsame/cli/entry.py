@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import click
 
+from stillsame.cli import traces
 from stillsame.cli.commands import commands
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.user_code import user_frames
@@ -17,6 +18,9 @@ from stillsame.wording import printable
 USER_MISTAKE = 2
 OUR_FAULT = 4
 INTERRUPTED = 130
+
+for _command in (traces.record, traces.diff):
+    commands.add_command(_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from stillsame import progress
 from stillsame.errors import UsageError
 from stillsame.targets.inputs.exported import completed, sized
-from stillsame.targets.inputs.files import Prompts, read_inputs
+from stillsame.targets.inputs.files import Prompts, Replay, read_inputs
 from stillsame.targets.inputs.fit import check_names, fitted
 from stillsame.targets.inputs.made import made_inputs
 from stillsame.targets.inputs.tokens import prompt_batches, with_decoder_tokens
@@ -56,9 +56,9 @@ def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInp
         reader = next((side for side in targets if is_transformers_model(side.model)), target)
         batches: list[Any] = prompt_batches(content, reader, file)
     else:
-        if is_transformers_model(target.model) and isinstance(content, tuple) and len(content) == 1:
-            content = {target.model.main_input_name: content[0]}
-        batches = [content]
+        batches = content.batches if isinstance(content, Replay) else [content]
+        if is_transformers_model(target.model) and isinstance(batches[0], tuple) and len(batches[0]) == 1:
+            batches = [{target.model.main_input_name: batch[0]} for batch in batches]
 
     if isinstance(batches[0], dict):
         for side in targets:

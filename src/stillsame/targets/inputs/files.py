@@ -14,7 +14,10 @@ import safetensors.torch
 import torch
 
 from stillsame.errors import UsageError, one_line
+from stillsame.stored.file import is_trace, read_trace
+from stillsame.stored.replay import rebuilt
 from stillsame.targets.target import Trust
+from stillsame.trace.values import Array
 from stillsame.wording import listing
 
 
@@ -25,14 +28,23 @@ class Prompts:
     lines: dict[int, str]
 
 
-Content = tuple[Any, ...] | dict[str, Any] | Prompts
+@dataclass(frozen=True)
+class Replay:
+    """The batches that a trace was made from."""
+
+    batches: list[tuple[Any, ...] | dict[str, Any]]
+
+
+Content = tuple[Any, ...] | dict[str, Any] | Prompts | Replay
 
 
 def read_inputs(path: Path, trust: Trust) -> Content:
-    """Positional arguments, keyword arguments or prompts."""
-    reader = _READERS.get(path.suffix.lower())
+    """Positional arguments, keyword arguments, prompts, or the batches of a trace under any name."""
+    reader = _read_trace if is_trace(path) else _READERS.get(path.suffix.lower())
     if reader is None:
-        raise UsageError(f"{path} is not a kind of file that --inputs reads. Those are {listing(_READERS)}.")
+        raise UsageError(
+            f"{path} is not a kind of file that --inputs reads. Those are {listing(_READERS)}, or a trace."
+        )
     try:
         content = reader(path, trust) if path.stat().st_size else ()
     except UsageError:
@@ -73,6 +85,24 @@ def _read_numpy(path: Path, trust: Trust) -> Content:
 
 def _read_safetensors(path: Path, trust: Trust) -> Content:
     return safetensors.torch.load_file(path)
+
+
+def _read_trace(path: Path, trust: Trust) -> Content:
+    def tensor(array: Array) -> torch.Tensor:
+        made = torch.from_numpy(array.data.copy())
+        dtype = getattr(torch, array.dtype, None)  # NumPy holds bfloat16 as float32
+        return made.to(dtype) if isinstance(dtype, torch.dtype) else made
+
+    batches: list[tuple[Any, ...] | dict[str, Any]] = []
+    for batch in read_trace(path).batches:
+        if batch.call is None:
+            raise UsageError(
+                f"The inputs of {path} include objects other than tensors, numbers, text, lists and dicts, "
+                "so they cannot be replayed. Have the target build them, and leave out --inputs."
+            )
+        call = rebuilt(batch.call, tensor)
+        batches.append(dict(call.kwargs) or call.args)
+    return Replay(batches)
 
 
 def _read_json(path: Path, trust: Trust) -> Content:

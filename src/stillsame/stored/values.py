@@ -1,0 +1,58 @@
+"""Turns recorded arrays into the values of a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.stored.model import OWN_LAYOUT, Reading, Value
+from stillsame.stored.sketch import RESULT_WIDTH, WEIGHT_WIDTH, checksum, sketch, ties
+from stillsame.trace.padding import Padding
+from stillsame.trace.values import Array
+
+
+def real(data: NDArray[Any]) -> NDArray[Any]:
+    """Complex numbers get a last axis of two."""
+    return np.stack([data.real, data.imag], axis=-1) if data.dtype.kind == "c" else data
+
+
+def result_value(array: Array, padding: Padding, *, whole: bool) -> Value:
+    data, keep = real(array.data), padding.keep(array)
+    forms = {False: data}
+    if keep is not None:
+        forms[True] = real(np.where(keep, array.data, 0))
+    readings = tuple(
+        Reading(layout, masked, sketch(form, RESULT_WIDTH, order=order))
+        for masked, form in forms.items()
+        for layout, order in _layouts(data.shape)
+    )
+    return Value(data.shape, array.dtype, array.inexact, checksum(data), readings, data if whole else None)
+
+
+def weight_value(array: Array, *, whole: bool) -> Value:
+    data = real(array.data)
+    reading = Reading(OWN_LAYOUT, False, sketch(data, WEIGHT_WIDTH))
+    return Value(data.shape, array.dtype, array.inexact, checksum(data), (reading,), data if whole else None)
+
+
+def with_float64(native: Value, wide: Value | None) -> Value:
+    if wide is None or wide.shape != native.shape:
+        return native
+    both = zip(native.readings, wide.readings, strict=True)
+    return replace(native, readings=tuple(replace(ours, float64=theirs.native) for ours, theirs in both))
+
+
+def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """One sketch serves every order of the axes, unless that changes the order of two of one length."""
+    axes = tuple(range(len(shape)))
+    yield OWN_LAYOUT, axes
+    seen = {ties(shape)}
+    others = {"channels-last": (0, *axes[2:], 1), "time-first": (1, 0, *axes[2:])}
+    for layout, order in others.items() if len(shape) > 1 else ():
+        if ties(shape, order) not in seen:
+            seen.add(ties(shape, order))
+            yield layout, order
