@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stillsame.checks.results import Result, report_of
 from stillsame.errors import UsageError
-from stillsame.report import AcceptRules, Report
-from stillsame.stored.diff.attributes import changed_attributes
+from stillsame.report import AcceptRules, CheckResult, Finding, Report
+from stillsame.stored.diff.attributes import WEIGHTS, Change, changed_attributes
 from stillsame.stored.diff.inputs import require_same_inputs
 from stillsame.stored.diff.pair import Pair, Recorded
 from stillsame.stored.diff.verdict import judge
@@ -33,30 +33,54 @@ def diff_traces(
         pairs.append(Pair(*sides, rearranged))
         notes += remarks
     report = report_of({"outputs": Result.worst(judge(pair, tolerance) for pair in pairs)})
-    changed = {
-        name: [a.environment.get(name), b.environment.get(name)]
-        for name in {**a.environment, **b.environment}
-        if a.environment.get(name) != b.environment.get(name)
-    }
+    changed = _changed_environment(a, b)
+    others = _spread(report, changed_attributes(pairs[0]))
     if changed and report.findings:
-        first, *rest = report.findings
-        first = replace(first, evidence={**first.evidence, "environment": changed})
-        report = replace(report, findings=[first, *rest])
+        report.findings[0].evidence["environment"] = changed
     report = rules.apply(report)
-    notes += [*report.notes, *_about_the_models(pairs[0], report), *_about_environments(changed, report)]
-    return replace(report, notes=list(dict.fromkeys(notes)))
-
-
-def _about_the_models(pair: Pair, report: Report) -> Iterator[str]:
     if report.findings and report.verdict == "same":
-        yield "What follows an accepted finding could not be judged. Record a new trace to guard it again."
-    if training := [side.name for side in pair.sides if any(side.trace.modes.values())]:
-        if report.verdict != "same":
-            yield f"The model of {listing(training)} was in training mode, where random draws count too."
-    named = [place for f in report.findings for place in (f.where, *f.evidence.get("also_at", ()))]
-    if others := [path for path in changed_attributes(pair) if path not in named]:
-        effect = "whose effect is unknown" if report.verdict != "same" else "to no effect on these inputs"
-        yield f"Other weights or settings differ, {effect}: {listing(others, limit=4)}."
+        notes.append("What follows an accepted finding could not be judged. Record a new trace to guard it.")
+        if others:
+            reason = "more differs than was accepted, and the accepted change hides its effect"
+            report = replace(report, checks=[CheckResult("outputs", "inconclusive", reason)])
+    notes += [*report.notes, *_about_the_models(pairs[0], report, others)]
+    return replace(report, notes=list(dict.fromkeys([*notes, *_about_environments(changed, report)])))
+
+
+def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:
+    old, new = ({**trace.environment, "dtype": trace.dtype} for trace in (a, b))
+    return {name: [old.get(name), new.get(name)] for name in {**old, **new} if old.get(name) != new.get(name)}
+
+
+def _spread(report: Report, changes: Iterable[Change]) -> list[str]:
+    """List under each finding the later layers with the same change. Returns the places left over."""
+    others = []
+    for change in changes:
+        if any(change.where in (f.where, *f.evidence.get("also_at", ())) for f in report.findings):
+            continue
+        if finding := next((f for f in report.findings if _is_like(change, f)), None):
+            finding.evidence.setdefault("also_at", []).append(change.where)
+        else:
+            others.append(change.where)
+    return others
+
+
+def _is_like(change: Change, finding: Finding) -> bool:
+    evidence = finding.evidence
+    if change.role in WEIGHTS:
+        return change.role == finding.kind
+    same_values = all(evidence.get(side) == change.evidence.get(side) for side in "ab")
+    return evidence.get("attribute") == change.name and same_values
+
+
+def _about_the_models(pair: Pair, report: Report, others: list[str]) -> Iterator[str]:
+    training = [side.name for side in pair.sides if any(side.trace.modes.values())]
+    if training and report.verdict != "same":
+        yield f"The model of {listing(training)} was in training mode, where random draws count too."
+    if others and report.verdict == "same":
+        yield f"These weights or settings differ, to no effect on these inputs: {listing(others, 4)}."
+    elif others:
+        yield f"These weights or settings differ too, to an unknown effect: {listing(others, 4)}."
 
 
 def _about_environments(changed: dict[str, list[str | None]], report: Report) -> Iterator[str]:

@@ -51,13 +51,13 @@ def changes_at(pair: Pair, ours: str, theirs: str, *, same_type: bool) -> list[C
     return sorted(changes, key=_blame_order)
 
 
-def changed_attributes(pair: Pair) -> Iterator[str]:
+def changed_attributes(pair: Pair) -> Iterator[Change]:
     """Anywhere in the models, under one path."""
     theirs = {attribute.path: attribute for attribute in pair.b.trace.attributes}
     for ours in pair.a.trace.attributes if not pair.other_framework else ():
         change = _change(pair, ours.name, ours, theirs[ours.path]) if ours.path in theirs else None
         if change is not None and not change.doubtful:
-            yield change.where
+            yield change
 
 
 def _blame_order(change: Change) -> tuple[bool, int]:
@@ -74,12 +74,15 @@ def _change(pair: Pair, name: str, a: Attribute, b: Attribute) -> Change | None:
     if a.number is not None and b.number is not None:
         if _same_number(a.number, b.number):
             return None
-    # Frameworks spell one setting differently, and a version or a file name decides nothing.
-    elif pair.other_framework or a.name.rpartition(".")[2].startswith("_") & ("." in a.name):
-        return None
-    elif (a.text, a.tensors.keys()) == (b.text, b.tensors.keys()) or a.name.endswith("version"):
+    elif (a.text, a.tensors.keys()) == (b.text, b.tensors.keys()) or _only_spelling(pair, a.name):
         return None
     return _two_values(pair, name, a, b, doubtful=doubtful)
+
+
+def _only_spelling(pair: Pair, name: str) -> bool:
+    """Frameworks spell one setting differently, and a config also notes its version and where it came from."""
+    holder, _, field_name = name.rpartition(".")
+    return pair.other_framework or field_name.endswith("version") or bool(holder and field_name[:1] == "_")
 
 
 def _two_values(

@@ -42,9 +42,15 @@ def findings_for(pair: Pair, partings: list[Parting]) -> list[Finding]:
     return list(findings.values())[:_MOST_FINDINGS]
 
 
-def is_explained(pair: Pair, parting: Parting) -> bool:
-    """Something besides the size of the gap says that it is no rounding."""
-    return bool(_activations(parting)) or any(not change.doubtful for change in _changes(pair, parting))
+def is_explained(pair: Pair, parting: Parting, *, by_weights: bool = True) -> bool:
+    """Something besides the size of the gap says that it is no rounding.
+
+    Not `by_weights` for a gap of the size of rounding: there, other weights mean that something was folded.
+    """
+    changes = [change for change in _changes(pair, parting) if not change.doubtful]
+    if not by_weights and any(change.role in WEIGHTS for change in changes):
+        return False
+    return bool(changes or _activations(parting))
 
 
 def finding_at(pair: Pair, parting: Parting) -> Finding:
@@ -70,6 +76,8 @@ def finding_at(pair: Pair, parting: Parting) -> Finding:
 
 def _changes(pair: Pair, parting: Parting) -> list[Change]:
     a, b = parting.ours, parting.theirs
+    if not parting.same_job:
+        return []
     return changes_at(pair, a.key.path, b.key.path, same_type=a.layer_type == b.layer_type)
 
 
@@ -79,14 +87,12 @@ def _is_gross(parting: Parting) -> bool:
 
 def _activations(parting: Parting) -> tuple[str, str] | None:
     """Both traces sample the same elements, so each side's function can be read off its samples."""
-    made = [step.value.main_reading for step in (parting.link.ours, parting.link.theirs)]
-    for before in (value.main_reading for value in parting.earlier if value.inexact):
-        x, *results = ((reading.float64 or reading.native).samples for reading in (before, *made))
-        if (
-            _is_gross(parting)
-            or np.allclose(*results, rtol=1e-5, atol=0)
-            or any((x == y).all() for y in results)
-        ):
+    results = [(reading.float64 or reading.native).samples for reading in parting.link.gap.readings]
+    if _is_gross(parting) or np.allclose(results[0], results[1], rtol=1e-5, atol=0):
+        return None
+    for before in (reading for value in parting.earlier if value.inexact for reading in value.readings):
+        x = (before.float64 or before.native).samples
+        if any((x == y).all() for y in results):
             continue
         ours, theirs = (activation_named(x, y) for y in results)
         if ours and theirs and ours != theirs:
@@ -100,7 +106,10 @@ def _other_activation(pair: Pair, functions: tuple[str, str], changes: list[Chan
     if setting is not None:
         message += f"; {setting.name} {setting.phrase}"
     fix = f"Use {functions[0]} again. If the change is meant, keep {pair.b.name} as the reference."
-    return Cause("activation-variant", message, fix, {"changed": "settings" if setting else "code"})
+    evidence = {"changed": "code"}
+    if setting is not None:
+        evidence = {"changed": "settings", "attribute": setting.name, **setting.evidence}
+    return Cause("activation-variant", message, fix, evidence)
 
 
 def _other_attribute(pair: Pair, changes: list[Change]) -> Cause:
@@ -139,11 +148,13 @@ def _other_code(pair: Pair, parting: Parting) -> Cause:
     types = parting.ours.layer_type, parting.theirs.layer_type
     if child:
         message = f"its own code hands {child.key.path} other values in {b} than in {a}"
+    elif not parting.same_job:
+        message = f"its result is the first to differ from its counterpart, that of {parting.theirs.key.path} in {b}"
     elif types[0] != types[1] and parting.ours.parent:
         message = f"{types[0]} in {a} and {types[1]} in {b} compute different things"
     else:
         message = "its own code computes something else"
-    if all(side.trace.attributes for side in pair.sides):
+    if parting.same_job and all(side.trace.attributes for side in pair.sides):
         message += "; no weight or setting of it was seen to differ"
     worst: dict[str, Any] = {}
     if x.data is not None and y.data is not None and x.shape == y.shape and x.size:

@@ -41,6 +41,8 @@ class Apart:
     size: int = 0
     inexact: bool = False
     identical: bool = False
+    readings: tuple[Reading, ...] = ()
+    """The two that were compared."""
 
     def relative(self, distance: float) -> float:
         return distance / self.scale if self.scale else distance
@@ -74,6 +76,7 @@ def apart(a: Value, b: Value, layouts: Layouts) -> Apart:
         a.size,
         a.inexact or b.inexact,
         identical=same_bits and native <= SUMMING_NOISE * magnitude,
+        readings=(x, y),
     )
 
 

@@ -10,8 +10,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stillsame.stored.diff.gaps import Apart, Yardstick, apart, comparable
-from stillsame.stored.diff.pair import Pair
+from stillsame.stored.diff.pair import Pair, Recorded
 from stillsame.stored.model import Batch, Layer, Value
+from stillsame.stored.sketch import Floats
+from stillsame.trace.run import CallKey
 
 # Unrelated tensors of one size are 1.4 apart.
 _RELATED = 0.5
@@ -52,7 +54,7 @@ class Flow:
         self.parents = {layer.parent for layer in batch.layers}
         self.first: dict[Value, Step] = {}
         self.consumers: dict[Value, list[Layer]] = defaultdict(list)
-        self._alike: dict[tuple[int, ...], list[tuple[Value, np.typing.NDArray[np.float64]]]] = {}
+        self._alike: dict[tuple[int, ...], list[tuple[Value, Floats]]] = {}
         for step in self.steps:
             self.first.setdefault(step.value, step)
             if step.part == "inputs":
@@ -89,10 +91,29 @@ def _steps(layers: list[Layer]) -> Iterator[Step]:
         yield from steps_of(running.pop(), "outputs")
 
 
+def _twins(pair: Pair) -> dict[str, str]:
+    """Where modules were renamed, their weights still tell which is which."""
+    if len({tuple(layer.key for layer in side.batch.layers) for side in pair.sides}) == 1:
+        return {}
+    ours, theirs = (_by_weight(side) for side in pair.sides)
+    return {path: theirs[mark] for mark, path in ours.items() if theirs.get(mark, path) != path}
+
+
+def _by_weight(side: Recorded) -> dict[tuple[int, int], str]:
+    """Modules by their largest parameter, if no other has the same. A checksum ignores the layout."""
+    holders = defaultdict(list)
+    for path, held in side.held_by.items():
+        own = (x for x in held.values() if x.role == "parameter" and x.module == path)
+        if marks := [(value.size, value.checksum) for x in own for value in x.tensors.values()]:
+            holders[max(marks)].append(path)
+    return {mark: paths[0] for mark, paths in holders.items() if len(paths) == 1 and paths[0]}
+
+
 class Links:
     def __init__(self, pair: Pair, yardstick: Yardstick) -> None:
         self.ours, self.theirs = Flow(pair.a.batch), Flow(pair.b.batch)
         self.yardstick = yardstick
+        self._twins = _twins(pair)
         self._known: dict[Step, Link | None] = {}
 
     def of(self, step: Step) -> Link | None:
@@ -127,7 +148,9 @@ class Links:
         return named if named and step.part == "outputs" and self._same_place(named) else None
 
     def _by_name(self, step: Step) -> Link | None:
-        namesake = self.theirs.layers.get(step.layer.key)
+        key = step.layer.key
+        twin = self._twins.get(key.path)
+        namesake = self.theirs.layers.get(key if twin is None else CallKey(twin, key.occurrence))
         if namesake is None:
             return None
         ours, layouts = steps_of(step.layer, step.part), self.yardstick.layouts
@@ -135,7 +158,7 @@ class Links:
         theirs = [other for other in steps_of(namesake, step.part) if other.path not in taken]
         # A mask is spelled in booleans or in floats, and either gives the same.
         theirs = [other for other in theirs if other.value.inexact == step.value.inexact]
-        links = [self._link(step, other) for other in theirs if other.path == step.path] or [
+        links = [self._link(step, other) for other in theirs if other.path == step.path and twin is None] or [
             self._link(step, other) for other in theirs if comparable(step.value, other.value, layouts)
         ]
         return min(links, key=lambda link: link.size, default=None)
@@ -143,7 +166,9 @@ class Links:
     def _name_decides(self, link: Link) -> bool:
         """Elsewhere a name may mislead: one layer more in a sequence renames all that follow."""
         step = link.ours
-        same_type = step.layer.layer_type == link.theirs.layer.layer_type
+        same_type = (
+            step.layer.layer_type == link.theirs.layer.layer_type or step.layer.key.path in self._twins
+        )
         if step.part == "inputs":
             return same_type and (informative(step.value) or step.value.shape == link.theirs.value.shape)
         passed_on = self.ours.first[step.value] != step

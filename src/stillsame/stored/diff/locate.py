@@ -26,6 +26,8 @@ class Parting:
     """The call whose own code made the difference."""
     theirs: Layer
     input_equal: bool
+    same_job: bool
+    """Both calls are one layer. Otherwise one of them stands for several, and their weights cannot match."""
     earlier: list[Value]
     """Tensors of either trace that came just before, latest first."""
 
@@ -121,4 +123,8 @@ def _parting(links: Links, link: Link) -> Parting:
         before = reversed(flow.steps[: flow.steps.index(step)])
         alike = (other.value for other in before if other.value.lengths == step.value.lengths)
         earlier += list(dict.fromkeys(itertools.islice(alike, 6)))
-    return Parting(link, ours, theirs, links.inputs_agree(ours), earlier)
+    shared = any(
+        given.agrees and given.theirs.value in theirs.inputs.values() for given in _input_gaps(links, ours)
+    )
+    same_job = shared or ours.key == theirs.key or ours.layer_type == theirs.layer_type
+    return Parting(link, ours, theirs, links.inputs_agree(ours), same_job, earlier)

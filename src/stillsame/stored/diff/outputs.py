@@ -38,7 +38,8 @@ class Outputs:
         gaps = self.unequal
         path = max(gaps, key=lambda p: ("logits" in p.lower(), gaps[p].relative(gaps[p].native)))
         gap = gaps[path]
-        own = next((size for size in gap.rounding if size), None)
+        measured = [size for size in gap.rounding if size]
+        own = max(measured if self.pair.a.dtype != self.pair.b.dtype else measured[:1], default=None)
         sizes = {"gap": gap.native, "rounding": own, "float64_gap": gap.float64}
         evidence: dict[str, Any] = {
             name: gap.relative(size) for name, size in sizes.items() if size is not None

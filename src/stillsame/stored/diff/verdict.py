@@ -70,14 +70,22 @@ def _in_float64(outputs: Outputs) -> Result:
     narrowest = max((side.dtype for side in pair.sides), key=unit_roundoff)
     if unit_roundoff(narrowest) > FLOAT32_UNIT and (partly or pair.a.dtype != pair.b.dtype):
         if _exceeded(outputs, constants):
-            why = "part of a model does not run in float64" if partly else "a trace cannot be cast afterwards"
+            why = (
+                "part of a model does not run in float64"
+                if partly
+                else f"one model is {pair.a.dtype} and the other {pair.b.dtype}"
+            )
             return _by_own_rounding(outputs, gaps.own_rounding(pair, wide=True), why)
     elif _exceeded(outputs, constants):
         return _differs(outputs, _located(outputs, constants) or _located(outputs, formula))
     # A change can fade to the size of rounding on its way out, and still be plain at its own layer.
     if found := _located(outputs, constants):
         return _differs(outputs, found)
-    if not partly and (found := _located(outputs, formula)) and is_explained(pair, found[0]):
+    if (
+        not partly
+        and (found := _located(outputs, formula))
+        and is_explained(pair, found[0], by_weights=False)
+    ):
         return _differs(outputs, found[:1])
     result = judge_arithmetic(outputs)
     result.notes.append(

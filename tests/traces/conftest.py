@@ -1,0 +1,1 @@
+from cli.conftest import command, workspace  # noqa: F401

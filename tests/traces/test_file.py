@@ -1,0 +1,147 @@
+import json
+import os
+import random
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from traces.trace_nets import batch, stack
+
+import stillsame
+from stillsame.stored import file as trace_file
+
+# Written by the first release. It is never recorded again: users' traces are not either.
+VERSION_1 = Path(__file__).with_name("version-1.trace")
+KEY = "stillsame-trace"
+
+
+def version_1_inputs():
+    return {"x": batch(), "attention_mask": (torch.arange(7) < torch.tensor([[7], [5], [6]])).long()}
+
+
+def document_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()[KEY])
+
+
+def rewritten(path, document):
+    safetensors.numpy.save_file(safetensors.numpy.load_file(VERSION_1), path, {KEY: json.dumps(document)})
+    return path
+
+
+def test_a_version_1_trace_still_judges(tmp_path):
+    assert document_of(VERSION_1)["version"] == 1
+    stillsame.record(stack(), version_1_inputs(), tmp_path / "now.trace")
+    report = stillsame.diff(VERSION_1, tmp_path / "now.trace")
+    assert report.verdict == "same", report
+    assert not any("weights or settings" in note for note in report.notes)
+    stillsame.record(stack(approximate="tanh"), version_1_inputs(), tmp_path / "now.trace")
+    finding = stillsame.diff(VERSION_1, tmp_path / "now.trace").findings[0]
+    assert (finding.kind, finding.where) == ("activation-variant", "blocks.0.act")
+
+
+def test_a_full_trace_keeps_weights_and_results(tmp_path):
+    model = stack()
+    stillsame.record(model, batch(), tmp_path / "a.trace", full=True)
+    kept = safetensors.numpy.load_file(tmp_path / "a.trace").values()
+    for tensor in (model.head.weight, model.blocks[0].norm(batch())):
+        assert any(np.array_equal(array, tensor.detach().numpy()) for array in kept)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not a trace"),
+        (b"\x80\x04 a pickle", "not a trace"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (safetensors.numpy.save({"w": np.zeros(3)}), "a safetensors file, but not a trace"),
+        ((2**40).to_bytes(8, "little") + b"{}", "at most 64 MiB"),
+        ((10**5).to_bytes(8, "little") + b'{"a":' + b"[" * (10**5 - 5), "damaged"),
+        (VERSION_1.read_bytes()[:500], "cut short"),
+        (VERSION_1.read_bytes()[:-1], "cut short"),
+        (VERSION_1.read_bytes()[:-4] + b"oops", "do not match their checksum"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
+    (tmp_path / "bad.trace").write_bytes(content)
+    with pytest.raises(stillsame.UsageError, match=rf"bad\.trace.*{message}"):
+        stillsame.diff(VERSION_1, tmp_path / "bad.trace")
+
+
+def test_a_newer_version_is_refused_and_unknown_fields_are_not(tmp_path):
+    document = document_of(VERSION_1)
+    assert stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {**document, "later": 1}))
+    with pytest.raises(stillsame.UsageError, match=r"version 2.*Upgrade stillsame"):
+        stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {"version": 2}))
+
+
+def places(value):
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(item, dict | list):
+            yield from places(item)
+
+
+def test_a_mangled_document_gives_a_report_or_a_clear_error(tmp_path):
+    stillsame.record(stack(eps=1e-3), version_1_inputs(), tmp_path / "changed")
+    document, draw, ends = document_of(VERSION_1), random.Random(0), set()
+    for holder, key in draw.sample(list(places(document)), 150):
+        original = holder[key]
+        holder[key] = draw.choice([None, -1, 0, 3, 10**30, 1.5, "", "weights", [], [[]], {}, True])
+        try:
+            ends.add(stillsame.diff(rewritten(tmp_path / "mangled", document), tmp_path / "changed").verdict)
+        except stillsame.UsageError:
+            ends.add("refused")
+        holder[key] = original
+    assert ends >= {"refused", "differs"}
+
+
+@pytest.mark.parametrize(
+    ("accident", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (OSError, stillsame.UsageError)]
+)
+def test_an_interrupted_write_leaves_the_old_trace_whole(tmp_path, monkeypatch, accident, raised):
+    path = tmp_path / "a.trace"
+    path.write_bytes(VERSION_1.read_bytes())
+
+    def half_written(arrays, draft, metadata):
+        Path(draft).write_bytes(b"half")
+        raise accident
+
+    monkeypatch.setattr(safetensors.numpy, "save_file", half_written)
+    with pytest.raises(raised):
+        stillsame.record(stack(), batch(), path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_a_trace_too_large_to_read_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace_file, "LARGEST_HEADER", 1000)
+    with pytest.raises(stillsame.UsageError, match="fewer batches"):
+        stillsame.record(stack(), batch(), tmp_path / "a.trace")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permission bits")
+def test_a_trace_gets_the_permissions_of_any_new_file(tmp_path):
+    (tmp_path / "plain").touch()
+    stillsame.record(stack(), batch(), tmp_path / "a.trace")
+    assert len({stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_bad_path_is_refused_before_the_model_runs(tmp_path):
+    (tmp_path / "model.py").write_text("precious")
+    refusals = {
+        tmp_path: "is a folder",
+        tmp_path / "no" / "a.trace": "no folder",
+        tmp_path / "model.py": "is not a trace",
+        None: "Pass the path",
+    }
+    for path, message in refusals.items():
+        with pytest.raises(stillsame.UsageError, match=message):
+            stillsame.record(lambda x: pytest.fail("it ran"), batch(), path)
+    with pytest.raises(stillsame.UsageError, match="no file"):
+        stillsame.diff(VERSION_1, tmp_path / "absent.trace")
