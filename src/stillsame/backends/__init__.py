@@ -24,11 +24,17 @@ class Opened:
     """The PyTorch module, unless it is an ONNX file."""
 
 
+class Elsewhere:
+    """Stands for a model in another interpreter."""
+
+    subject: Subject
+
+
 def subject_for(model: object, name: str, reset: Callable[[Any], object] | None = None) -> Subject:
     """`reset` is for live models: it is not called with a file or an exported program."""
     if isinstance(model, str | PurePath):
         model = open_file(Path(model))
-    if isinstance(model, Opened):
+    if isinstance(model, Opened | Elsewhere):
         return model.subject
     if isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
         from stillsame.backends.torch.files import of_program

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from stillsame.backends.protocol import OnSecondDevice, StepFailed, Subject
+from stillsame.backends.protocol import NotApplicable, OnSecondDevice, StepFailed, Subject
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
 from stillsame.checks.trial import Trial, fair_contrast
@@ -85,7 +85,11 @@ def run(trial: Trial) -> Result:
 
 
 def _on_second_device(trial: Trial) -> Iterator[Result]:
-    elsewhere, real = trial.subject.on_second_device()
+    try:
+        elsewhere, real = trial.subject.on_second_device()
+    except NotApplicable as reason:
+        yield Result("skipped", str(reason))
+        return
     reported: set[tuple[str, str | None]] = set()
     try:
         for mode, home, there in _modes(trial.subject, elsewhere):

@@ -16,6 +16,7 @@ from stillsame.cli.options import (
     VERDICT_OPTIONS,
     check_names,
     input_files,
+    interpreters,
     loading,
     trust_of,
     with_options,
@@ -24,7 +25,7 @@ from stillsame.cli.terminal import print_summary, run_and_print
 from stillsame.errors import UsageError, one_line
 from stillsame.report import AcceptRules, Report
 from stillsame.report.summary import Summary
-from stillsame.targets.spec import parse_target
+from stillsame.targets.spec import TargetSpec, parse_target
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=EPILOG)
@@ -50,7 +51,7 @@ def compare(
 ) -> int:
     """Are these two the same model? If not, name the first layer that differs.
 
-    Given twice, --device and --inputs apply to the first target, then the second.
+    Given twice, --python, --device and --inputs apply to the first target, then the second.
     """
     specs = parse_target(a), parse_target(b)
     if len(devices) > 2:
@@ -64,6 +65,7 @@ def compare(
         raise UsageError("--inputs is given more than twice. Give one for both sides, or one for each.")
     if not files and all(spec.kind == "exported" for spec in specs):
         raise UsageError("Both targets are exported files, so neither gives inputs. Pass --inputs FILE.")
+    pythons = _sides_interpreters(interpreters(options), specs)
     names = None if map_file is None else _name_map(map_file)
 
     def work() -> Report:
@@ -73,6 +75,7 @@ def compare(
         return compare_targets(
             specs,
             devices=sides,
+            pythons=pythons,
             tolerance=tolerance,
             input_files=files,
             names=names,
@@ -128,6 +131,17 @@ def summary(target: str, depth: int | None, devices: tuple[str, ...], **options:
 
     print_summary(work, as_json=options["as_json"])
     return 0
+
+
+def _sides_interpreters(
+    given: list[Path | None], specs: tuple[TargetSpec, TargetSpec]
+) -> tuple[Path | None, Path | None]:
+    if len(given) > 2:
+        raise UsageError("--python is given more than twice. Give one for both sides, or one for each.")
+    a, b = (given[0], given[-1]) if given else (None, None)
+    if len(given) == 1 and (specs[0].kind == "exported") != (specs[1].kind == "exported"):
+        return (None, b) if specs[0].kind == "exported" else (a, None)  # a file always runs here
+    return a, b
 
 
 def _name_map(file: Path) -> dict[str, str]:

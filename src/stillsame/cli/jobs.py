@@ -25,13 +25,14 @@ def compare_targets(
     specs: tuple[TargetSpec, TargetSpec],
     *,
     devices: tuple[str | None, str | None],
+    pythons: tuple[Path | None, Path | None],
     tolerance: float | None,
     input_files: tuple[Path, ...],
     names: dict[str, str] | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
-    a, b = load_pair(specs, trust, devices)
+    a, b = load_pair(specs, trust, devices, pythons)
     options: dict[str, Any] = {} if names is None else {"names": names}
     if len(input_files) == 2:
         inputs, for_b = (
@@ -61,19 +62,20 @@ def check_target(
     spec: TargetSpec,
     *,
     device: str | None,
+    python: Path | None,
     checks: list[str] | None,
     batch_axis: int | None,
     inputs_file: Path | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
-    target = load_target(spec, trust, device)
+    target = load_target(spec, trust, device, python)
     inputs = choose_inputs((target,), inputs_file, trust)
     options = Options(
         fresh=target.fresh,
         save=target.save,
         load=target.load,
-        new_process=partial(new_process.reloaded, spec, trust, device),
+        new_process=partial(new_process.reloaded, target, trust, device, python),
         batch_axis=batch_axis,
     )
     report = run_battery(target.model, all_batches(inputs.first, inputs.more), target.reset, checks, options)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from stillsame.backends.foreign.process import find_interpreter
 from stillsame.errors import UsageError
 from stillsame.targets.target import Trust
 
@@ -46,6 +47,13 @@ COMMON_OPTIONS = (
         help="Run on this .npy, .npz, .safetensors or .json file, or .txt with a prompt a line.",
     ),
     click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
+    click.option(
+        "--python",
+        "pythons",
+        multiple=True,
+        metavar="INTERPRETER",
+        help="Run the model in that environment, which needs no stillsame. '-' is this one.",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option("--trust-pickle", is_flag=True, help="Allow unpickling files, which can run code."),
     click.option("--trust-remote-code", is_flag=True, help="Allow running a hub model's own code."),
@@ -68,7 +76,16 @@ def loading(options: dict[str, Any]) -> dict[str, Any]:
     files = input_files(options)
     if len(files) > 1:
         raise UsageError("--inputs names different files, which only compare takes. Give one file.")
-    return {"inputs_file": files[0] if files else None, "trust": trust_of(options)}
+    pythons = set(interpreters(options))
+    if len(pythons) > 1:
+        raise UsageError("--python names different interpreters, which only compare takes. Give one.")
+    python = pythons.pop() if pythons else None
+    return {"inputs_file": files[0] if files else None, "trust": trust_of(options), "python": python}
+
+
+def interpreters(options: dict[str, Any]) -> list[Path | None]:
+    """None stands for this process."""
+    return [None if name == "-" else find_interpreter(name) for name in options["pythons"]]
 
 
 def trust_of(options: dict[str, Any]) -> Trust:

@@ -18,9 +18,15 @@ from stillsame.targets.user_code import running_user_code
 
 
 def summarise_target(
-    spec: TargetSpec, *, device: str | None, depth: int | None, inputs_file: Path | None, trust: Trust
+    spec: TargetSpec,
+    *,
+    device: str | None,
+    python: Path | None,
+    depth: int | None,
+    inputs_file: Path | None,
+    trust: Trust,
 ) -> Summary:
-    target = load_target(spec, trust, device)
+    target = load_target(spec, trust, device, python)
     if isinstance(target.model, Opened) and target.model.module is None:
         raise UsageError(f"summary cannot list the ONNX file {spec.label}. Give the model that it came from.")
     inputs = _inputs(target, inputs_file, trust)

@@ -11,6 +11,7 @@ from stillsame import progress
 from stillsame.backends import open_file
 from stillsame.errors import UsageError
 from stillsame.targets.devices import move_target, usable_device
+from stillsame.targets.foreign import load_foreign
 from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.pretrained.model import load_pretrained
 from stillsame.targets.python import load_python
@@ -19,8 +20,12 @@ from stillsame.targets.target import Repository, Target, Trust
 from stillsame.targets.weights import load_weights
 
 
-def load_target(spec: TargetSpec, trust: Trust, device: str | None = None) -> Target:
+def load_target(
+    spec: TargetSpec, trust: Trust, device: str | None = None, python: str | Path | None = None
+) -> Target:
     progress.announce(f"loading {spec.label}")
+    if python is not None:
+        return load_foreign(spec, trust, device, python)
     place = None if device is None else usable_device(device)
     if spec.kind == "exported":
         if place is not None and place.type != "cpu":
@@ -45,11 +50,14 @@ def load_target(spec: TargetSpec, trust: Trust, device: str | None = None) -> Ta
 
 
 def load_pair(
-    specs: tuple[TargetSpec, TargetSpec], trust: Trust, devices: tuple[str | None, str | None]
+    specs: tuple[TargetSpec, TargetSpec],
+    trust: Trust,
+    devices: tuple[str | None, str | None],
+    pythons: tuple[Path | None, Path | None] = (None, None),
 ) -> tuple[Target, Target]:
     # A file goes last: it may need operators or output classes that the other side's imports register.
     order = sorted((0, 1), key=lambda side: specs[side].kind == "exported")
-    loaded = {side: load_target(specs[side], trust, devices[side]) for side in order}
+    loaded = {side: load_target(specs[side], trust, devices[side], pythons[side]) for side in order}
     a, b = loaded[0], loaded[1]
     # Setting up the second side has then changed the first, and any two settings would be `same`.
     set_in_place = specs[0].weights != specs[1].weights or devices[0] != devices[1]

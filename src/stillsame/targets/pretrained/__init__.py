@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from stillsame.backends import Elsewhere
 from stillsame.errors import UsageError, one_line
 
 
@@ -23,6 +24,8 @@ def import_transformers() -> Any:
 
 
 def is_transformers_model(model: object) -> bool:
+    if isinstance(model, Elsewhere):
+        return hasattr(model, "main_input_name")
     # If its module was never imported, no such model exists, and importing it takes seconds.
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)

@@ -1,0 +1,25 @@
+"""What may differ between two environments: library versions, the device and numeric flags."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from typing import Any
+
+from .framework import Framework
+from .inventory import placement
+
+_NUMERIC_LIBRARIES = ("numpy", "scipy", "transformers", "tokenizers", "torchvision")
+
+
+def describe(framework: Framework, modules: dict[str, Any]) -> dict[str, str]:
+    definers = {kind.__module__.partition(".")[0] for m in modules.values() for kind in type(m).__mro__}
+    names = sorted({framework.name, *_NUMERIC_LIBRARIES, *definers})
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+    return {
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        **{name: str(version) for name, version in versions.items() if isinstance(version, str)},
+        "device": placement(framework, modules)[1],
+        **framework.environment(),
+    }

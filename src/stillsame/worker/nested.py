@@ -1,0 +1,112 @@
+"""Walks and rebuilds nested values, under the same paths as the back ends in our own process."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+import sysconfig
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+_DEEPEST = 12
+_ATOMS = (np.ndarray, np.generic, str, bytes, int, float, type(None), enum.Enum, ModuleType, type)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child and child[0] != "[" else parent + child
+
+
+def within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith((f"{ancestor}.", f"{ancestor}["))
+
+
+def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, as in `past.layers[0].keys`."""
+    fields = _fields(value, _parents)
+    if fields is None:
+        yield path, value
+        return
+    for key, field in fields.items():
+        yield from leaves(field, _extended(path, key), (*_parents, id(value)))
+
+
+def mapped(
+    change: Callable[[str, Any], Any], value: Any, path: str = "", _parents: tuple[int, ...] = ()
+) -> Any:
+    """A copy of the structure with `change(path, leaf)` in place of each leaf."""
+    fields = _fields(value, _parents)
+    if fields is None:
+        return change(path, value)
+    parents = (*_parents, id(value))
+    return _rebuilt(value, {k: mapped(change, v, _extended(path, k), parents) for k, v in fields.items()})
+
+
+def _extended(path: str, key: Any) -> str:
+    return join(path, key if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
+
+
+def _fields(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
+    if isinstance(value, _ATOMS) or id(value) in parents or len(parents) >= _DEEPEST:
+        return None
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, (list, tuple, deque)):
+        return dict(enumerate(value))
+    # Modules are callable, and the tensors of every framework have a dtype and a shape.
+    if callable(value) or (hasattr(type(value), "dtype") and hasattr(type(value), "shape")):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    if not has_user_fields(value):
+        return None
+    slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
+    fields = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
+    return {**fields, **getattr(value, "__dict__", {})} or None
+
+
+def has_user_fields(value: Any) -> bool:
+    """Loggers, threads, queues and files belong to the process, not to a model or its results."""
+    package = (type(value).__module__ or "").partition(".")[0]
+    return isinstance(value, (SimpleNamespace, Namespace)) or not _is_standard(package)
+
+
+@functools.lru_cache(maxsize=None)
+def _is_standard(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.builtin_module_names or (file is not None and is_standard_file(file))
+
+
+def is_standard_file(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed_file(file)
+
+
+def is_installed_file(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
+    kind: Any = type(original)
+    if isinstance(original, deque):
+        return kind(fields.values(), original.maxlen)
+    if isinstance(original, (list, tuple)):
+        return getattr(kind, "_make", kind)(list(fields.values()))
+    if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
+        return fields
+    rebuilt = copy.copy(original)
+    for key, value in fields.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = value
+        elif key in getattr(rebuilt, "__dict__", ()):
+            vars(rebuilt)[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)
+    return rebuilt

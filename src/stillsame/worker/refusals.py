@@ -1,0 +1,36 @@
+"""How a step declines. `UsageError` and any other exception travel back under their own names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import UsageError, one_line
+
+_DISK_TROUBLE = re.compile(r"No space left|write failed|unexpected pos|quota|I/O error", re.IGNORECASE)
+
+
+class NotServed(Exception):
+    """The step makes no sense for this model, or its library cannot take it. The message says why."""
+
+
+@contextmanager
+def refusal_skips(what: str) -> Iterator[None]:
+    """Many healthy models do not fit a format. A full disk is another matter."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (OSError, MemoryError)) or _DISK_TROUBLE.search(str(error)):
+            raise
+        raise NotServed(f"{what} refuses the model ({one_line(error, 160)})") from error
+
+
+@contextmanager
+def users_mistake(activity: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{activity} raised {one_line(error)}{remedy and '. ' + remedy}") from error

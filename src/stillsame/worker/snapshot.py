@@ -1,0 +1,113 @@
+"""Remembers a model as it is, and puts it back: a copy of a model is not the same model."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from . import generators, reachable
+from .framework import Framework, Kept
+from .values import Copier, same_bits, same_leaf
+
+
+class Snapshot:
+    def __init__(self, framework: Framework, model: object, earlier: Snapshot | None = None) -> None:
+        modules = reachable.named_modules(framework, model).values()
+        self._objects = reachable.everything(framework, [model, *modules, framework.switches])
+        self.tensors = [value for value in self._objects if isinstance(value, framework.tensor_type)]
+        known: dict[int, Kept] = earlier._kept if earlier else {}
+        self._kept: dict[int, Kept] = {id(t): framework.keep(t, known.get(id(t))) for t in self.tensors}
+        self._steps = [step for value in self._objects for step in _remember(framework, value)]
+
+    def restore(self) -> bool:
+        """Put back whatever changed, and say whether anything had."""
+        return sum(step() for step in self._steps) + sum(kept.restore() for kept in self._kept.values()) > 0
+
+
+def _remember(framework: Framework, value: Any) -> Iterator[Callable[[], bool]]:
+    if isinstance(value, dict):
+        yield _remember_dict(value)
+    elif isinstance(value, (list, set, deque)):
+        yield _remember_items(value)
+    elif isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
+        yield _remember_array(value)
+    elif generators.is_generator(framework, value):
+        yield _remember_generator(framework, value)
+    elif isinstance(value, framework.module_type):
+        yield _remember_module(value)
+
+
+def _identical(now: Iterable[Any], before: list[Any]) -> bool:
+    now = list(now)
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _remember_dict(value: dict[Any, Any]) -> Callable[[], bool]:
+    keys, items = list(value.keys()), list(value.values())
+    # The base class does it, since a subclass may refuse `clear` or count in `update`.
+    base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+
+    def put_back() -> bool:
+        if _identical(value.keys(), keys) and _identical(value.values(), items):
+            return False
+        base.clear(value)
+        for key, item in zip(keys, items):
+            base.__setitem__(value, key, item)
+        return True
+
+    return put_back
+
+
+def _remember_items(value: Any) -> Callable[[], bool]:
+    items = list(value)
+
+    def put_back() -> bool:
+        if _identical(value, items):
+            return False
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(items)
+        return True
+
+    return put_back
+
+
+def _remember_array(array: Any) -> Callable[[], bool]:
+    kept = array.copy()
+
+    def put_back() -> bool:
+        changed = not same_bits(array, kept)
+        if changed:
+            array[...] = kept
+        return changed
+
+    return put_back
+
+
+def _remember_generator(framework: Framework, generator: Any) -> Callable[[], bool]:
+    state = generators.state_of(generator)
+
+    def put_back() -> bool:
+        now, then = (Copier(framework).tree(s).values() for s in (generators.state_of(generator), state))
+        generators.set_state(generator, state)
+        return not all(map(same_leaf, now, then))
+
+    return put_back
+
+
+def _remember_module(module: Any) -> Callable[[], bool]:
+    """A lazy layer becomes another class on its first call, and a scripted one keeps its mode in C++."""
+    kind, training = type(module), getattr(module, "training", None)
+
+    def put_back() -> bool:
+        changed = type(module) is not kind
+        if changed:
+            module.__class__ = kind
+        if isinstance(training, bool) and module.training != training:
+            module.training, changed = training, True
+        return changed
+
+    return put_back

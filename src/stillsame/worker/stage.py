@@ -1,0 +1,177 @@
+"""The target in the worker, and every state that steps have led to. One state is worn at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import parcels
+from .framework import Framework
+from .generators import seed_all
+from .inventory import placement
+from .nested import within
+from .reachable import named_modules
+from .refusals import users_mistake
+from .running import Inputs
+from .snapshot import Snapshot
+from .values import map_arrays
+
+
+@dataclass(frozen=True)
+class State:
+    model: Any
+    snapshot: Snapshot
+    original: Snapshot | None = None
+    """Of the model that this one was copied from, which a copy may still reach into."""
+
+    def restore(self) -> bool:
+        return self.snapshot.restore() | (self.original is not None and self.original.restore())
+
+
+class Stage:
+    def __init__(self, framework: Framework, frameworks: list[Framework], target: dict[str, Any]) -> None:
+        self.framework, self.frameworks, self.target = framework, frameworks, target
+        self.held: dict[int, Any] = {}
+        """The states and inputs that the other process refers to by number."""
+        self.worn: State | None = None
+        self._numbers = itertools.count()
+
+    def hold(self, value: Any) -> int:
+        number = next(self._numbers)
+        self.held[number] = value
+        return number
+
+    def kept(self, model: Any, earlier: Snapshot | None = None) -> dict[str, Any]:
+        """The model as it is now, as a new state with the facts that are asked of every subject."""
+        return self.described(State(model, Snapshot(self.framework, model, earlier)))
+
+    def described(self, state: State) -> dict[str, Any]:
+        framework = self.framework
+        modules = named_modules(framework, state.model)
+        return {
+            "number": self.hold(state),
+            "dtype": placement(framework, modules)[0],
+            "modes": {path: framework.is_training(module) for path, module in modules.items()},
+            "is_module": isinstance(state.model, framework.module_type),
+            "is_compiled": any(map(framework.is_compiled, modules.values())),
+        }
+
+    def wear(self, state: State) -> None:
+        """For a look that changes nothing."""
+        if self.worn is not state:
+            state.restore()
+            self.worn = state
+
+    def shared(self, inputs: Inputs) -> dict[str, Any]:
+        """Each argument both by number, for this process, and by value, for any other."""
+
+        def share(value: Any) -> list[Any]:
+            return [self.hold(value), parcels.packed(self.framework, value, [])]
+
+        return {
+            "args": list(map(share, inputs.args)),
+            "kwargs": {n: share(v) for n, v in inputs.kwargs.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Subject:
+    stage: Stage
+    state: State
+    seed: int = 0
+    names: dict[str, str] | None = None
+    inputs_made_for: str | None = None
+    """The dtype of another model."""
+
+    @property
+    def framework(self) -> Framework:
+        return self.stage.framework
+
+    @property
+    def model(self) -> Any:
+        return self.state.model
+
+    def look(self) -> dict[str, Any]:
+        """Its modules, to be looked at but not changed."""
+        self.stage.wear(self.state)
+        modules = named_modules(self.framework, self.model)
+        names, kept, mapped = self.names or {}, {}, {}
+        for path, module in modules.items():
+            old = max((old for old in names if within(path, old)), key=len, default=None)
+            if old:
+                mapped[names[old] + path[len(old) :]] = module
+            else:
+                kept[path] = module
+        return {**kept, **mapped}
+
+    def enter(self) -> dict[str, Any]:
+        """Its modules, seeded and free to be changed: the next step puts its own state on."""
+        modules = self.look()
+        self.stage.worn = None
+        seed_all(self.stage.frameworks, self.seed)
+        return modules
+
+    def leave(self) -> bool:
+        """Undo what happened since `enter`, and say whether anything did."""
+        changed = self.state.restore()
+        self.stage.worn = self.state
+        return changed
+
+    def after(self, work: Callable[[Any], object]) -> dict[str, Any]:
+        """The state that `work` leads to."""
+        self.enter()
+        work(self.model)
+        return self.stage.kept(self.model, self.state.snapshot)
+
+    def taking(self, value: Any, modules: dict[str, Any]) -> Any:
+        """A copy to write into, converted if it was made for another model."""
+        framework = self.framework
+        dtype = placement(framework, modules)[0] if self.inputs_made_for else None
+
+        def own(array: Any) -> Any:
+            if isinstance(array, np.ndarray):
+                return array.copy()
+            return framework.copy(array, dtype if framework.dtype(array) == self.inputs_made_for else None)
+
+        return map_arrays(framework, own, value)
+
+    def given(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
+        """Inputs as they came over the wire: some held here, the others as one parcel."""
+        device = placement(self.framework, modules)[1]
+        sent = iter(parcels.unpacked(self.framework, inputs["parcel"], device))
+        values = [next(sent) if number is None else self.stage.held[number] for number in inputs["numbers"]]
+        split = len(values) - len(inputs["names"])
+        return Inputs(tuple(values[:split]), dict(zip(inputs["names"], values[split:])))
+
+    def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
+        """After `enter`: reset the model, and give it inputs of its own."""
+        reset = self.stage.target.get("reset")
+        if reset is not None:
+            with users_mistake("reset(model)", "Mend it, or leave it out."):
+                reset(self.model)
+        prepared: Inputs = self.taking(self.given(inputs, modules), modules)
+        return prepared
+
+    def call(self, inputs: dict[str, Any], *, gradients: bool = False) -> Any:
+        """After `enter`: one plain call."""
+        given = self.prepare(inputs, named_modules(self.framework, self.model))
+        return self.framework.call(self.model, *given, gradients=gradients)
+
+
+def set_modes(framework: Framework, model: object, modes: dict[str, bool]) -> None:
+    """Through `train()`, as a user would: a module may act on the change."""
+    for path, module in named_modules(framework, model).items():
+        wanted = modes.get(path, modes.get("", False))
+        if framework.is_training(module) != wanted:
+            framework.set_mode(module, wanted)
+
+
+def set_mode(framework: Framework, model: object, training: bool) -> None:
+    if isinstance(model, framework.module_type):
+        framework.set_mode(model, training)
+    else:
+        set_modes(framework, model, {"": training})

@@ -1,0 +1,94 @@
+"""Steps that lead to another state of the same model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import nested, training
+from ..inventory import placement
+from ..reachable import held_in
+from ..refusals import NotServed
+from ..stage import Subject, set_mode, set_modes
+from ..values import tensors_in
+
+STEPS = ("in_mode", "after_mode_switch", "moved", "after_calls", "trained", "disturbed", "compiled")
+
+
+def in_mode(subject: Subject, train_mode: bool) -> dict[str, Any]:
+    return subject.after(lambda model: set_mode(subject.framework, model, train_mode))
+
+
+def after_mode_switch(subject: Subject, modes: dict[str, bool]) -> dict[str, Any]:
+    def switch(model: object) -> None:
+        set_mode(subject.framework, model, not modes.get("", False))
+        set_modes(subject.framework, model, modes)
+
+    return subject.after(switch)
+
+
+def moved(subject: Subject, how: str) -> dict[str, Any]:
+    framework, modules = subject.framework, subject.look()
+    tensors = [held.tensor for held in held_in(framework, modules).values()]
+    dtype, device = placement(framework, modules)
+    if how == "device":
+        if len(set(map(framework.device, tensors))) > 1:
+            raise NotServed("the model is spread over several devices, and a move would put it all on one")
+        return subject.after(lambda model: framework.there_and_back(model, device))
+    if dtype is None or dtype == "float64":
+        raise NotServed("the model has no weights that a wider dtype would hold")
+    if any("complex" in framework.dtype(tensor) for tensor in tensors):
+        raise NotServed("a cast to a real dtype would lose the model's complex values")
+    return subject.after(lambda model: framework.through_float64(model, dtype))
+
+
+def after_calls(subject: Subject, inputs: dict[str, Any], calls: int) -> dict[str, Any]:
+    return subject.after(lambda model: [subject.call(inputs) for _ in range(calls)])
+
+
+def trained(
+    subject: Subject,
+    inputs: dict[str, Any],
+    steps: int,
+    train_mode: bool,
+    gradients: bool,
+    modes: dict[str, bool],
+) -> dict[str, Any]:
+    framework = subject.framework
+
+    def train(model: object) -> None:
+        set_mode(framework, model, True)
+        set_mode(framework, model, train_mode)
+        training.train(
+            framework, model, lambda: subject.call(inputs, gradients=gradients), steps, gradients=gradients
+        )
+        set_mode(framework, model, True)  # as real training ends: caches of eval mode may hang on it
+        set_modes(framework, model, modes)
+
+    return subject.after(train)
+
+
+def disturbed(subject: Subject, paths: list[str]) -> dict[str, Any]:
+    framework, modules = subject.framework, subject.look()
+    held = {path: item.tensor for path, item in held_in(framework, modules).items()}
+    for module_path, module in modules.items():
+        for name, value in framework.attributes(module).items():
+            found = tensors_in(framework, value).items()
+            held.update({nested.join(nested.join(module_path, name), path): t for path, t in found})
+    chosen = [tensor for path, tensor in held.items() if any(nested.within(path, slot) for slot in paths)]
+    return subject.after(lambda model: training.scramble_tensors(framework, chosen))
+
+
+def compiled(subject: Subject, active: bool, only: str | None, without: list[str]) -> dict[str, Any] | None:
+    """None if there is nothing in there to compile."""
+    framework, modules = subject.framework, subject.enter()
+    framework.compile(list(modules.values()), False)
+    # A compiled module takes in all inside it, so one that holds a spared module is spared too.
+    chosen = [
+        module
+        for path, module in modules.items()
+        if nested.within(path, only or "")
+        and not any(nested.within(path, other) or nested.within(other, path) for other in without)
+    ]
+    if active and not framework.compile(chosen, True):
+        return None
+    return subject.stage.kept(subject.model, subject.state.snapshot)
