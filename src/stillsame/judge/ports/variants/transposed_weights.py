@@ -20,14 +20,14 @@ def variants(site: Site) -> Iterator[Variant]:
         (index, name, operand.shape)
         for index, operator in site.operators()
         for name, operand in operator.arguments.items()
-        if isinstance(operand, Operand) and operand.index is None and len(operand.shape) > 1
+        if isinstance(operand, Operand) and operand.place is None and len(operand.shape) > 1
     )
     for index, name, shape in itertools.islice(weights, _MOST_WEIGHTS):
         for how, change in _slips(shape):
             yield Variant(
                 "transposed-weights",
                 f"the weight is {how} in {{theirs}}",
-                "Transpose it exactly once when converting, with .T or permute: a reshape only relabels the axes.",
+                "Transpose it once when converting, with .T or permute: a reshape only relabels the axes.",
                 index,
                 site.new_arguments(
                     index, partial(lambda name, f, given: {name: f(given[name])}, name, change)
