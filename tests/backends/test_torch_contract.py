@@ -1,0 +1,32 @@
+import torch
+from backends import contract
+from torch import nn
+
+from stillsame.backends import subject_for
+from stillsame.backends.protocol import Inputs
+
+
+class Net(nn.Module):
+    def __init__(self, epsilon):
+        super().__init__()
+        self.fc1, self.norm = nn.Linear(4, 6), nn.LayerNorm(6, eps=epsilon)
+        self.drop, self.fc2 = nn.Dropout(0.5), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.fc2(self.drop(torch.tanh(self.norm(self.fc1(x)))))
+
+
+class TestTorch(contract.Contract):
+    epsilon_name = "eps"
+    lacks = frozenset({"environment"})
+
+    def subject(self, *, seed=0, epsilon=contract.EPSILON):
+        model = Net(epsilon).eval()
+        for name, (weight, bias) in contract.weights(seed).items():
+            model.get_submodule(name).load_state_dict(
+                {"weight": torch.tensor(weight), "bias": torch.tensor(bias)}
+            )
+        return subject_for(model, "model")
+
+    def inputs(self, array):
+        return Inputs((torch.from_numpy(array),))
