@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.protocol import Inputs, Subject
 from stillsame.errors import UsageError
 from stillsame.report.summary import Summary
 
@@ -21,6 +21,14 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     if depth is not None and (type(depth) is not int or depth < 0):
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
     subject = subject_for(model, "model")
+    return replace(_summary_of(subject, None if inputs is None else Inputs.of(inputs)), depth=depth)
+
+
+def _summary_of(subject: Subject, inputs: Inputs | None) -> Summary:
+    from stillsame.backends.layered import summary as layered
+    from stillsame.backends.layered.subject import LayeredSubject
     from stillsame.backends.torch.summary import summarise
 
-    return replace(summarise(subject, None if inputs is None else Inputs.of(inputs)), depth=depth)
+    if isinstance(subject, LayeredSubject):
+        return layered.summarise(subject, inputs)
+    return summarise(subject, inputs)

@@ -21,7 +21,7 @@ class Opened:
     input_shapes: dict[str, list[int | None] | None]
     """By name, for the inputs that it needs. None stands for a size or a shape that is not fixed."""
     module: Any = None
-    """The PyTorch module, unless it is an ONNX file."""
+    """The PyTorch module or Keras model, unless it is an ONNX file."""
 
 
 def subject_for(model: object, name: str, reset: Callable[[Any], object] | None = None) -> Subject:
@@ -36,10 +36,15 @@ def subject_for(model: object, name: str, reset: Callable[[Any], object] | None 
         return of_program(model)
     if isinstance(model, type):
         raise UsageError(f"{name} is the class {model.__name__}. Pass an instance: {model.__name__}(...).")
+    if "jax" in sys.modules or "keras" in sys.modules:  # a library counts once the user has imported it
+        from stillsame.backends.across import subject_among_frameworks
+
+        if (subject := subject_among_frameworks(model, reset)) is not None:
+            return subject
     if not callable(model):
         raise UsageError(
             f"{name} is a {type(model).__name__}. "
-            "Pass a torch.nn.Module, another callable, or the path of an exported file."
+            "Pass a torch.nn.Module, a Flax or Keras model, another callable, or the path of an exported file."
         )
     from stillsame.backends.torch.subject import TorchSubject
 
@@ -53,6 +58,12 @@ def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:
 
         graph = open_onnx(path)
         return Opened(graph, graph.input_shapes)
+    if file_format == "keras":
+        from stillsame.backends.keras import open_keras
+        from stillsame.backends.layered.subject import LayeredSubject
+
+        model = open_keras(path, trust_pickle=trust_pickle)
+        return Opened(LayeredSubject(model), {}, model.given)
     from stillsame.backends.torch import files
 
     subject = files.open_program(path, trust_pickle) if file_format == "pt2" else files.open_script(path)

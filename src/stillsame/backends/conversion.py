@@ -61,5 +61,21 @@ class Converter(Protocol):
 
 
 @runtime_checkable
+class OneStepCompiler(Protocol):
+    """A converter whose compiler has no stages to stop at, and cannot leave a module out."""
+
+    @property
+    def compiler(self) -> str:
+        """Its name, as users write it."""
+
+
+@runtime_checkable
+class SavesWhole(Protocol):
+    @property
+    def whole_format(self) -> str | None:
+        """The suffix of its library's own file for a whole model, which `save` and `reopen` take."""
+
+
+@runtime_checkable
 class Convertible(Protocol):
     def converter(self) -> Converter: ...

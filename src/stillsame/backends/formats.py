@@ -8,9 +8,11 @@ from typing import Literal
 
 from stillsame.errors import UsageError, one_line
 
-Format = Literal["onnx", "pt2", "torchscript"]
+Format = Literal["onnx", "pt2", "torchscript", "keras"]
 
-_SUPPORTED = "Give an .onnx file, a .pt2 file from torch.export.save, or a file from torch.jit.save."
+_SUPPORTED = (
+    "Give an .onnx or .keras file, a .pt2 file from torch.export.save, or a file from torch.jit.save."
+)
 _ZIP = b"PK\x03\x04"
 _HDF5 = b"\x89HDF"
 _PICKLE = b"\x80"
@@ -21,8 +23,11 @@ def format_of(path: Path) -> Format:
     head, suffix = _head(path), path.suffix.lower()
     if head.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the model. Fetch the file with git lfs pull.")
-    if suffix == ".keras" or head.startswith(_HDF5):
-        raise UsageError(f"{path} is a Keras or HDF5 file, which is not supported. Export it to ONNX.")
+    if head.startswith(_HDF5):
+        raise UsageError(
+            f"{path} is an HDF5 file, which holds weights alone or a Keras 2 model. "
+            "Load it in Keras 3, and pass the model or save it as a .keras file."
+        )
     if head.startswith(_ZIP):
         return _archive_format(path)
     if suffix == ".onnx":
@@ -57,10 +62,13 @@ def _archive_format(path: Path) -> Format:
         entries = []
     # In a file that is cut short, zipfile may find the end of an archive that is stored inside it.
     if not any(entry.header_offset == 0 for entry in entries):
-        raise UsageError(f"{path} is damaged, perhaps cut short. Export or copy the model again.")
+        again = "Save it from Keras" if path.suffix == ".keras" else "Export or copy the model"
+        raise UsageError(f"{path} is damaged, perhaps cut short. {again} again.")
     names = {entry.filename.rpartition("/")[2] for entry in entries}
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "pt2"
+    if "config.json" in names and names & {"model.weights.h5", "model.weights.npz"}:
+        return "keras"
     if "constants.pkl" in names:
         return "torchscript"
     if "data.pkl" in names:

@@ -1,0 +1,1 @@
+"""JAX as the array library under Flax, Keras and plain functions."""

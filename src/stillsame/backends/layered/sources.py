@@ -1,0 +1,68 @@
+"""Files and lines in the user's code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from stillsame.errors import one_line
+from stillsame.trace.run import Call, Failure
+
+_LIBRARIES = frozenset({"stillsame", "jax", "jaxlib", "flax", "keras", "torch", "numpy", "optree"})
+_MOST_FRAMES = 4
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    if any(path.is_relative_to(Path(file).parent) for file in files if file):
+        return False
+    return path.parent != Path(sysconfig.get_path("stdlib"))
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{Path(code.co_filename).name}:{line}"
+
+
+def definition(layer: Any) -> str | None:
+    """Where a layer's code, or a function, is written. None for a library's own."""
+    methods = (getattr(type(layer), name, None) for name in ("call", "__call__"))
+    for function in filter(None, (layer, *methods)):
+        code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isroutine(function) else None
+        if isinstance(code, CodeType) and _is_users(code.co_filename):
+            return _place(code, code.co_firstlineno)
+    return None
+
+
+def call_site(outermost: FrameType) -> str | None:
+    """The line of the user's code that is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not outermost:
+        if _is_users(frame.f_code.co_filename):
+            return _place(frame.f_code, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def failure_of(error: BaseException, call: Call) -> Failure:
+    walked = traceback.walk_tb(error.__traceback__)
+    frames = [(frame.f_code, line) for frame, line in walked if _is_users(frame.f_code.co_filename)]
+    return Failure(
+        error=error_text(error),
+        where=call.key.path,
+        layer_type=call.layer_type,
+        source=_place(*frames[-1]) if frames else None,
+        frames=[f"{code.co_filename}:{line}, in {code.co_name}" for code, line in frames[-_MOST_FRAMES:]],
+    )
+
+
+def error_text(error: BaseException) -> str:
+    """Keras puts terminal escapes for bold type into its messages."""
+    return one_line(error).replace("\x1b[1m", "").replace("\x1b[0m", "")

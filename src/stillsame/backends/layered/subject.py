@@ -1,0 +1,268 @@
+"""The steps of the back-end protocol, for a Flax or Keras model or a JAX function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stillsame.backends.conversion import Converter
+from stillsame.backends.layered import census, sources, trees, weights
+from stillsame.backends.layered.branch import Branch
+from stillsame.backends.layered.model import Model
+from stillsame.backends.layered.recorder import Recorder, replaced
+from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, Subject
+from stillsame.backends.torch import calling
+from stillsame.backends.torch.branch import attempt
+from stillsame.errors import UsageError, one_line
+from stillsame.trace.inventory import Inventory, TensorFacts
+from stillsame.trace.run import ROOT, Call, Run
+from stillsame.trace.state import Census, Slot
+from stillsame.trace.values import Tree, same_leaf
+
+# Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
+_BUILD_SEED = 0x5711_5A3E
+
+
+@dataclass(frozen=True)
+class LayeredSubject(Branch):
+    exported = False
+
+    @cached_property
+    def dtype(self) -> str | None:
+        with self.worn() as model:
+            return census.main_dtype(model.weights())
+
+    @cached_property
+    def modes(self) -> dict[str, bool]:
+        with self.worn() as model:
+            return model.modes()
+
+    @property
+    def training(self) -> bool:
+        return any(self.modes.values())
+
+    @property
+    def is_module(self) -> bool:
+        return self.model.is_module
+
+    @property
+    def whole_format(self) -> str | None:
+        return self.model.whole_format
+
+    def environment(self) -> dict[str, str]:
+        return {**self.model.versions(), "numpy": np.__version__, **self.model.engine.environment()}
+
+    def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        run = self._run(inputs, plan)
+        if run.failure and not plan.layers:  # only a recorded run knows which layer raised
+            placed = self._run(inputs, replace(plan, layers=True)).failure
+            return replace(run, failure=placed or run.failure)
+        return run
+
+    def _run(self, inputs: Inputs, plan: Plan) -> Run:
+        model, dtype = self.model, self.dtype
+        with self.visit() as visit, ExitStack() as stack:
+            for pair in plan.edits.slots:
+                census.transplant(pair, model, self.shown)
+            if self.seed:
+                weights.reseed(model, self.seed)
+            given = self.prepare(inputs)
+            top = model.layers().get("") if model.is_module else None
+            kind = "function" if top is None else census.layer_type(top)
+            source = sources.definition(model.entry if top is None else top)
+            root = Call(ROOT, kind, source, None, self._recorded(given))
+            recorder = Recorder(root, plan, model.engine, self.shown)
+            if plan.layers:
+                stack.enter_context(model.hooked(recorder.around))
+            watch = stack.enter_context(model.engine.watching(plan, dtype, given, lambda: recorder.running))
+            failure = recorder.record(partial(self._forward, watch.inputs, plan))
+        after = self._recorded(given) if plan.watch_inputs else {}
+        written = {
+            path: ROOT for path, leaf in after.items() if not same_leaf(leaf, root.inputs.get(path, leaf))
+        }
+        return Run(root, failure, visit.changed, watch.arithmetic(), watch.operators, written)
+
+    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
+        return self.model.call(inputs)
+
+    def _recorded(self, inputs: Inputs) -> Tree:
+        return trees.recorded(calling.by_name(self.model.entry, inputs))
+
+    def census(self) -> Census:
+        with self.worn() as model:
+            return census.take_census(model, self.shown)
+
+    def inventory(self, optimizer: object = None) -> Inventory:
+        if optimizer is not None:
+            raise UsageError(
+                f"optimizer= is for torch, and this is a {self.model.library} model. Leave it out."
+            )
+        with self.worn() as model:
+            return census.take_inventory(model)
+
+    def still_optimised(self, tensors: list[TensorFacts]) -> list[bool]:
+        return [False] * len(tensors)
+
+    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
+        entry, inputs = self.model.entry, self.model.arranged(inputs)
+        mistake = calling.wrong_arguments(entry, inputs, error)
+        if mistake is None and rank:
+            tensors = trees.map_arrays(trees.as_tensor, inputs)
+            return calling.wrong_rank(
+                entry, tensors, error, lambda tried: not self._run(tried, NATIVE).failure
+            )
+        return mistake
+
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        inputs = trees.map_arrays(self.model.engine.taken, self.model.arranged(inputs))
+        named = calling.by_name(self.model.entry, inputs)
+        new = replaced(named, values, self.model.engine)
+        positional = [new[name] for name in list(named)[: len(inputs.args)]]
+        return Inputs(tuple(positional), {name: new[name] for name in inputs.kwargs})
+
+    def fitted_to(self, other: Subject) -> Subject:
+        from stillsame.backends.across import beside  # it builds on this class
+
+        return beside(self, other)
+
+    def renamed(self, names: Mapping[str, str]) -> Subject:
+        return replace(self, names=names)
+
+    def with_seed(self, seed: int) -> Subject:
+        return replace(self, seed=seed)
+
+    def frozen(self) -> Subject:
+        # Copies, since a jitted training step may take over the memory of the arrays that it is given.
+        return self.after(
+            lambda model: model.put_values([model.engine.taken(w.value) for w in model.weights()])
+        )
+
+    def in_eval_mode(self) -> Subject:
+        return self.after(lambda model: model.set_mode(training=False))
+
+    def in_train_mode(self) -> Subject:
+        return self.after(lambda model: model.set_mode(training=True))
+
+    def after_mode_switch(self) -> Subject:
+        modes, training = self.modes, self.training
+
+        def switch(model: Model) -> None:
+            model.set_mode(training=not training)
+            model.set_mode(training=training)
+            model.set_modes(modes)
+
+        return self.after(switch)
+
+    def _refuse_move(self, *arguments: object) -> NoReturn:
+        raise NotApplicable(f"a {self.model.library} model has no call that moves or casts it in place")
+
+    moved = on_second_device = _refuse_move
+
+    def after_calls(self, inputs: Inputs, calls: int) -> Subject:
+        return self.after(lambda model: [self._call(inputs) for _ in range(calls)])
+
+    def _call(self, inputs: Inputs) -> None:
+        given = self.prepare(inputs)
+        with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
+            self._forward(given, NATIVE)
+
+    def initialised(self, inputs: Inputs) -> Subject:
+        return self
+
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Subject:
+        """The weights always move at random: a gradient leaves nothing behind in these models."""
+        modes, training, draws = self.modes, self.training, np.random.default_rng(self.seed)
+
+        def train(model: Model) -> None:
+            if not any(weight.trainable for weight in model.weights()):
+                raise NotApplicable("the model has no trainable parameters")
+            model.set_mode(training=train_mode)
+            for _ in range(steps):
+                self._call(inputs)
+                weights.take_step(model, draws)
+            model.set_mode(training=training)
+            model.set_modes(modes)
+
+        return self.after(train)
+
+    def disturbed(self, slots: list[Slot]) -> Subject:
+        def disturb(model: Model) -> None:
+            paths = {slot.path for slot in slots}
+            held = {weight.path: weight for weight in model.weights() if weight.path in paths}
+            weights.scramble(model, held.values())
+            for slot in (slot for slot in slots if slot.path not in held):
+                model.set(
+                    slot.module, slot.name, trees.mapped(lambda _, leaf: weights.other(leaf), slot.handle)
+                )
+
+        return self.after(disturb)
+
+    def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
+        with replace(self, seed=_BUILD_SEED).visit():
+            try:
+                made = self.model.rebuilt() if build is None else build()
+            except UsageError:
+                raise
+            except Exception as error:
+                raise UsageError(
+                    f"fresh() raised {one_line(error)}. It must build a model with no arguments."
+                ) from error
+            new = None if made is None and build is None else self._other(made, "fresh()")
+            is_new = new is not None and not weights.same_weights(self.model, new.model)
+        if new is not None and is_new:
+            return new, True
+        return (self if new is None or made is self.model.given else new).after(weights.scramble), False
+
+    def _other(self, made: object, maker: str) -> LayeredSubject:
+        model = attempt(self.model.adopted, made)
+        if model is None or not model.is_module:
+            raise UsageError(
+                f"{maker} returned a {type(made).__name__}. It must return a {self.model.library} model "
+                "in the form that the checked one has."
+            )
+        return LayeredSubject(model, self.reset, seed=self.seed)
+
+    def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Subject:
+        if not isinstance(how, str):
+            return self.after(lambda model: model.hand_to(lambda given: how(given, model.own_path(path))))
+        with self.visit():
+            attempt(self.model.write, how, path)
+        return self
+
+    def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
+        misfits: list[list[str]] = []
+
+        def load(model: Model) -> None:
+            misfits.extend(model.read(file_format, path))
+            model.set_modes(modes)
+
+        return Loaded(self.after(load), *misfits)
+
+    def reopen(self, how: str | Callable[[Path], object], path: Path) -> tuple[Subject, bool]:
+        modes, opened = self.modes, []
+
+        def reopen(model: Model) -> None:
+            made = model.open(how, path) if isinstance(how, str) else how(model.own_path(path))
+            opened.append(None if made is model.given else self._other(made, "load(path)"))
+
+        # The user's code may load into the very model that it saved, so it gets a branch.
+        loaded_into = replace(self, seed=_BUILD_SEED).after(reopen).with_seed(self.seed)
+        if (copy := opened[0]) is None:
+            return loaded_into, False
+        return copy.after(lambda model: model.set_modes(modes)), True
+
+    def deep_copies(self) -> tuple[Subject, Subject]:
+        with self.visit():
+            copy = self._other(attempt(self.model.copied), "deepcopy")
+        return replace(copy, original=self), replace(copy, original=self.after(weights.scramble))
+
+    def converter(self) -> Converter:
+        from stillsame.backends.layered.compiling import LayeredConverter  # it builds on this class
+
+        return LayeredConverter(self)
