@@ -197,6 +197,7 @@ def test_masked_positions_are_not_judged(tmp_path):
 
 def test_cancellation_is_rounding_and_a_bad_kernel_is_no_pass(tmp_path):
     assert "cancel" in diffed(tmp_path, lambda x: x * 1.1, lambda x: (x * 1.1 + 1e4) - 1e4).notes[0]
+    assert first(diffed(tmp_path, lambda x: x * 1.1, lambda x: (x * 1.1 + 1e6) - 1e6))[0] == "precision-loss"
 
     class BadKernel(Least):
         def run(self, inputs, plan):

@@ -8,11 +8,15 @@ from collections.abc import Iterable
 
 from stillsame.backends.protocol import Subject
 
+# Each before those that it may run on.
+_FRAMEWORKS = ("keras", "flax", "mxnet", "jax", "torch")
+
 
 def environment_of(subject: Subject) -> dict[str, str]:
     """A subject with an `environment` method speaks for itself. The others are PyTorch or ONNX, run here."""
     if own := getattr(subject, "environment", None):
-        return {str(name): str(value) for name, value in own().items()}
+        stated = {str(name): str(value) for name, value in own().items()}
+        return {"framework": next((name for name in _FRAMEWORKS if name in stated), "numpy"), **stated}
     from stillsame.backends.torch.subject import TorchSubject
 
     found = {"python": platform.python_version(), "platform": f"{platform.system()} {platform.machine()}"}

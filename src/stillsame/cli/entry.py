@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import click
 
-from stillsame.cli import traces
+from stillsame.cli import bisect, traces
 from stillsame.cli.commands import commands
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.user_code import user_frames
@@ -19,7 +19,7 @@ USER_MISTAKE = 2
 OUR_FAULT = 4
 INTERRUPTED = 130
 
-for _command in (traces.record, traces.diff):
+for _command in (traces.record, traces.diff, bisect.bisect):
     commands.add_command(_command)
 
 

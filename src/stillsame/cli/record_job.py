@@ -33,9 +33,16 @@ class Written:
 
 
 def record_target(
-    spec: TargetSpec, output: Path, *, full: bool, device: str | None, inputs_file: Path | None, trust: Trust
+    spec: TargetSpec,
+    output: Path,
+    *,
+    full: bool,
+    device: str | None,
+    python: Path | None,
+    inputs_file: Path | None,
+    trust: Trust,
 ) -> Written:
-    target = load_target(spec, trust, device)
+    target = load_target(spec, trust, device, python)
     inputs = choose_inputs((target,), inputs_file, trust)
     if target.findings:  # the trace would be of weights that no checkpoint holds
         raise UsageError(

@@ -84,13 +84,8 @@ def _about_the_models(pair: Pair, report: Report, others: list[str]) -> Iterator
 
 
 def _about_environments(changed: dict[str, list[str | None]], report: Report) -> Iterator[str]:
-    # Two frameworks state different things, and a long list of absences would bury the rest.
-    ported = "framework" in changed
-    steps = [
-        f"{name} {old or 'absent'} -> {new or 'absent'}"
-        for name, (old, new) in changed.items()
-        if not ported or None not in (old, new)
-    ]
+    # Back ends state different things, and a long list of absences would bury the rest.
+    steps = [f"{name} {old} -> {new}" for name, (old, new) in changed.items() if None not in (old, new)]
     if steps:
         yield f"The environments differ: {listing(steps, limit=_MOST_ENVIRONMENT_SHOWN)}."
     elif report.verdict != "same" and not changed:

@@ -16,6 +16,7 @@ from stillsame.wording import scientific
 
 # Outputs that share not one digit cannot vouch for a model, whatever the reason.
 _MEANINGLESS = 0.5
+_HARMFUL = 1e-2
 _EMULATION_SLACK = 4 * ROUNDING_SLACK
 
 
@@ -36,21 +37,21 @@ def _one_output(outputs: Outputs, path: str, gap: Apart) -> Result:
     worse = int((gap.rounding[1] or 0) >= (gap.rounding[0] or 0))
     side, other = pair.sides[worse], pair.sides[1 - worse]
     lopsided = better_rounding(pair, 1 - worse).exceeded(replace(gap, native=gap.rounding[worse] or 0))
+    emulated = side.batch.emulated_rounding.get(paths[worse], 0.0)
     if not lopsided or pair.a.dtype != pair.b.dtype:
         if size < _MEANINGLESS:
             return Result("rounding")
     elif set(side.batch.narrow_casts) - set(other.batch.narrow_casts):
-        return _blamed(outputs, worse, overflow=False)
+        return _blamed(outputs, worse)
     elif size <= ORDINARY_ROUNDINGS * FLOAT32_UNIT:
         return Result("rounding")
-    elif gap.native <= _EMULATION_SLACK * side.unit / FLOAT32_UNIT * side.batch.emulated_rounding.get(
-        paths[worse], 0.0
-    ):
-        note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
-        if size < _MEANINGLESS:
-            return Result("rounding", notes=[note])
     elif _plain_run_agrees(outputs, worse, paths):
-        return _blamed(outputs, worse, overflow=False)
+        return _blamed(outputs, worse)
+    elif gap.native <= _EMULATION_SLACK * side.unit / FLOAT32_UNIT * emulated:
+        if size > _HARMFUL:
+            return _blamed(outputs, worse, loses_digits=True)
+        note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
+        return Result("rounding", notes=[note])
     return Result(
         "inconclusive",
         f"the models agree in float64, yet their relative gap of {scientific(size)} is too large to put "
@@ -68,16 +69,17 @@ def _plain_run_agrees(outputs: Outputs, worse: int, paths: tuple[str, str]) -> b
     return isinstance(x, Value) and isinstance(y, Value) and not yardstick.exceeded(apart(x, y, "any"))
 
 
-def _blamed(outputs: Outputs, worse: int, *, overflow: bool) -> Result:
+def _blamed(outputs: Outputs, worse: int, *, overflow: bool = False, loses_digits: bool = False) -> Result:
     pair = outputs.pair
     casts = list(pair.sides[worse].batch.narrow_casts)
-    evidence = {**outputs.evidence(), "overflow": overflow, "narrow_casts": casts, "graph": None}
+    evidence = {**outputs.evidence(), "narrow_casts": casts, "graph": None}
+    evidence.update(overflow=overflow, loses_digits=loses_digits)
     where, source = None, None
     if found := partings(pair, better_rounding(pair, 1 - worse)):
         layer = found[0].ours
         where, source, evidence["layer_type"] = layer.key.path, layer.source, layer.layer_type
-    # Only the fused path was taken out alone; float64 takes out every other rounding as well.
-    fault = Fault("arithmetic", where, evidence=evidence, confirmed=not (overflow or casts))
+    # The runs that undo the other causes are in the traces. None takes out a cast and nothing else.
+    fault = Fault("arithmetic", where, evidence=evidence, confirmed=overflow or not casts)
     fault.side = "b" if worse else "a"
     finding = replace(outputs.finding(fault), source=source)
     if casts and not overflow:
