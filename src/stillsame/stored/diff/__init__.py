@@ -56,7 +56,8 @@ def _spread(report: Report, changes: Iterable[Change]) -> list[str]:
     """List under each finding the later layers with the same change. Returns the places left over."""
     others = []
     for change in changes:
-        if any(change.where in (f.where, *f.evidence.get("also_at", ())) for f in report.findings):
+        named = (f.evidence.get(key, ()) for f in report.findings for key in ("differing_here", "also_at"))
+        if any(change.where in places for places in named):
             continue
         if finding := next((f for f in report.findings if _is_like(change, f)), None):
             finding.evidence.setdefault("also_at", []).append(change.where)

@@ -60,9 +60,11 @@ def changed_attributes(pair: Pair) -> Iterator[Change]:
             yield change
 
 
-def _blame_order(change: Change) -> tuple[bool, int]:
+def _blame_order(change: Change) -> tuple[bool, int, bool, bool]:
+    """Where several mirror one setting, the plain number that users set is named."""
     role = change.role if change.role in _BLAME_ORDER else _BLAME_ORDER[-1]
-    return change.doubtful, _BLAME_ORDER.index(role)
+    is_text = isinstance(change.evidence.get("a"), str)
+    return change.doubtful, _BLAME_ORDER.index(role), is_text, change.name.startswith("_")
 
 
 def _change(pair: Pair, name: str, a: Attribute, b: Attribute) -> Change | None:

@@ -63,6 +63,8 @@ def finding_at(pair: Pair, parting: Parting) -> Finding:
     else:
         cause = _other_code(pair, parting)
     evidence = {"layer_type": layer.layer_type, "layer_gap": parting.link.size, "proof": UNPROVEN}
+    if changes:
+        evidence["differing_here"] = [change.where for change in changes]
     return Finding(
         check="outputs",
         kind=cause.kind,
