@@ -8,9 +8,12 @@ from pathlib import Path
 import stillsame
 from stillsame import progress
 from stillsame.backends import Opened
+from stillsame.backends.foreign.summary import summarise
+from stillsame.backends.protocol import Inputs
 from stillsame.errors import UsageError
 from stillsame.report.summary import Flag, Summary
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.targets.likeness import Likeness
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.target import Target, Trust
@@ -34,7 +37,11 @@ def summarise_target(
         with running_user_code(f"The reset of {spec.label}"):
             target.reset(target.model)
     progress.announce("listing the layers")
-    summary = stillsame.summary(target.model, inputs.first, depth=depth)
+    if isinstance(target.model, Likeness):
+        given = None if inputs.first is None else Inputs.of(inputs.first)
+        summary = replace(summarise(target.model.subject, given), depth=depth)
+    else:
+        summary = stillsame.summary(target.model, inputs.first, depth=depth)
     loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]
     notes = [*target.notes, *inputs.notes, *summary.notes]
     if inputs.more:

@@ -41,6 +41,6 @@ def likeness_of(subject: ForeignSubject, loaded: dict[str, Any]) -> Likeness:
         likeness.table = nn.Embedding.from_pretrained(likeness.weight[None])
     if described := loaded["transformers"]:
         likeness.config = json.loads(described["config"], object_hook=lambda node: SimpleNamespace(**node))
-        likeness.main_input_name = described["main_input_name"]
+        likeness.main_input_name, likeness.generates = described["main_input_name"], described["generates"]
     result: Likeness = likeness
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ class Kept:
 
 
 class Framework:
-    name = "numpy"
+    name, title = "numpy", "NumPy"
+    index_dtype = "int64"
     folder = ""
     """Where its source is. Frames in there are not the user's."""
     module_type: Any = ()
@@ -46,11 +47,21 @@ class Framework:
         self.switches: dict[str, Any] = {}
         """State that belongs to a model, though the framework keeps it elsewhere."""
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, device: str) -> dict[str, str]:
         return {}
 
     def seed(self, seed: int) -> None:
         """Its own global generators."""
+
+    def global_generators(self) -> list[Any]:
+        return []
+
+    def seeders(self) -> list[tuple[Any, str, Any]]:
+        """Functions that seed a generator unseen: each one's module, its name, and that generator."""
+        return []
+
+    def count_draw(self) -> None:
+        """A layer is known to have drawn from the global generator, whose state may not show it."""
 
     # Tensors. With no `tensor_type` there are none, and NumPy arrays stand in for those sent here.
 
@@ -116,6 +127,10 @@ class Framework:
         """If it is an embedding."""
         return None
 
+    def stacked_layers(self, module: Any) -> int | None:
+        """If it is a recurrent layer, whose dropout acts between those."""
+        return None
+
     def is_training(self, module: Any) -> bool:
         raise NotImplementedError
 
@@ -142,11 +157,10 @@ class Framework:
         """With no compiled code or fused path, so that every layer is called."""
         yield
 
-    @contextmanager
-    def widened(self, tensors: list[Any], constants: Constants) -> Iterator[None]:
+    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
         """In float64, with each of these tensors as `constants` gives it."""
         constants.partly_native = True  # nothing here can see what a plain function casts
-        yield
+        return nullcontext()
 
     def gradients(self, tensors: list[Any], forward: Callable[[], list[Any]]) -> list[Any]:
         """Of a random direction through the tensors that `forward` gives; None where there is none."""
@@ -180,14 +194,32 @@ class Framework:
     def is_compiled(self, module: Any) -> bool:
         return False
 
+    def has_compiled(self, modules: list[Any]) -> bool:
+        """Whether calls of these may go through compiled code."""
+        return any(map(self.is_compiled, modules))
+
+    def compilations(self, call: Callable[[], object], calls: int) -> list[int]:
+        """How much each call compiles, starting from nothing, until one needs nothing."""
+        return []
+
     def compile(self, modules: list[Any], active: bool) -> int:
         """Just these modules. Gives how many of them can be compiled."""
-        raise NotServed(f"with --python, {self.name} models are not compiled; run this check without it")
+        raise NotServed("with --python, only Gluon models are compiled")
 
 
 def direction(shape: Any) -> Any:
     """What an output is multiplied by, to make a loss of it."""
     return np.random.RandomState(0).standard_normal(tuple(shape)[-2:])
+
+
+def counted(call: Callable[[], object], calls: int, so_far: Callable[[], int]) -> list[int]:
+    """What each call adds to a count, until one adds nothing."""
+    added: list[int] = []
+    while len(added) < calls and all(added):
+        before = so_far()
+        call()
+        added.append(so_far() - before)
+    return added
 
 
 def is_float(dtype: str) -> bool:

@@ -16,8 +16,8 @@ from ..errors import UsageError
 from ..wording import listing
 from .refusals import users_mistake
 
-FUNCTION_KEYS = ("fresh", "reset", "save", "load")
-_KEYS = ("model", "inputs", *FUNCTION_KEYS)
+FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")
+_KEYS = ("model", "inputs", "prompt", "settings", *FUNCTION_KEYS)
 _SHAPES = "Return a model, (model, inputs), or a dict with 'model' and 'inputs'."
 
 
@@ -107,6 +107,10 @@ def _parts(built: Any, label: str) -> dict[str, Any]:
             raise UsageError(f"{label} returned the unknown key {key!r}. {suggestion(str(key), list(_KEYS))}")
         if key in FUNCTION_KEYS and value is not None and not callable(value):
             raise UsageError(f"The {key!r} that {label} returned is not callable. Give a function.")
+    if parts.get("prompt") is None and (parts.get("generate") or parts.get("settings")):
+        raise UsageError(f"{label} returned no 'prompt' to decode from. Add one, as a list of token ids.")
+    if not isinstance(parts.get("settings") or {}, Mapping):
+        raise UsageError(f"The 'settings' that {label} returned are no dict. Give one like {{'top_k': 40}}.")
     model = parts.get("model")
     if not callable(model):
         what = "no model" if model is None else f"a {type(model).__name__} in place of a model"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import random
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from .framework import Framework
+from .nested import leaves
 
 _NUMPY = (np.random.RandomState, getattr(np.random, "Generator", ()))  # the second came with NumPy 1.17
 
@@ -31,6 +33,35 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        getattr(generator, "manual_seed", generator.seed)(seed)
+
+
+def fingerprint(generator: Any) -> int:
+    state = state_of(generator)
+    if isinstance(generator, random.Random):
+        return hash(state[1])
+    if isinstance(generator, np.random.RandomState) and isinstance(state, tuple):
+        return zlib.crc32(state[1].tobytes(), state[2])
+    if isinstance(state, (dict, tuple)):
+        return zlib.crc32(repr([np.asarray(part).tolist() for _, part in leaves(state)]).encode())
+    return zlib.crc32(state.numpy().tobytes())
+
+
+def library_of(framework: Framework, generator: Any) -> str:
+    kinds: Any = _NUMPY
+    return (
+        "Python"
+        if isinstance(generator, random.Random)
+        else "NumPy"
+        if isinstance(generator, kinds)
+        else framework.title
+    )
 
 
 def seed_all(frameworks: Iterable[Framework], seed: int) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError, one_line
-from . import functions, pretrained
+from . import functions, parcels, pretrained
 from .framework import Framework
 from .generators import seed_all
 from .inventory import placement
@@ -49,10 +49,10 @@ def load_target(
     parameters = framework.parameters(model)
     modules = named_modules(framework, model)
     return stage, {
-        "framework": framework.name,
         "state": stage.kept(model),
         "inputs": None if target.get("inputs") is None else stage.shared(_as_inputs(target["inputs"])),
         "functions": [name for name in functions.FUNCTION_KEYS if target.get(name) is not None],
+        "decoding": parcels.packed(framework, {n: target.get(n) for n in ("prompt", "settings")}, []),
         "type": type(model).__name__,
         "parameters": parameters and [[p.name, int(p.kind), p.default is not p.empty] for p in parameters],
         "takes_indices": any(framework.table_rows(module) for module in modules.values()),

@@ -30,8 +30,19 @@ def described(model: Any) -> dict[str, Any] | None:
     return {
         "config": json.dumps(_settings(model.config), default=str),
         "main_input_name": getattr(model, "main_input_name", "input_ids"),
+        "generates": generation_config(model) is not None,
         "name": getattr(model, "name_or_path", ""),
     }
+
+
+def generation_config(model: Any) -> dict[str, Any] | None:
+    """As `generate` applies it. None unless this is a decoder-only model that has one."""
+    config = getattr(model, "generation_config", None) if is_pretrained_model(model) else None
+    if config is None or model.config.is_encoder_decoder or not model.can_generate():
+        return None
+    # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
+    defaults = getattr(config, "_get_default_generation_params", dict)()
+    return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
 
 
 def _settings(config: Any) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,11 +58,7 @@ def run_once(
                 stack.enter_context(intercepting(framework, modules, recorder.around))
             if constants is not None:
                 inputs = map_arrays(framework, lambda array: _lifted(framework, array, constants), inputs)
-                held = reachable.everything(framework, [model, *modules.values()])
-                tensors = [
-                    t for t in held if isinstance(t, framework.tensor_type) and is_float(framework.dtype(t))
-                ]
-                stack.enter_context(framework.widened(tensors, constants))
+                stack.enter_context(in_float64(framework, model, modules, constants))
             _call(framework, model, modules, inputs, plan, recorder, root)
     except Stop:
         pass
@@ -71,6 +68,16 @@ def run_once(
     if constants is not None:
         run["arithmetic"] = [list(constants.used), list(constants.narrow_casts), constants.partly_native]
     return run
+
+
+@contextmanager
+def in_float64(
+    framework: Framework, model: Any, modules: dict[str, Any], constants: Constants
+) -> Iterator[None]:
+    held = reachable.everything(framework, [model, *modules.values()])
+    tensors = [t for t in held if isinstance(t, framework.tensor_type) and is_float(framework.dtype(t))]
+    with framework.unfused(list(modules.values())), framework.widened(tensors, constants):
+        yield
 
 
 def _call(

@@ -15,13 +15,22 @@ from .values import Copier, same_bits, same_leaf
 
 
 class Snapshot:
-    def __init__(self, framework: Framework, model: object, earlier: Snapshot | None = None) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        model: object,
+        earlier: Snapshot | None = None,
+        *,
+        with_generators: bool = True,
+    ) -> None:
         modules = reachable.named_modules(framework, model).values()
-        self._objects = reachable.everything(framework, [model, *modules, framework.switches])
-        self.tensors = [value for value in self._objects if isinstance(value, framework.tensor_type)]
+        objects = reachable.everything(framework, [model, *modules, framework.switches])
+        if not with_generators:
+            objects = [v for v in objects if not generators.is_generator(framework, v)]
+        tensors = [value for value in objects if isinstance(value, framework.tensor_type)]
         known: dict[int, Kept] = earlier._kept if earlier else {}
-        self._kept: dict[int, Kept] = {id(t): framework.keep(t, known.get(id(t))) for t in self.tensors}
-        self._steps = [step for value in self._objects for step in _remember(framework, value)]
+        self._kept: dict[int, Kept] = {id(t): framework.keep(t, known.get(id(t))) for t in tensors}
+        self._steps = [step for value in objects for step in _remember(framework, value)]
 
     def restore(self) -> bool:
         """Put back whatever changed, and say whether anything had."""

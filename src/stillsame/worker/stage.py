@@ -147,12 +147,15 @@ class Subject:
         split = len(values) - len(inputs["names"])
         return Inputs(tuple(values[:split]), dict(zip(inputs["names"], values[split:])))
 
-    def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
-        """After `enter`: reset the model, and give it inputs of its own."""
+    def reset(self) -> None:
         reset = self.stage.target.get("reset")
         if reset is not None:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 reset(self.model)
+
+    def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
+        """After `enter`: reset the model, and give it inputs of its own."""
+        self.reset()
         prepared: Inputs = self.taking(self.given(inputs, modules), modules)
         return prepared
 

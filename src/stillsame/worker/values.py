@@ -51,6 +51,10 @@ def same_leaf(a: Leaf | None, b: Leaf | None) -> bool:
     return bool(a[2] == b[2] and same_bits(a[1], b[1]))
 
 
+def same_tree(a: Tree, b: Tree) -> bool:
+    return a.keys() == b.keys() and all(same_leaf(leaf, b[path]) for path, leaf in a.items())
+
+
 def same_bits(a: Any, b: Any) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and (np.array_equal(a, b) or a.tobytes() == b.tobytes())
 

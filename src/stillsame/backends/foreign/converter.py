@@ -15,20 +15,19 @@ from stillsame.backends.protocol import Inputs, NotApplicable, Subject
 @dataclass(frozen=True)
 class ForeignConverter:
     subject: ForeignSubject
+    compiler = "hybridize"
 
     @property
     def is_compiled(self) -> bool:
         return self.subject.is_compiled
 
     def uncompiled(self) -> Subject:
-        return self._compiled(active=False, only=None, without=[]) or self.subject
+        return self._compiled(active=False, only=None) or self.subject
 
     @contextmanager
     def compiled(self, how: Compilation) -> Iterator[Subject]:
-        # Hybridizing has no early stage to stop at.
-        early = how.last_stage in ("eager", "aot_eager")
-        compiled = None if early else self._compiled(active=True, only=how.only, without=list(how.without))
-        if compiled is None and how == Compilation():
+        compiled = self._compiled(active=True, only=how.only)
+        if compiled is None and how.only is None:
             raise NotApplicable("the model holds no HybridBlock")
         yield compiled or self.uncompiled()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from stillsame.backends.foreign.process import Process
@@ -29,10 +30,20 @@ class Ticket:
         weakref.finalize(self, process.dropped.append, number)
 
 
+@dataclass(frozen=True)
+class Session:
+    """An object in the worker that several requests in a row work with."""
+
+    ticket: Ticket
+    step: Callable[..., Any]
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        return self.step(number=self.ticket.number, method=method, arguments=arguments)
+
+
 class Link:
     def __init__(self, process: Process, loaded: dict[str, Any]) -> None:
         self.process = process
-        self.framework: str = loaded["framework"]
         self.signature = _signature(loaded["parameters"])
         self.constants: dict[int, list[int]] = {}
         """By fingerprint, how the worker knows each constant that a run has used."""

@@ -60,7 +60,7 @@ def _of_pair(pair: SlotPair, link: Link) -> dict[str, Any] | None:
     return None if unsent else {**place, "parcel": parcel}
 
 
-class _Trees:
+class Trees:
     """The judge tells by identity that one layer's output is the next one's input."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ def to_failure(failure: dict[str, Any] | None) -> Failure | None:
 
 
 def to_run(answer: dict[str, Any], link: Link) -> Run:
-    tree = _Trees()
+    tree = Trees()
 
     def to_call(call: dict[str, Any]) -> Call:
         return Call(
@@ -109,7 +109,7 @@ def to_run(answer: dict[str, Any], link: Link) -> Run:
 
 
 def to_census(answer: dict[str, Any], link: Link, state: Ticket, names: dict[str, str] | None) -> Census:
-    tree = _Trees()
+    tree = Trees()
     slots = (
         _HeldSlot(
             **facts,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from stillsame.backends.conversion import Converter
-from stillsame.backends.foreign import messages
-from stillsame.backends.foreign.link import HERE, Link, Ticket
+from stillsame.backends.foreign import messages, operators
+from stillsame.backends.foreign.link import HERE, Link, Session, Ticket
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling
 from stillsame.trace.inventory import Inventory, TensorFacts
@@ -44,6 +45,10 @@ class ForeignSubject:
             activity, step, {**subject, "inputs_made_for": self.inputs_made_for}, arguments
         )
 
+    def session(self, activity: str, step: str, **arguments: Any) -> Session:
+        ticket = Ticket(self.link.process, self.ask(activity, step, **arguments))
+        return Session(ticket, partial(self.ask, activity, "go_on"))
+
     def leading_to(self, facts: dict[str, Any]) -> ForeignSubject:
         other = ForeignSubject.of(self.link, facts, self.seed)
         made_for = self.inputs_made_for or (self.dtype if other.dtype != self.dtype else None)
@@ -61,6 +66,15 @@ class ForeignSubject:
         return dict(self.ask("describing its environment", "environment"))
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        if plan.operators:
+            return operators.run_with_operators(partial(self._run, inputs), plan, self._epsilons)
+        return self._run(inputs, plan)
+
+    @cached_property
+    def _epsilons(self) -> dict[str, Slot]:
+        return operators.epsilons_in(self.census())
+
+    def _run(self, inputs: Inputs, plan: Plan) -> Run:
         activity = "running the model" + " in float64" * (plan.precision == "float64")
         answer = self.ask(
             activity, "run", inputs=self.link.sent(inputs), plan=messages.of_plan(plan, self.link)

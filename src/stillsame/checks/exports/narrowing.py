@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from stillsame.backends.conversion import Compilation, Converter, Convertible, NothingCompiled, Stage
+from stillsame.backends.conversion import (
+    Compilation,
+    Converter,
+    Convertible,
+    NothingCompiled,
+    OneStepCompiler,
+    Stage,
+)
 from stillsame.backends.protocol import Plan, StepFailed
 from stillsame.checks.results import Result
 from stillsame.judge.contrast import contrast
@@ -37,7 +44,7 @@ def narrow_compiled(a: Side, b: Side, result: Result) -> Result:
     fused = [finding for finding in result.findings if finding.kind == "fused-path"]
     for side in (b, a) if fused else ():
         converter = side.subject.converter() if isinstance(side.subject, Convertible) else None
-        if converter is None or not converter.is_compiled:
+        if converter is None or not converter.is_compiled or isinstance(converter, OneStepCompiler):
             continue
         if found := _findings(converter, Side(converter.uncompiled(), side.inputs), fused[0]):
             found = [_as_named_in(a, finding, fused[0]) for finding in found]

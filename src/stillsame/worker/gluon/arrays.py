@@ -39,7 +39,8 @@ class _KeptArray(Kept):
 
 
 class GluonArrays(Framework):
-    name = "mxnet"
+    name, title = "mxnet", "MXNet"
+    index_dtype = "int32"
     tensor_type = mx.nd.NDArray
 
     def array(self, tensor: Any) -> Any:

@@ -15,12 +15,13 @@ import numpy as np
 from mxnet import gluon
 
 from ..constants import Constants
-from ..framework import Held, direction, is_float
+from ..framework import Held, counted, direction, is_float
 from ..patching import patched
 from ..refusals import NotServed, refusal_skips
 from ..values import tensors_in
 from . import float64
 from .arrays import GluonArrays, context
+from .generator import GlobalGenerator
 
 # An empty prefix, since any other would take a number from the names of the user's blocks.
 _INTERNALS = frozenset(vars(gluon.HybridBlock(prefix=""))) | {"_cached_op_args"}
@@ -39,15 +40,25 @@ class Gluon(GluonArrays):
     def __init__(self) -> None:
         super().__init__()
         self.switches["training"] = False  # in Gluon the caller sets it, for the whole model
+        self._generator = GlobalGenerator()
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, device: str) -> dict[str, str]:
         features = mxnet.runtime.Features()
         flags = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
         built_with = [name for name in _FEATURES if name in features and features.is_enabled(name)]
         return {"mxnet features": " ".join(built_with) or "none", **flags}
 
     def seed(self, seed: int) -> None:
-        mx.random.seed(seed % 2**31)
+        self._generator.seed(seed)
+
+    def global_generators(self) -> list[Any]:
+        return [self._generator]
+
+    def seeders(self) -> list[tuple[Any, str, Any]]:
+        return [(mx.random, "seed", self._generator)]
+
+    def count_draw(self) -> None:
+        self._generator.draws += 1
 
     def children(self, module: Any) -> dict[str, Any]:
         return dict(module._children)
@@ -83,6 +94,9 @@ class Gluon(GluonArrays):
 
     def table_rows(self, module: Any) -> int | None:
         return int(module._kwargs["input_dim"]) if isinstance(module, gluon.nn.Embedding) else None
+
+    def stacked_layers(self, module: Any) -> int | None:
+        return module._num_layers if isinstance(module, gluon.rnn.rnn_layer._RNNLayer) else None
 
     def is_training(self, module: Any) -> bool:
         return bool(self.switches["training"])
@@ -125,7 +139,7 @@ class Gluon(GluonArrays):
                 stack.enter_context(patched(module, "_active", False))
             yield
 
-    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:  # type: ignore[override]
+    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
         return float64.widened(self, tensors, constants)
 
     def gradients(self, tensors: list[Any], forward: Callable[[], list[Any]]) -> list[Any]:
@@ -178,6 +192,16 @@ class Gluon(GluonArrays):
 
     def is_compiled(self, module: Any) -> bool:
         return isinstance(module, gluon.HybridBlock) and bool(module._active)
+
+    def compilations(self, call: Callable[[], object], calls: int) -> list[int]:
+        built, build = [], gluon.HybridBlock._build_cache
+
+        def counting(block: Any, *args: Any, **kwargs: Any) -> Any:
+            built.append(block)
+            return build(block, *args, **kwargs)
+
+        with patched(gluon.HybridBlock, "_build_cache", counting):
+            return counted(call, calls, built.__len__)
 
     def compile(self, modules: list[Any], active: bool) -> int:
         hybrid = [module for module in modules if isinstance(module, gluon.HybridBlock)]

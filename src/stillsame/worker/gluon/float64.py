@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import mxnet as mx
 from mxnet.ndarray import register
 
 from ..constants import Constants
@@ -32,12 +33,19 @@ def widened(framework: Framework, tensors: list[Any], constants: Constants) -> I
             ready[id(array)] = wide
         return wide
 
-    def wide_invoke(handle: Any, operands: Any, keys: Any, values: Any, out: Any, *rest: Any) -> Any:
+    def wide_invoke(handle: Any, operands: Any, keys: Any, given: Any, out: Any, *rest: Any) -> Any:
         with patched(register, "_imperative_invoke", invoke):  # for our own operators
-            values = [_wide_dtype(key, value, constants) for key, value in zip(keys, values)]
+            values = [_wide_dtype(key, value, constants) for key, value in zip(keys, given)]
             stand_in = lifted(out) if isinstance(out, framework.tensor_type) else out
             operands = [stand_in if operand is out else lifted(operand) for operand in operands]
-            result = invoke(handle, operands, keys, values, stand_in, *rest)
+            try:
+                result = _waited_for(invoke(handle, operands, keys, values, stand_in, *rest))
+            except mx.MXNetError:
+                if out is not None:
+                    raise
+                # No float64 kernel: float32 must do. The next operator lifts its result.
+                operands = [x.astype("float32") if framework.dtype(x) == "float64" else x for x in operands]
+                return invoke(handle, operands, keys, given, None, *rest)
             if stand_in is out:
                 return result
             framework.overwrite(out, framework.array(stand_in))
@@ -45,6 +53,12 @@ def widened(framework: Framework, tensors: list[Any], constants: Constants) -> I
 
     with patched(register, "_imperative_invoke", wide_invoke):
         yield
+
+
+def _waited_for(result: Any) -> Any:
+    for array in result if isinstance(result, (list, tuple)) else [result]:
+        array.wait_to_read()
+    return result
 
 
 def _wide_dtype(key: str, value: Any, constants: Constants) -> Any:

@@ -5,30 +5,39 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..constants import Constants
-from ..framework import Held, direction
+from ..framework import Held, counted, direction
 from ..values import tensors_in
 from . import checkpoints, float64
 from .tensors import TorchTensors, is_lazy
 
 _INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_FLAGS = (
-    "backends.mkldnn.enabled",
-    "backends.cudnn.benchmark",
-    "backends.cudnn.deterministic",
-    "backends.cudnn.allow_tf32",
-    "backends.cuda.matmul.allow_tf32",
-    "get_float32_matmul_precision",
-    "are_deterministic_algorithms_enabled",
-    "get_default_dtype",
-    "get_num_threads",
-)
+_FLAGS = {
+    "matmul precision": "get_float32_matmul_precision",
+    "deterministic": "are_deterministic_algorithms_enabled",
+    "cpu instructions": "backends.cpu.get_cpu_capability",
+    "threads": "get_num_threads",
+    "mkldnn": "backends.mkldnn.enabled",
+}
+_GPU_FLAGS = {
+    "gpu": "cuda.get_device_name",
+    "cuda": "version.cuda",
+    "cudnn": "backends.cudnn.version",
+    "cudnn tf32": "backends.cudnn.allow_tf32",
+    "cudnn benchmark": "backends.cudnn.benchmark",
+}
+
+
+def _frames_compiled() -> int:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return int(utilities.counters["stats"]["unique_graphs"]) if utilities else 0
 
 
 class Torch(TorchTensors):
@@ -36,18 +45,19 @@ class Torch(TorchTensors):
     module_type = nn.Module
     generator_type = torch.Generator
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, device: str) -> dict[str, str]:
         flags = {}
-        for path in _FLAGS:
-            value: Any = torch
-            for name in path.split("."):
-                value = getattr(value, name, None)
-            if value is not None:
-                flags[f"torch.{path}"] = str(value() if callable(value) else value)
+        for label, path in {**_FLAGS, **(_GPU_FLAGS if device.startswith("cuda") else {})}.items():
+            with suppress(AttributeError, RuntimeError):  # not in this version, or set in another way
+                value: Any = attrgetter(path)(torch)
+                flags[label] = str(value() if callable(value) else value)
         return flags
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
+
+    def global_generators(self) -> list[Any]:
+        return [torch.default_generator, *torch.cuda.default_generators]
 
     def unwrapped(self, module: Any) -> Any:
         if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
@@ -91,6 +101,9 @@ class Torch(TorchTensors):
     def table_rows(self, module: Any) -> int | None:
         return len(module.weight) if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) else None
 
+    def stacked_layers(self, module: Any) -> int | None:
+        return module.num_layers if isinstance(module, nn.RNNBase) else None
+
     def is_training(self, module: Any) -> bool:
         return bool(getattr(module, "training", False))
 
@@ -116,7 +129,7 @@ class Torch(TorchTensors):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
-    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:  # type: ignore[override]
+    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
         return float64.widened(self, tensors, constants)
 
     def gradients(self, tensors: list[Any], forward: Callable[[], list[Any]]) -> list[Any]:
@@ -156,6 +169,13 @@ class Torch(TorchTensors):
         for name, tensor in held().items():
             if name in others:
                 tensor.data = others[name]
+
+    def has_compiled(self, modules: list[Any]) -> bool:
+        return _frames_compiled() > 0
+
+    def compilations(self, call: Callable[[], object], calls: int) -> list[int]:
+        sys.modules["torch._dynamo"].reset()
+        return counted(call, calls, _frames_compiled)
 
     def save(self, model: Any, file_format: str, path: str) -> None:
         checkpoints.save(self, model, file_format, path)

@@ -80,7 +80,7 @@ class _KeptTensor(Kept):
 
 
 class TorchTensors(Framework):
-    name = "torch"
+    name, title = "torch", "torch"
     tensor_type = torch.Tensor
 
     def array(self, tensor: Any) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import changes, files, looks
+from . import changes, files, looks, sessions
 
 STEPS: dict[str, Any] = {
-    name: getattr(module, name) for module in (looks, changes, files) for name in module.STEPS
+    name: getattr(module, name) for module in (looks, changes, files, sessions) for name in module.STEPS
 }

@@ -78,17 +78,11 @@ def disturbed(subject: Subject, paths: list[str]) -> dict[str, Any]:
     return subject.after(lambda model: training.scramble_tensors(framework, chosen))
 
 
-def compiled(subject: Subject, active: bool, only: str | None, without: list[str]) -> dict[str, Any] | None:
+def compiled(subject: Subject, active: bool, only: str | None) -> dict[str, Any] | None:
     """None if there is nothing in there to compile."""
     framework, modules = subject.framework, subject.enter()
     framework.compile(list(modules.values()), False)
-    # A compiled module takes in all inside it, so one that holds a spared module is spared too.
-    chosen = [
-        module
-        for path, module in modules.items()
-        if nested.within(path, only or "")
-        and not any(nested.within(path, other) or nested.within(other, path) for other in without)
-    ]
+    chosen = [module for path, module in modules.items() if nested.within(path, only or "")]
     if active and not framework.compile(chosen, True):
         return None
     return subject.stage.kept(subject.model, subject.state.snapshot)

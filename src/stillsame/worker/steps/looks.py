@@ -8,12 +8,13 @@ from .. import census as slots
 from .. import parcels, sources
 from ..environment import describe
 from ..inventory import placement, take_inventory
+from ..outline import form_of, outline_of
 from ..recorder import new_call
 from ..running import Inputs, by_name, run_once
 from ..stage import Subject
-from ..values import Tree, replaced
+from ..values import Tree, replaced, tensors_in
 
-STEPS = ("run", "census", "inventory", "environment", "edited_inputs")
+STEPS = ("run", "census", "inventory", "outline", "environment", "edited_inputs")
 
 
 def run(subject: Subject, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +63,15 @@ def census(subject: Subject) -> dict[str, Any]:
 
 def inventory(subject: Subject) -> dict[str, Any]:
     return take_inventory(subject.framework, subject.look())
+
+
+def outline(subject: Subject, inputs: dict[str, Any] | None) -> list[Any]:
+    framework, modules = subject.framework, subject.look()
+    given = {} if inputs is None else by_name(framework, subject.model, subject.given(inputs, modules))
+    return [
+        outline_of(framework, modules),
+        {p: form_of(framework, t) for p, t in tensors_in(framework, given).items()},
+    ]
 
 
 def environment(subject: Subject) -> dict[str, str]:

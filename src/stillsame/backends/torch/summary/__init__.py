@@ -22,11 +22,14 @@ def summarise(subject: Subject, inputs: Inputs | None) -> Summary:
     assert isinstance(subject, TorchSubject)
     seen = Seen("not-run") if inputs is None else find_shapes(subject, inputs)
     with subject.worn() as modules:
-        inventory = Inventory(modules, seen.built)
-        layers = [inventory.layer(path, seen) for path in inventory.in_tree_order()]
-        arguments = {} if inputs is None else flags.input_tensors(subject.model, inputs)
-        found = [*flags.of_model(modules), *flags.of_inputs(arguments, modules)]
-        notes = [*seen.notes, *_blind_spots(modules, layers, seen)]
+        return listed(modules, seen, None if inputs is None else flags.input_tensors(subject.model, inputs))
+
+
+def listed(modules: dict[str, nn.Module], seen: Seen, inputs: dict[str, torch.Tensor] | None) -> Summary:
+    inventory, arguments = Inventory(modules, seen.built), inputs or {}
+    layers = [inventory.layer(path, seen) for path in inventory.in_tree_order()]
+    found = [*flags.of_model(modules), *flags.of_inputs(arguments, modules)]
+    notes = [*seen.notes, *_blind_spots(modules, layers, seen)]
     sizes = Sizes.of(inventory.whole())
     return Summary(
         parameters=sizes.parameters,

@@ -1,0 +1,1 @@
+"""Watches a model's random draws, for the `seeding` and `cost` checks."""

@@ -1,0 +1,173 @@
+"""Calls a model again and again, as a program would, with nothing put back in between."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from .. import generators, reachable
+from ..nested import within
+from ..recorder import intercepting
+from ..snapshot import Snapshot
+from ..stage import Subject, set_mode, set_modes
+from ..values import Copier, Tree, map_arrays, replaced
+from . import dropouts
+from .journal import Journal, Memory
+
+
+class Sampler:
+    def __init__(self, subject: Subject, inputs: dict[str, Any], training: bool) -> None:
+        self._subject, self._inputs = subject, inputs
+        framework = self._framework = subject.framework
+        self._modules = subject.enter()
+        if any(framework.is_training(module) != training for module in self._modules.values()):
+            set_mode(framework, subject.model, training)
+        held = reachable.everything(framework, [subject.model, *self._modules.values()])
+        self._memory = Memory([value for value in held if generators.is_generator(framework, value)])
+        self._mark: Snapshot | None = None
+        self._salt = 0, 0
+        self._replays: dict[Any, Tree] = {}
+        rates = {
+            p: dropouts.rate_of(framework, m) for p, m in self._modules.items() if framework.is_training(m)
+        }
+        self._rates = {path: rate for path, rate in rates.items() if rate}
+        self._sources: dict[str, str] = {}
+        """For the dropouts that moved no generator that can be read: where their numbers come from."""
+        if self._rates:
+            self._try_out_dropouts()
+
+    def mark(self) -> None:
+        self._mark = Snapshot(
+            self._framework, self._subject.model, self._subject.state.snapshot, with_generators=False
+        )
+
+    def sample(self, take: dict[str, Any]) -> dict[str, Any]:
+        framework, model = self._framework, self._subject.model
+        if take["rewind"] and self._mark:
+            self._mark.restore()
+        self._salt = (self._salt[0], self._salt[1] + 1) if take["seed"] is None else (take["seed"], 0)
+        if take["seed"] is not None:
+            generators.seed_all(self._subject.stage.frameworks, take["seed"])
+        with ExitStack() as stack:
+            if take["eval_mode"]:
+                stack.callback(
+                    set_modes,
+                    framework,
+                    model,
+                    {p: framework.is_training(m) for p, m in self._modules.items()},
+                )
+                set_mode(framework, model, False)
+            return (
+                self._watched(take["steered"])
+                if take["watch"]
+                else {"result": Copier(framework).tree(self._call())}
+            )
+
+    def compilations(self, calls: int) -> list[int]:
+        return self._framework.compilations(self._call, calls)
+
+    def _call(self) -> Any:
+        try:
+            return self._subject.call(self._inputs)
+        except RuntimeError as error:
+            if "require grad" not in str(error):
+                raise
+        return self._subject.call(self._inputs, gradients=True)  # it differentiates inside its forward
+
+    def _intercepted(self, around: Callable[..., Any]) -> Any:
+        with self._framework.unfused(list(self._modules.values())), intercepting(
+            self._framework, self._modules, around
+        ):
+            return self._call()
+
+    def _watched(self, steered: list[Any]) -> dict[str, Any]:
+        framework = self._framework
+        journal = Journal(framework, self._memory, steered, self._salt)
+        found: dict[str, dict[str, Any]] = {}
+        steps: list[Any] = []
+
+        def around(path: str, module: Any, plain: Any, args: Any, kwargs: Any) -> Any:
+            journal.look()
+            journal.layers.append((path, module))
+            try:
+                draws, given = journal.draws, _fingerprint(Copier(framework).tree((args, kwargs)))
+                output = plain(module, *args, **kwargs)
+                if path in self._rates and framework.is_training(module):
+                    output = self._after_dropout(journal, path, output, (len(steps), given))
+                    self._note_dropout(found, journal.site(), module, drew=journal.draws > draws)
+                journal.look()
+                steps.append([journal.site(), given, _fingerprint(Copier(framework).tree(output))])
+                return output
+            finally:
+                journal.layers.pop()
+
+        with journal.watching():
+            output = self._intercepted(around)
+        return {
+            "result": Copier(framework).tree(output),
+            "events": journal.events,
+            "dropouts": list(found.values()),
+            "steps": steps,
+            "compiled": framework.has_compiled(list(self._modules.values())),
+        }
+
+    def _after_dropout(self, journal: Journal, path: str, output: Any, call: tuple[int, int]) -> Any:
+        if self._sources.get(path) == "global":
+            self._framework.count_draw()
+        elif self._sources.get(path) == "own":
+            result = Copier(self._framework).tree(output)
+            if journal.steers_hidden_draw():  # it cannot be seeded, so each seed keeps the first draw it got
+                result = self._replays.setdefault((journal.salt, path, call), result)
+                output = replaced(self._framework, output, result)
+            journal.hidden_draw(_fingerprint(result))
+        journal.look()
+        return output
+
+    def _note_dropout(self, found: dict[str, Any], site: dict[str, Any], module: Any, *, drew: bool) -> None:
+        path = site["module"]
+        setting, rate = self._rates[path]
+        dead = not drew and self._sources.get(path) == "nowhere" and not found.get(path, {}).get("drew")
+        why = "single-layer" if self._framework.stacked_layers(module) == 1 else None
+        found[path] = {"site": site, "setting": setting, "rate": rate, "drew": not dead, "why": why}
+
+    def _try_out_dropouts(self) -> None:
+        """In a run of its own, since trying a layer out seeds the generators."""
+        framework, busy = self._framework, False
+
+        def around(path: str, module: Any, plain: Any, args: Any, kwargs: Any) -> Any:
+            nonlocal busy
+            if busy or path not in self._rates or path in self._sources:
+                return plain(module, *args, **kwargs)
+            # A layer may write into its arguments, so each try gets its own.
+            kept, before = map_arrays(framework, framework.copy, (args, kwargs)), Snapshot(framework, module)
+            journal = Journal(framework, Memory(list(self._memory.held)), [], self._salt)
+            output = plain(module, *args, **kwargs)
+            journal.look()
+            inner = [source for other, source in self._sources.items() if within(other, path)]
+            if journal.draws or {"own", "global"}.intersection(inner):
+                self._sources[path] = "seen"
+                return output
+
+            def call() -> Any:
+                own_args, own_kwargs = map_arrays(framework, framework.copy, kept)
+                return plain(module, *own_args, **own_kwargs)
+
+            after, busy = Snapshot(framework, module, before), True
+            before.restore()
+            self._sources[path] = dropouts.tried_out(framework, module, self._rates[path][1], call)
+            after.restore()
+            busy = False
+            return output
+
+        start = Snapshot(framework, self._subject.model, self._subject.state.snapshot)
+        self._intercepted(around)
+        start.restore()
+
+
+def _fingerprint(tree: Tree) -> int:
+    checksum = 0
+    for kind, value, _ in tree.values():
+        checksum = zlib.crc32(value.tobytes() if kind == "array" else ascii(value).encode(), checksum)
+    return checksum
