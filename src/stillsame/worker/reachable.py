@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -122,8 +123,13 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def everything(framework: Framework, roots: Iterable[object]) -> list[Any]:
-    """Every container, object, tensor, array and generator behind the roots, each once."""
+def everything(
+    framework: Framework, roots: Iterable[object], *, through_functions: bool = False
+) -> list[Any]:
+    """Every container, object, tensor, array and generator behind the roots, each once.
+
+    `through_functions`: also what the model's code has captured, refers to weakly, or names as a global.
+    """
     found: dict[int, Any] = {}
     queue: deque[tuple[Any, int]] = deque((root, 0) for root in roots)
     while queue:
@@ -137,10 +143,17 @@ def everything(framework: Framework, roots: Iterable[object]) -> list[Any]:
                 *framework.children(value).values(),
                 *(h.tensor for h in framework.held(value).values()),
             ]
+            inner += [framework.forward(value)] * through_functions
         if isinstance(value, CONTAINERS) and len(value) <= _LONGEST_CONTAINER:
             inner += value.values() if isinstance(value, dict) else value
         if isinstance(value, (functools.partial, MethodType)):
-            inner += _references(framework, value).values()
+            inner += [*_references(framework, value).values(), getattr(value, "__func__", None)]
+        elif isinstance(value, weakref.ref):
+            inner += [value()] * through_functions
+        elif isinstance(value, FunctionType):
+            if through_functions and depth < _DEEPEST_WRAPPER:
+                inner += _references(framework, value).values()
+                depth += 1
         elif is_plain_object(framework, value) and depth < _DEEPEST_OBJECT:
             inner.append(vars(value))
             depth += 1

@@ -74,7 +74,7 @@ def run_once(
 def in_float64(
     framework: Framework, model: Any, modules: dict[str, Any], constants: Constants
 ) -> Iterator[None]:
-    held = reachable.everything(framework, [model, *modules.values()])
+    held = reachable.everything(framework, [model, *modules.values()], through_functions=True)
     tensors = [t for t in held if isinstance(t, framework.tensor_type) and is_float(framework.dtype(t))]
     with framework.unfused(list(modules.values())), framework.widened(tensors, constants):
         yield

@@ -6,6 +6,7 @@ import faulthandler
 import logging
 import os
 import sys
+import traceback
 import warnings
 from typing import IO, Any
 
@@ -70,7 +71,9 @@ class _Server:
                 f"The model's code called sys.exit({error.code!r}) before the verdict. Remove that call.",
             ]
         except Exception as error:  # the other end makes it an undecided check
-            return ["failed", sources.told(error)]
+            innermost = traceback.extract_tb(error.__traceback__)[-1].filename
+            ours = isinstance(error, (AttributeError, KeyError)) and sources.is_ours(innermost)
+            return ["failed", sources.told(error) + " (in stillsame's worker, not in the model)" * ours]
 
     def _carry_out(self, step: str, subject: Any, arguments: dict[str, Any], dropped: list[int]) -> Any:
         if subject is None:

@@ -1,10 +1,12 @@
-"""A run in float64, for versions that have no dispatch mode.
+"""A run in float64 that the model's code cannot tell from a native one, with no dispatch mode to lean on.
 
 `model.double()` would not do: it refreshes caches, and much model code casts to float32 inside.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,41 +16,69 @@ import torch
 from ..constants import Constants
 from ..framework import Framework
 from ..patching import patched
+from .tensors import real_dtype
 
-_NAMED_CASTS = {"float": "float32", "half": "float16", "bfloat16": "bfloat16"}
+_CASTS = ("float", "half", "bfloat16", "to", "type")
+_UNDOCUMENTED = ("softmax", "log_softmax")
 
 
 @contextmanager
 def widened(framework: Framework, tensors: list[Any], constants: Constants) -> Iterator[None]:
-    """The snapshot around the run gives the tensors their own data back."""
-    made: dict[Any, Any] = {}
-    # The narrow data is kept until all are done, or its address could be given out again.
-    for tensor, _narrow in [(tensor, tensor.data) for tensor in tensors if tensor.layout == torch.strided]:
-        values = framework.array(tensor)
-        if values is not None:
-            key = (framework.memory(tensor), tensor.shape, tensor.stride())
-            if key not in made:
-                made[key] = framework.tensor(constants.wide(values), "float64", framework.device(tensor))
-            tensor.data = made[key]
-    own, finfo = getattr(torch, constants.own), torch.finfo
+    own = getattr(torch, constants.own)
     with ExitStack() as stack:
+        made: dict[Any, Any] = {}
+        for tensor in tensors:
+            values = framework.array(tensor) if tensor.layout == torch.strided else None
+            if values is not None:
+                key = (framework.memory(tensor), tensor.shape, tensor.stride())
+                if key not in made:
+                    made[key] = framework.tensor(constants.wide(values), "float64", framework.device(tensor))
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = made[key]
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
-        # Masks and epsilons that follow the dtype stay those of a native run.
-        stack.enter_context(
-            patched(torch, "finfo", lambda dtype=own: finfo(own if dtype == torch.float64 else dtype))
-        )
-        for name in ("float32", "float"):  # for every `dtype=torch.float32`, and every test against it
-            stack.enter_context(patched(torch, name, torch.float64))
-        stack.enter_context(patched(torch, "FloatTensor", torch.DoubleTensor))
-        for name in (*_NAMED_CASTS, "to", "type"):
-            if hasattr(torch.Tensor, name):
-                stack.enter_context(patched(torch.Tensor, name, _staying_wide(framework, name, constants)))
+        for holder, name in _taking_a_dtype():
+            stack.enter_context(patched(holder, name, _with_wide_dtype(getattr(holder, name), constants)))
+        for name in filter(functools.partial(hasattr, torch.Tensor), _CASTS):
+            stack.enter_context(patched(torch.Tensor, name, _staying_wide(name, constants)))
         stack.enter_context(patched(torch, "from_numpy", _from_numpy(constants)))
+        # So that branches, cache keys and `finfo` constants stay those of a native run.
+        native = property(lambda tensor: own if real_dtype(tensor) == torch.float64 else real_dtype(tensor))
+        stack.enter_context(patched(torch.Tensor, "dtype", native))
         yield
 
 
-def _staying_wide(framework: Framework, name: str, constants: Constants) -> Callable[..., Any]:
+@functools.lru_cache(maxsize=None)
+def _taking_a_dtype() -> list[tuple[Any, str]]:
+    """They are written in C, so only their documentation gives their arguments."""
+    functions = {
+        **{(torch, n): f for n, f in vars(torch).items()},
+        **{(torch.Tensor, n): f for n, f in vars(torch.Tensor.__mro__[1]).items()},
+    }
+    return [
+        place
+        for place, function in functions.items()
+        if inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+        if place[1] in _UNDOCUMENTED
+        or (place[1] not in _CASTS and "dtype=" in (function.__doc__ or "")[:300])
+    ]
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _with_wide_dtype(function: Any, constants: Constants) -> Callable[..., Any]:
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        if getattr(kwargs.get("dtype"), "is_floating_point", False):
+            constants.note_cast(_name(kwargs["dtype"]))
+            kwargs["dtype"] = torch.float64
+        return function(*args, **kwargs)
+
+    return wide
+
+
+def _staying_wide(name: str, constants: Constants) -> Callable[..., Any]:
     cast = getattr(torch.Tensor, name)
 
     def wide_cast(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,11 +86,11 @@ def _staying_wide(framework: Framework, name: str, constants: Constants) -> Call
         if (
             not isinstance(result, torch.Tensor)
             or not result.is_floating_point()
-            or result.dtype == torch.float64
+            or real_dtype(result) == torch.float64
         ):
             return result
-        constants.note_cast(framework.dtype(result))
-        return tensor.double().cuda(result.device) if result.is_cuda else tensor.double().cpu()
+        constants.note_cast(_name(real_dtype(result)))
+        return tensor.double().to(result.device)
 
     return wide_cast
 

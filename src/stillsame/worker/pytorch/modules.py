@@ -57,7 +57,7 @@ class Torch(TorchTensors):
         torch.manual_seed(seed)
 
     def global_generators(self) -> list[Any]:
-        return [torch.default_generator, *torch.cuda.default_generators]
+        return [torch.default_generator, *getattr(torch.cuda, "default_generators", ())]
 
     def unwrapped(self, module: Any) -> Any:
         if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):

@@ -11,6 +11,8 @@ import torch
 from ..framework import Framework, Kept
 
 _NUMPY_FLOATS = ("float16", "float32", "float64")
+# During a float64 run, `.dtype` answers as it would in a native one.
+real_dtype: Any = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
 
 
 def is_lazy(tensor: Any) -> bool:
@@ -100,7 +102,7 @@ class TorchTensors(Framework):
             return None
 
     def dtype(self, tensor: Any) -> str:
-        return str(tensor.dtype).rpartition(".")[2]
+        return str(real_dtype(tensor)).rpartition(".")[2]
 
     def device(self, tensor: Any) -> str:
         return str(tensor.device)
