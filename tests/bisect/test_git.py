@@ -2,6 +2,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 TARGET = """
@@ -24,7 +25,7 @@ import torch
 from torch import nn
 
 def build():
-    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8, eps={eps}), nn.Linear(8, 2)).eval(), torch.ones(3, 4)
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8, eps={eps})).eval(), torch.ones(3, 4)
 """
 
 
@@ -44,8 +45,6 @@ def commit(subject, file, text):
 @pytest.fixture
 def commits(workspace):
     """The library is tracked, and has an edit that is not committed. The target and its data are not."""
-    import numpy as np
-
     git("init")
     bodies = {
         "start": "x * 2",
@@ -55,7 +54,9 @@ def commits(workspace):
         "change [red]it": "2.5 * x",
         "tidy again": "x * 2.5",
     }
-    made = [commit(s, "src/library.py", f"def forward(x):\n    return {body}\n") for s, body in bodies.items()]
+    made = [
+        commit(s, "src/library.py", f"def forward(x):\n    return {body}\n") for s, body in bodies.items()
+    ]
     Path("src/library.py").write_text("raise SystemExit('work in progress')\n")
     Path("target.py").write_text(TARGET)
     np.save("inputs.npy", np.arange(4.0))
@@ -65,7 +66,9 @@ def commits(workspace):
 @pytest.fixture
 def bisect(command, python):
     def run(target, good, bad, *more):
-        return command("bisect", target, "--git", ".", "--good", good, "--bad", bad, "--python", python, *more)
+        return command(
+            "bisect", target, "--git", ".", "--good", good, "--bad", bad, "--python", python, *more
+        )
 
     return run
 

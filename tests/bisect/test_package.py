@@ -22,7 +22,10 @@ def build():
 
 def wheel(name, version, code, *requires):
     info = f"{name}-{version}.dist-info"
-    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    metadata = [
+        f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}",
+        *(f"Requires-Dist: {r}" for r in requires),
+    ]
     files = {
         f"{name}.py": f"__version__ = {version!r}\n{code}",
         f"{info}/METADATA": "\n".join(metadata) + "\n",
@@ -61,7 +64,10 @@ def test_the_first_bad_release_is_found_past_one_that_does_not_install(command, 
     found = outcome.report["bisect"]
     assert (outcome.code, found["last_good"], found["suspects"]) == (1, "1.2", ["1.3", "1.10.post0"])
     assert "does not install" in found["skipped"]["1.3"]
-    assert "layers 1.10.post0 ran with helper 1.0, which it needs and the environment lacks." in outcome.report["notes"]
+    assert (
+        "layers 1.10.post0 ran with helper 1.0, which it needs and the environment lacks."
+        in outcome.report["notes"]
+    )
     assert contents(python) == before
     assert sorted(path.name for path in Path("cache").glob("*/*/*/*.py")) == ["helper.py", *["layers.py"] * 3]
 

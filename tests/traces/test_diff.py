@@ -163,6 +163,8 @@ def test_outputs_of_another_structure_or_that_cannot_be_compared(tmp_path):
     assert first(diffed(tmp_path, lambda x: {"y": x}, lambda x: {"y": x, "z": x}))[0] == "output-structure"
     assert diffed(tmp_path, lambda x: (x, "yes"), lambda x: (x, "no")).verdict == "differs"
     assert diffed(tmp_path, lambda x: x.argmax(-1), lambda x: x.argmin(-1)).verdict == "differs"
+    huge = torch.tensor([2**60, 5])
+    assert diffed(tmp_path, lambda x: huge, lambda x: huge + torch.tensor([1, 0])).verdict == "differs"
     for model in (lambda x: (x, object()), lambda x: x * torch.nan, lambda x: None):
         assert diffed(tmp_path, model, model).verdict == "inconclusive"
 

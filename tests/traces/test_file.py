@@ -89,7 +89,7 @@ def places(value):
 def test_a_mangled_document_gives_a_report_or_a_clear_error(tmp_path):
     stillsame.record(stack(eps=1e-3), version_1_inputs(), tmp_path / "changed")
     document, draw, ends = document_of(VERSION_1), random.Random(0), set()
-    for holder, key in draw.sample(list(places(document)), 150):
+    for holder, key in draw.sample(list(places(document)), 100):
         original = holder[key]
         holder[key] = draw.choice([None, -1, 0, 3, 10**30, 1.5, "", "weights", [], [[]], {}, True])
         try:

@@ -14,7 +14,9 @@ CHANNELS_LAST = ports.IMAGES.permute(0, 2, 3, 1).numpy()
 )
 def test_a_port_is_same_unless_it_keeps_a_default_of_its_framework(tmp_path, port, default_gelu):
     def found(**slips):
-        report = diffed(tmp_path, ports.filled(ports.Block()), port(**slips), ports.TOKENS, ports.TOKENS.numpy())
+        report = diffed(
+            tmp_path, ports.filled(ports.Block()), port(**slips), ports.TOKENS, ports.TOKENS.numpy()
+        )
         return report.verdict, [(finding.kind, finding.where) for finding in report.findings]
 
     assert found() == ("same", [])

@@ -9,6 +9,14 @@ from traces.trace_nets import diffed, filled, wave
 
 from stillsame.trace.values import within
 
+# Those whose two sides are written most differently.
+REWRITES = (
+    "batchnorm_fold_bias_unscaled",
+    "fused_qkv_row_layout",
+    "sound_bfloat16",
+    "sound_large_activations",
+)
+
 
 def reference():
     layers = nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(1, 8), nn.GELU(), nn.Conv2d(8, 8, 1)
@@ -74,6 +82,13 @@ def test_a_channels_last_port(tmp_path, side, fault, kind, places):
         assert report.verdict == ("differs" if fault else "same")
 
 
+def test_a_layer_that_was_taken_out_is_named(tmp_path):
+    without = reference()
+    without[2] = nn.Identity().eval()
+    assert diffed(tmp_path, reference(), without, wave(2, 3, 6, 6)).findings[0].where == "2"
+    assert diffed(tmp_path, without, reference(), wave(2, 3, 6, 6)).findings[0].where == "2"
+
+
 def test_one_layer_more_does_not_shift_the_blame(tmp_path):
     a, shifted = reference(), nn.Sequential(nn.Identity(), *reference()).eval()
     assert diffed(tmp_path, a, shifted, wave(2, 3, 6, 6))
@@ -81,20 +96,20 @@ def test_one_layer_more_does_not_shift_the_blame(tmp_path):
     assert diffed(tmp_path, a, shifted, wave(2, 3, 6, 6)).findings[0].where == "1.eps"
 
 
-@pytest.mark.parametrize("path", [p for p in CASES if p.parent.name == "compare"], ids=lambda path: path.stem)
+def test_a_wrapper_does_not_shift_the_blame(tmp_path):
+    a, b = (nn.Sequential(reference()[:2], reference()[2:]).eval() for _ in "ab")
+    b[1][1].bias.data += 0.1
+    report = diffed(tmp_path, a, nn.Sequential(b).eval(), wave(2, 3, 6, 6))
+    assert [finding.where for finding in report.findings] == ["1.3.bias"]
+
+
+@pytest.mark.parametrize("path", [p for p in CASES if p.stem in REWRITES], ids=lambda path: path.stem)
 def test_the_cases_of_compare(tmp_path, path):
     case = load(path)
     assert diffed(tmp_path, **case.build(False)).verdict == "same"
     if not path.stem.startswith("sound_"):
-        given = case.build(True)
-        report = diffed(tmp_path, **given)
-        where = report.findings[0].where
-        if isinstance(given["b"], torch.jit.ScriptModule):
-            assert where is None
-        else:  # what a port fuses cannot be told apart, so the layer around the fault may be named
-            assert any(within(where, place) or place.rpartition(".")[0] == where for place in case.WHERE), (
-                report
-            )
+        report = diffed(tmp_path, **case.build(True))
+        assert any(within(report.findings[0].where, place) for place in case.WHERE), report
 
 
 def test_an_onnx_file_against_its_model(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from stillsame.backends.protocol import Subject
 
@@ -44,7 +44,7 @@ def _torch_flags(device: str) -> dict[str, str]:
     import torch
 
     kind = device.partition(":")[0]
-    readers = {
+    readers: dict[str, Callable[[], object]] = {
         "device": lambda: device,
         "matmul precision": torch.get_float32_matmul_precision,
         "deterministic": torch.are_deterministic_algorithms_enabled,

@@ -73,9 +73,9 @@ class Bisector:
             control = self._against_good(self._good)
             self._traces[self._good] = first
         if control.verdict != "same":
-            why = control.findings[0].message if control.findings else control.checks[0].reason
+            reason = control.findings[0].message if control.findings else control.checks[0].reason
             raise UsageError(
-                f"Two runs of {good} are not the same ({why}), so no change could be told from that. "
+                f"Two runs of {good} are not the same ({reason}), so no change could be told from that. "
                 "Seed or load the weights inside the target, and put the model in eval mode."
             )
 

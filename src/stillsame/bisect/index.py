@@ -25,7 +25,7 @@ _UV_VARIABLES = {
 
 
 class Index:
-    """uv reads none of pip's settings, nor pip any of uv's. Each is told, or a private name would go public."""
+    """uv and pip ignore each other's settings. Each is told, or a private name is looked up in public."""
 
     def __init__(self, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
@@ -58,7 +58,7 @@ class Index:
         return [release.strip() for release in line.split(",")]
 
     def install(self, requirement: str, folder: Path) -> None:
-        """Only that one, and a source release is built in the environment as it is: either could bring torch."""
+        """With no dependencies and no isolated build, as either could fetch torch."""
         python = self._interpreter.python
         common = "--no-deps", "--no-build-isolation", f"--target={folder}", *self.options, requirement
         if uv := _find_uv():

@@ -159,14 +159,13 @@ class _Decoder:
         _require(depth <= DEEPEST, f"its inputs are nested over {DEEPEST} deep")
         if not isinstance(value, dict | list):
             return value
-        if "dict" in _a(dict, value):
+        value = _a(dict, value)
+        if "dict" in value:
             return {name: self._nested(item, depth + 1) for name, item in _items(value["dict"])}
         for kind in (list, tuple):
             if kind.__name__ in value:
-                return kind(
-                    self._nested(item, depth + 1) for item in _a(list, _a(dict, value)[kind.__name__])
-                )
-        return _a(Array, self._input(_a(dict, value)))
+                return kind(self._nested(item, depth + 1) for item in _a(list, value[kind.__name__]))
+        return _a(Array, self._input(value))
 
 
 def _not_numbers(leaf: dict[str, Any]) -> Label | Opaque:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -87,16 +87,23 @@ def sketch(
     whole, start = whole or data.shape, start or (0,) * data.ndim
     words, places, held = [], [], np.ones(width, dtype=bool)
     for length, tie, first, size in zip(whole, ties(whole, order), start, data.shape, strict=True):
-        key = _mixed(_mixed(np.array([_SEED + length], dtype=np.uint64)) + np.uint64(tie))
+        key, place = _axis(length, tie, width)
         indices = np.arange(first, first + size, dtype=np.uint64)
         words.append(_mixed(key + indices) if length > 1 else np.zeros(1, dtype=np.uint64))
-        place = _mixed(key + np.arange(length, length + width, dtype=np.uint64)) % np.uint64(length)
-        places.append(place.astype(np.int64) - first)
+        places.append(place - first)
         held &= (places[-1] >= 0) & (places[-1] < size)
     row[: 2 + width] = _sums(data, words, width)
     picked = data[tuple(place[held] for place in places)]
     row[2 + width :][held] = _tamed(np.array(picked, dtype=np.float64, ndmin=1))
     return Sketch(row)
+
+
+@lru_cache(maxsize=1024)
+def _axis(length: int, tie: int, width: int) -> tuple[Words, NDArray[np.int64]]:
+    """Its key, and each sample's index on it."""
+    key = _mixed(_mixed(np.array([_SEED + length], dtype=np.uint64)) + np.uint64(tie))
+    places = _mixed(key + np.arange(length, length + width, dtype=np.uint64)) % np.uint64(length)
+    return key, places.astype(np.int64)
 
 
 def ties(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -158,6 +165,8 @@ def _sums(data: NDArray[Any], words: list[Words], width: int) -> Floats:
 def _tamed(values: Floats) -> Floats:
     """Huge values grow only by their logarithm, so that a sum keeps the digits of those beside them."""
     size = np.abs(values)
+    if (size < _LINEAR_UP_TO).all():
+        return values
     huge = np.isfinite(size) & (size > _LINEAR_UP_TO)
     # Code fills masked places with its dtype's largest value, so two dtypes spell one mask differently.
     spelled_alike = np.where(np.isin(size[huge], _LARGEST), 2.0**128, size[huge])

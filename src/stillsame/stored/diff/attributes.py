@@ -69,6 +69,8 @@ def _blame_order(change: Change) -> tuple[bool, int, bool, bool]:
 
 def _change(pair: Pair, name: str, a: Attribute, b: Attribute) -> Change | None:
     doubtful = a.role not in WEIGHTS and (a.role not in ("setting", "method") or "." in a.name)
+    # One word means different things in two frameworks, as a batch norm's momentum does.
+    doubtful |= pair.other_framework and a.role not in WEIGHTS and "eps" not in a.name
     for path, x in a.tensors.items():
         if path in b.tensors and not _same_weight(x, b.tensors[path], any_order=pair.other_framework):
             phrase, evidence = _two_tensors(pair, x, b.tensors[path])
@@ -82,7 +84,7 @@ def _change(pair: Pair, name: str, a: Attribute, b: Attribute) -> Change | None:
 
 
 def _only_spelling(pair: Pair, name: str) -> bool:
-    """Frameworks spell one setting differently, and a config also notes its version and where it came from."""
+    """Frameworks spell one setting differently, and a config also notes its version and origin."""
     holder, _, field_name = name.rpartition(".")
     return pair.other_framework or field_name.endswith("version") or bool(holder and field_name[:1] == "_")
 

@@ -151,7 +151,7 @@ def _other_code(pair: Pair, parting: Parting) -> Cause:
     if child:
         message = f"its own code hands {child.key.path} other values in {b} than in {a}"
     elif not parting.same_job:
-        message = f"its result is the first to differ from its counterpart, that of {parting.theirs.key.path} in {b}"
+        message = f"its result is the first to differ from that of {parting.theirs.key.path} in {b}"
     elif types[0] != types[1] and parting.ours.parent:
         message = f"{types[0]} in {a} and {types[1]} in {b} compute different things"
     else:

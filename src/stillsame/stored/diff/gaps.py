@@ -69,7 +69,7 @@ def apart(a: Value, b: Value, layouts: Layouts) -> Apart:
     same_bits = masked or a.checksum == b.checksum or a.inexact != b.inexact
     return Apart(
         native,
-        x.float64 and y.float64 and x.float64.distance(y.float64),
+        x.float64.distance(y.float64) if x.float64 and y.float64 else None,
         (_rounding(x), _rounding(y)),
         max(x.native.norm, y.native.norm) or magnitude,
         magnitude,
@@ -105,7 +105,8 @@ class Yardstick:
     def exceeded(self, gap: Apart) -> bool:
         distance, noise = self.distance(gap), SUMMING_NOISE * gap.magnitude
         if not gap.inexact:
-            return distance > noise or not (gap.identical or gap.native or self.wide)
+            # Huge integers can differ by less than a projection shows; the checksum has seen that.
+            return not gap.identical and (distance > noise or gap.native <= noise)
         if self.wide and gap.float64 is None:  # the float64 run went another way
             return distance > ORDINARY_ROUNDINGS * self.unit * gap.scale
         allowed = sum(slack * (own or 0.0) for slack, own in zip(self.slacks, gap.rounding, strict=True))

@@ -93,8 +93,6 @@ def _steps(layers: list[Layer]) -> Iterator[Step]:
 
 def _twins(pair: Pair) -> dict[str, str]:
     """Where modules were renamed, their weights still tell which is which."""
-    if len({tuple(layer.key for layer in side.batch.layers) for side in pair.sides}) == 1:
-        return {}
     ours, theirs = (_by_weight(side) for side in pair.sides)
     return {path: theirs[mark] for mark, path in ours.items() if theirs.get(mark, path) != path}
 
@@ -113,7 +111,8 @@ class Links:
     def __init__(self, pair: Pair, yardstick: Yardstick) -> None:
         self.ours, self.theirs = Flow(pair.a.batch), Flow(pair.b.batch)
         self.yardstick = yardstick
-        self._twins = _twins(pair)
+        self._rebuilt = self.ours.layers.keys() != self.theirs.layers.keys()
+        self._twins = _twins(pair) if self._rebuilt else {}
         self._known: dict[Step, Link | None] = {}
 
     def of(self, step: Step) -> Link | None:
@@ -145,7 +144,14 @@ class Links:
         related = [link for link in near[:1] if link.size < _RELATED] + self._made_of_the_same(step)
         if found := next(filter(self._mutual, related), None):
             return found
-        return named if named and step.part == "outputs" and self._same_place(named) else None
+        if named is None or step.part == "inputs" or not self._same_place(named):
+            return None
+        return named if self._same_extent(named) else None
+
+    def _same_extent(self, link: Link) -> bool:
+        """Theirs does not also do the work of our next layers, as one with an activation built in does."""
+        does_nothing = link.theirs.value in link.theirs.layer.inputs.values()
+        return does_nothing or self._mutual(link)
 
     def _by_name(self, step: Step) -> Link | None:
         key = step.layer.key
@@ -166,13 +172,15 @@ class Links:
     def _name_decides(self, link: Link) -> bool:
         """Elsewhere a name may mislead: one layer more in a sequence renames all that follow."""
         step = link.ours
-        same_type = (
-            step.layer.layer_type == link.theirs.layer.layer_type or step.layer.key.path in self._twins
-        )
+        same_type = step.layer.layer_type == link.theirs.layer.layer_type
         if step.part == "inputs":
-            return same_type and (informative(step.value) or step.value.shape == link.theirs.value.shape)
+            alike = informative(step.value) or step.value.shape == link.theirs.value.shape
+            return alike and (same_type or step.layer.key.path in self._twins)
         passed_on = self.ours.first[step.value] != step
-        return (same_type or passed_on) and self._same_place(link)
+        if not ((same_type or passed_on) and self._same_place(link)):
+            return False
+        is_leaf = step.layer not in self.ours.parents
+        return not self._rebuilt or is_leaf or self._same_extent(link)
 
     def _same_place(self, link: Link) -> bool:
         named = (

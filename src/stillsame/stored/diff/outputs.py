@@ -118,7 +118,7 @@ def _structure(outputs: Outputs) -> None:
     a, b = pair.a.batch.outputs, pair.b.batch.outputs
     # Exporters and ports rename and drop outputs, so only both having some left over is a fault.
     renames = pair.other_framework or any(side.trace.exported for side in pair.sides)
-    kept = (outputs.paths.keys(), outputs.paths.values()) if renames else (b.keys(), a.keys())
+    kept = (set(outputs.paths), set(outputs.paths.values())) if renames else (set(b), set(a))
     left = [
         [output_name(p) for p in side if p not in paired] for side, paired in zip((a, b), kept, strict=True)
     ]

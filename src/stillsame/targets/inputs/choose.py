@@ -56,9 +56,9 @@ def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInp
         reader = next((side for side in targets if is_transformers_model(side.model)), target)
         batches: list[Any] = prompt_batches(content, reader, file)
     else:
-        batches = content.batches if isinstance(content, Replay) else [content]
+        batches = list(content.batches) if isinstance(content, Replay) else [content]
         if is_transformers_model(target.model) and isinstance(batches[0], tuple) and len(batches[0]) == 1:
-            batches = [{target.model.main_input_name: batch[0]} for batch in batches]
+            batches = [{target.model.main_input_name: only} for (only,) in batches]
 
     if isinstance(batches[0], dict):
         for side in targets:
