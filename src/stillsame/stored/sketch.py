@@ -102,7 +102,8 @@ def sketch(
 def _axis(length: int, tie: int, width: int) -> tuple[Words, NDArray[np.int64]]:
     """Its key, and each sample's index on it."""
     key = _mixed(_mixed(np.array([_SEED + length], dtype=np.uint64)) + np.uint64(tie))
-    places = _mixed(key + np.arange(length, length + width, dtype=np.uint64)) % np.uint64(length)
+    beyond = np.arange(length, length + width, dtype=np.uint64)
+    places = _mixed(key + beyond) % np.uint64(length)
     return key, places.astype(np.int64)
 
 
