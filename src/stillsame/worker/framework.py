@@ -191,6 +191,10 @@ class Framework:
     def reopen(self, model: Any, file_format: str, path: str) -> Any:
         raise NotImplementedError
 
+    def is_exported(self, model: Any) -> bool:
+        """It is a graph made by an exporter, which renames, flattens and drops outputs."""
+        return False
+
     def is_compiled(self, module: Any) -> bool:
         return False
 

@@ -57,6 +57,7 @@ class Stage:
             "dtype": placement(framework, modules)[0],
             "modes": {path: framework.is_training(module) for path, module in modules.items()},
             "is_module": isinstance(state.model, framework.module_type),
+            "exported": framework.is_exported(state.model),
             "is_compiled": any(map(framework.is_compiled, modules.values())),
         }
 

@@ -19,7 +19,8 @@ from stillsame.trace.run import ROOT, Call, CallKey, Run
 from stillsame.trace.state import Census, Slot, SlotPair
 from stillsame.trace.values import Array, Tree
 
-_OWN_CODE = "its own code"
+_OWN_CODE = "inline code"
+_FUSED_PARTS = (2, 3)
 _EPSILON = re.compile(r"_?(\w+_)?eps(ilon)?")
 
 
@@ -67,7 +68,8 @@ def run_with_operators(run: Callable[[Plan], Run], plan: Plan, epsilons: Mapping
             if (change := rewrites[operator.key].result)
         )
         if result.failure or (first := next(due, None)) is None:
-            return replace(result, operators=log.operators)
+            # Against a side that shows no layers, the other's first layer would always take the blame.
+            return replace(result, operators=log.operators if result.root.children else [])
         operator, place, change = first
         assert operator.value is not None
         operand = log.operators[operator.parents[0]].value if operator.parents else None
@@ -103,8 +105,20 @@ class _Log:
             if index is None:
                 index = self._add(call, name, array, at_hand)
                 self.places[self.operators[index]] = _Place(call, fed, path)
+                if fed is None and not call.children:
+                    self._add_parts(call, index, array)
             found.append(index)
         return found
+
+    def _add_parts(self, call: Call, index: int, array: Array) -> None:
+        """A fused layer's result is split out of sight, and the other side may have a layer for each part."""
+        width = array.data.shape[-1]
+        for parts in (n for n in _FUSED_PARTS if array.inexact and width > n and width % n == 0):
+            for number, part in enumerate(np.split(array.data, parts, axis=-1)):
+                key = OperatorKey(call.key.path, f"part of {parts}", number)
+                self.operators.append(
+                    Operator(key, Array(part, array.dtype), (index,), {}, call.key.occurrence, True)
+                )
 
     def _add(self, call: Call, name: str, array: Array, at_hand: list[int]) -> int:
         key = OperatorKey(call.key.path, name, self._counts[call.key, name])

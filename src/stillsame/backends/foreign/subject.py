@@ -30,10 +30,10 @@ class ForeignSubject:
     modes: dict[str, bool]
     is_module: bool
     is_compiled: bool
+    exported: bool
     seed: int = 0
     names: dict[str, str] | None = None
     inputs_made_for: str | None = None
-    exported = False
 
     @classmethod
     def of(cls, link: Link, facts: dict[str, Any], seed: int = 0) -> ForeignSubject:

@@ -79,7 +79,10 @@ class Gluon(GluonArrays):
         }
 
     def attributes(self, module: Any) -> dict[str, Any]:
-        return {n: v for n, v in vars(module).items() if n not in _INTERNALS and n not in module._reg_params}
+        found = {n: v for n, v in vars(module).items() if n not in _INTERNALS and n not in module._reg_params}
+        if self.stacked_layers(module):  # the checks know the batch axis by torch's name for it
+            found["batch_first"] = module._layout.startswith("N")
+        return found
 
     def put(self, module: Any, name: str, value: Any) -> None:
         held = self.held(module).get(name)
@@ -189,6 +192,9 @@ class Gluon(GluonArrays):
     def reopen(self, model: Any, file_format: str, path: str) -> Any:
         with open(path, "rb") as file:  # the one just written
             return pickle.load(file)
+
+    def is_exported(self, model: Any) -> bool:
+        return isinstance(model, gluon.SymbolBlock)
 
     def is_compiled(self, module: Any) -> bool:
         return isinstance(module, gluon.HybridBlock) and bool(module._active)

@@ -111,7 +111,8 @@ class Torch(TorchTensors):
         module.train(training)
 
     def forward(self, model: Any) -> Any:
-        return self.unwrapped(model).forward if isinstance(model, nn.Module) else model
+        # A part of a traced model may have none.
+        return getattr(self.unwrapped(model), "forward", None) if isinstance(model, nn.Module) else model
 
     def call(self, model: Any, args: Any, kwargs: Any, *, gradients: bool = False) -> Any:
         asked = any(tensor.requires_grad for tensor in tensors_in(self, (args, kwargs)).values())
@@ -169,6 +170,11 @@ class Torch(TorchTensors):
         for name, tensor in held().items():
             if name in others:
                 tensor.data = others[name]
+
+    def is_exported(self, model: Any) -> bool:
+        return isinstance(
+            model, (torch.jit.ScriptModule, getattr(sys.modules.get("torch.fx"), "GraphModule", ()))
+        )
 
     def has_compiled(self, modules: list[Any]) -> bool:
         return _frames_compiled() > 0
