@@ -2,7 +2,9 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.diff import diff
 from stillsame.api.generation import check_generation
+from stillsame.api.record import record
 from stillsame.api.reproducible import reproducible
 from stillsame.api.resume import check_resume
 from stillsame.api.summary import summary
@@ -20,6 +22,8 @@ __all__ = [
     "check_generation",
     "check_resume",
     "compare",
+    "diff",
+    "record",
     "reproducible",
     "summary",
     "unchanged",

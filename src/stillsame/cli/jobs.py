@@ -27,13 +27,14 @@ def compare_targets(
     specs: tuple[TargetSpec, TargetSpec],
     *,
     devices: tuple[str | None, str | None],
+    pythons: tuple[Path | None, Path | None],
     tolerance: float | None,
     input_files: tuple[Path, ...],
     names: dict[str, str] | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
-    a, b = load_pair(specs, trust, devices)
+    a, b = load_pair(specs, trust, devices, pythons)
     options: dict[str, Any] = {} if names is None else {"names": names}
     if len(input_files) == 2:
         inputs, for_b = (
@@ -63,13 +64,14 @@ def check_target(
     spec: TargetSpec,
     *,
     device: str | None,
+    python: Path | None,
     checks: list[str] | None,
     batch_axis: int | None,
     inputs_file: Path | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
-    target = load_target(spec, trust, device)
+    target = load_target(spec, trust, device, python)
     decoding = None
     if target.prompt is not None:
         decoding = requested(
@@ -82,7 +84,7 @@ def check_target(
         fresh=target.fresh,
         save=target.save,
         load=target.load,
-        new_process=partial(new_process.reloaded, spec, trust, device),
+        new_process=partial(new_process.reloaded, target, trust, device, python),
         batch_axis=batch_axis,
         generation=decoding,
     )
