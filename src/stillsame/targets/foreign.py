@@ -41,9 +41,9 @@ def load_foreign(spec: TargetSpec, trust: Trust, device: str | None, python: str
         target.inputs = inputs.kwargs or inputs.args
     for name in {"save", "load"}.intersection(loaded["functions"]):
         setattr(target, name, _in_the_worker)
-    if name := (loaded["transformers"] or {}).get("name"):
+    if origin := (loaded["transformers"] or {}).get("name"):
         options = options_in(spec.arguments, REPOSITORY_OPTIONS) if spec.kind == "pretrained" else {}
-        target.repository = Repository(name, {**options, "trust_remote_code": trust.remote_code})
+        target.repository = Repository(origin, {**options, "trust_remote_code": trust.remote_code})
     if spec.weights is not None:
         load_weights(target, spec.weights, trust)
     return target

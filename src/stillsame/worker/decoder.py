@@ -122,7 +122,7 @@ class Decoder:
         return leaf if leaf and leaf[0] == "array" and leaf[1].dtype.kind == "f" and leaf[1].ndim else None
 
     def logits(self, texts: list[list[int]], last: list[int]) -> list[Any]:
-        found = []
+        found: list[Any] = []
         for text, count in zip(texts, last):
             if self._keeps_state or not found:  # putting a large model back costs as much as running it
                 self._reference.enter()

@@ -41,7 +41,7 @@ def generation_config(model: Any) -> dict[str, Any] | None:
     if config is None or model.config.is_encoder_decoder or not model.can_generate():
         return None
     # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
-    defaults = getattr(config, "_get_default_generation_params", dict)()
+    defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
 
 

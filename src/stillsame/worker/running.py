@@ -64,7 +64,7 @@ def run_once(
         pass
     except Exception as error:  # whatever the model raises is a finding about the model
         failure = sources.failure_of(framework, error, modules)
-    run = {"root": root, "failure": failure, "written_inputs": recorder.written_inputs}
+    run: dict[str, Any] = {"root": root, "failure": failure, "written_inputs": recorder.written_inputs}
     if constants is not None:
         run["arithmetic"] = [list(constants.used), list(constants.narrow_casts), constants.partly_native]
     return run

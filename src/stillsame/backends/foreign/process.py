@@ -34,11 +34,12 @@ _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 def find_interpreter(name: str | Path) -> Path:
     """From a path, a command's name or an environment's folder. Links stay: they make the environment."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises for an unknown user)
+    given = os.path.expanduser(name)  # noqa: PTH111 (Path would turn ./python into a name to look up)
+    path = Path(given)
     inside = (
         [path / part for part in ("bin/python", "Scripts/python.exe", "python.exe")] if path.is_dir() else []
     )
-    found = next(filter(None, map(shutil.which, [*inside, os.path.expanduser(name)])), None)  # noqa: PTH111
+    found = next(filter(None, (shutil.which(str(option)) for option in inside or [given])), None)
     if found is None:
         problem = "holds no Python" if inside else "cannot be run" if path.exists() else "was not found"
         raise UsageError(f"--python {name} {problem}. Give an interpreter, as in .venv/bin/python.")

@@ -35,11 +35,11 @@ class _Placed:
         return self.place.type == "cpu"
 
 
-class _Weight(_Placed, nn.Parameter):  # type: ignore[misc]
+class _Weight(_Placed, nn.Parameter):  # type: ignore[override]
     pass
 
 
-class _Other(_Placed, torch.Tensor):  # type: ignore[misc]
+class _Other(_Placed, torch.Tensor):  # type: ignore[override]
     pass
 
 

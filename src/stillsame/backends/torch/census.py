@@ -154,7 +154,7 @@ def transplant(
     if pair.a.role == "hook":
         present.clear()  # type: ignore[union-attr]
         present.update({-1 - number: hook for number, hook in enumerate(value)})  # type: ignore[union-attr]
-    elif not isinstance(holder, nn.Module):
+    elif not isinstance(holder, nn.Module) or name in private.submodules(holder):  # setattr would refuse
         vars(holder)[name] = value
     elif isinstance(value, torch.Tensor) and name in private.registered(holder)[0]:
         setattr(holder, name, nn.Parameter(value, requires_grad=getattr(present, "requires_grad", False)))

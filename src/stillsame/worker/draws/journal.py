@@ -85,7 +85,7 @@ class Journal:
     def site(self) -> dict[str, Any]:
         """In a model of stock layers alone, the innermost of them stands in for the user's function."""
         path, module = self.layers[-1] if self.layers else (None, None)
-        forward = getattr(self._framework.forward(module), "__code__", None)
+        forward: Any = getattr(self._framework.forward(module), "__code__", None)
         if self._line is not None:
             code, line, owner = self._line[0].f_code, self._line[1], self._line[0].f_locals.get("self")
         else:

@@ -20,7 +20,8 @@ _NARROW = ("float16", "float32")
 def widened(framework: Framework, tensors: list[Any], constants: Constants) -> Iterator[None]:
     constants.partly_native = True  # several of MXNet's float64 kernels work in float32 inside
     invoke = register._imperative_invoke
-    held, ready = {id(tensor) for tensor in tensors}, {}
+    held = {id(tensor) for tensor in tensors}
+    ready: dict[int, Any] = {}
 
     def lifted(array: Any) -> Any:
         if id(array) in ready:

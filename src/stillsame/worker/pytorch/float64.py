@@ -51,7 +51,7 @@ def widened(framework: Framework, tensors: list[Any], constants: Constants) -> I
 @functools.lru_cache(maxsize=None)
 def _taking_a_dtype() -> list[tuple[Any, str]]:
     """They are written in C, so only their documentation gives their arguments."""
-    functions = {
+    functions: dict[tuple[Any, str], Any] = {
         **{(torch, n): f for n, f in vars(torch).items()},
         **{(torch.Tensor, n): f for n, f in vars(torch.Tensor.__mro__[1]).items()},
     }

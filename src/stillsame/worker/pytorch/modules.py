@@ -186,7 +186,7 @@ class Torch(TorchTensors):
     def save(self, model: Any, file_format: str, path: str) -> None:
         checkpoints.save(self, model, file_format, path)
 
-    def read(self, model: Any, file_format: str, path: str) -> dict[str, Any]:
+    def read(self, model: Any, file_format: str, path: str) -> Any:
         return checkpoints.read(self, model, file_format, path)
 
     def load(self, model: Any, tensors: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -108,7 +108,7 @@ class TorchTensors(Framework):
         return str(tensor.device)
 
     def tensor(self, data: Any, dtype: str, device: str) -> Any:
-        return torch.from_numpy(np.require(data, requirements="CW")).to(device, getattr(torch, dtype))
+        return torch.from_numpy(np.require(data, requirements=["C", "W"])).to(device, getattr(torch, dtype))
 
     def like(self, data: Any, tensor: Any) -> Any:
         new = super().like(np.array(data), tensor)
