@@ -2,7 +2,7 @@
 
 usage: python scripts/legacy_environments.py [NAME ...]
 
-With no name, all are built: about 3.5 GB. They go to $STILLSAME_LEGACY, or else ~/.cache/stillsame/legacy.
+With no name, all are built: about 4 GB. They go to $STILLSAME_LEGACY, or else ~/.cache/stillsame/legacy.
 Python 3.7 and 3.11 are looked for on PATH and under pyenv.
 """
 
