@@ -77,5 +77,13 @@ class SavesWhole(Protocol):
 
 
 @runtime_checkable
+class AcrossFrameworks(Protocol):
+    """A side that is compared with a model of another framework."""
+
+    def conversion_note(self, name: str) -> str | None:
+        """What had to be reordered for this side, in the runs so far."""
+
+
+@runtime_checkable
 class Convertible(Protocol):
     def converter(self) -> Converter: ...

@@ -12,7 +12,8 @@ import torch
 from stillsame.backends.across import channels
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.subject import LayeredSubject
-from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
+from stillsame.backends.protocol import NATIVE, Inputs, NotApplicable, Plan, Subject
+from stillsame.backends.timing import Timed
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
 from stillsame.trace.state import Census, SlotPair
@@ -70,6 +71,14 @@ class Ported:
     def after_calls(self, inputs: Inputs, calls: int) -> Ported:
         return replace(self, subject=self.subject.after_calls(self._layout(inputs).inputs, calls))
 
+    def frozen(self) -> Ported:
+        return replace(self, subject=self.subject.frozen())
+
+    def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
+        if not isinstance(self.subject, Timed):
+            raise NotApplicable("an exported file cannot be timed against another framework")
+        return self.subject.seconds(self._layout(inputs).inputs, layers=layers)
+
     def renamed(self, names: Mapping[str, str]) -> Ported:
         return replace(self, subject=self.subject.renamed(names))
 
@@ -80,7 +89,6 @@ class Ported:
         return self.subject.call_mistake(self._layout(inputs).inputs, error, rank=rank)
 
     def conversion_note(self, name: str) -> str | None:
-        """What had to be reordered for this side, in the runs so far."""
         layouts = self._layouts.values()
         outputs = dict.fromkeys(output_name(path) for layout in layouts for path in layout.moves)
         moved = ["the inputs"] * any(layout.moved for layout in layouts) + list(outputs)

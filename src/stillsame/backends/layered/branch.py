@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any, TypeVar
 
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.model import Model, Weight
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.protocol import NATIVE, Inputs, Plan
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.generators import seeded
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
+from stillsame.trace.run import ROOT, Call
 from stillsame.trace.values import within
 
 B = TypeVar("B", bound="Branch")
@@ -102,6 +104,22 @@ class Branch:
             stack.enter_context(self.model.surroundings())
             stack.enter_context(self.worn())
             yield
+
+    def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
+        """Of the whole call only: JAX returns from a layer before its work is done."""
+        with self.visit():
+            given = self.prepare(inputs)
+            start = perf_counter()
+            trees.recorded(attempt(self.call, given))  # reading the outputs waits for them
+            return {"": perf_counter() - start}
+
+    def call(self, given: Inputs) -> Any:
+        """Inside a visit: one plain call, on prepared inputs."""
+        with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
+            return self._forward(given, NATIVE)
+
+    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
+        return self.model.call(inputs)
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inside a visit: reset the model, and give it inputs of its own."""

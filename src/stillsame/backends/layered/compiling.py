@@ -59,7 +59,8 @@ class LayeredConverter:
 
     def after_compiled_call(self, compiled: Subject, inputs: Inputs) -> Subject:
         assert isinstance(compiled, Compiled)
-        return replace(self.subject, state=compiled.after(lambda model: compiled._call(inputs)).state)
+        called = compiled.after(lambda model: compiled.call(compiled.prepare(inputs)))
+        return replace(self.subject, state=called.state)
 
     def exported(self, file_format: Format, inputs: Inputs, axes: Axes, folder: Path) -> Export:
         raise NotApplicable(f"the exporter is for torch modules, and this is {self.subject.model.library}")

@@ -88,9 +88,6 @@ class LayeredSubject(Branch):
         }
         return Run(root, failure, visit.changed, watch.arithmetic(), watch.operators, written)
 
-    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
-        return self.model.call(inputs)
-
     def _recorded(self, inputs: Inputs) -> Tree:
         return trees.recorded(calling.by_name(self.model.entry, inputs))
 
@@ -165,12 +162,7 @@ class LayeredSubject(Branch):
     moved = on_second_device = _refuse_move
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
-        return self.after(lambda model: [self._call(inputs) for _ in range(calls)])
-
-    def _call(self, inputs: Inputs) -> None:
-        given = self.prepare(inputs)
-        with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
-            self._forward(given, NATIVE)
+        return self.after(lambda model: [self.call(self.prepare(inputs)) for _ in range(calls)])
 
     def initialised(self, inputs: Inputs) -> Subject:
         return self
@@ -184,7 +176,7 @@ class LayeredSubject(Branch):
                 raise NotApplicable("the model has no trainable parameters")
             model.set_mode(training=train_mode)
             for _ in range(steps):
-                self._call(inputs)
+                self.call(self.prepare(inputs))
                 weights.take_step(model, draws)
             model.set_mode(training=training)
             model.set_modes(modes)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
+from stillsame.backends.conversion import AcrossFrameworks
 from stillsame.backends.protocol import Edits, Plan
 from stillsame.judge.fault import Fault
 from stillsame.judge.ports import twins
@@ -59,6 +60,7 @@ class ValueSearch:
         )
         self._graph = self._graph_of(start)
         self._census = cache(self._side.subject.census)
+        self._from_other_side = partial(ValueSearch, sides, other, plan, yardstick, mended)
 
     def _noise_of(self, name: str, side: Side, run: Run, edits: Edits) -> dict[Identity, float]:
         noise: dict[Identity, float] = {}
@@ -81,6 +83,21 @@ class ValueSearch:
 
     def faults(self) -> list[Fault]:
         """Empty if the values do not tell."""
+        found = self._own_faults()
+        across = isinstance(self._side.subject, AcrossFrameworks) and not self._other_is_exported
+        if not across or all(map(_is_proven_by_name, found)):
+            return found
+        # Each framework has its own operators, and a cause may be known only by those of the other.
+        places = [fault for fault in found if fault.nature != "remainder"]
+        theirs = self._from_other_side()._own_faults()
+        if len(theirs) != len(places) or not all(map(_is_proven_by_name, theirs)):
+            return found
+        return [
+            replace(fault, where=place.where, call=place.call, also_at=place.also_at)
+            for fault, place in zip(theirs, places, strict=True)
+        ]
+
+    def _own_faults(self) -> list[Fault]:
         found: list[Fault] = []
         if self._graph.run.failure or self._other.failure or not self._other.operators:
             return found
@@ -212,6 +229,10 @@ class ValueSearch:
             explanation=(variant.kind, variant.message, variant.fix),
             evidence=dict(variant.evidence),
         )
+
+
+def _is_proven_by_name(fault: Fault) -> bool:
+    return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
 
 
 def _in_all(variant: Variant, renames: list[Rename]) -> Edits:

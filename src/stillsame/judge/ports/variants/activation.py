@@ -8,14 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from stillsame.backends.protocol import Seen
+from stillsame.backends.protocol import Edits, Seen
 from stillsame.judge.ports.pool import Values
-from stillsame.judge.ports.site import Site, Variant
+from stillsame.judge.ports.site import Rename, Site, Variant
 from stillsame.trace.gap import measure
 from stillsame.trace.run import Call, CallKey
 from stillsame.trace.values import Array
 
 Function = Callable[[Values], Values]
+Step = tuple[int, Values, Callable[[Function], Callable[[Rename], Edits]]]
+"""An operator, the input of the function that ends there, and how to put another function in its place."""
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -48,10 +50,11 @@ _FUNCTIONS: dict[str, Function] = {
 # The closest two of them differ by about 1e-4, and float32 rounds each by about 1e-7.
 _SAME_FUNCTION = 3e-6
 _SAMPLES = 2048
+_LONGEST_FORMULA = 16
 
 
 def variants(site: Site) -> Iterator[Variant]:
-    for index, x, operand_of in _elementwise_steps(site):
+    for index, x, applying in (*_elementwise_steps(site), *_spelled_out(site)):
         ours = _named(x, site.graph.values(index))
         if ours is None:
             continue
@@ -64,11 +67,11 @@ def variants(site: Site) -> Iterator[Variant]:
                     f"{{ours}} computes {ours}, {{theirs}} {theirs}",
                     f"Use {ours} in {{theirs}}, or {theirs} in {{ours}}.",
                     index,
-                    site.new_result(index, partial(lambda f, get, seen: f(get(seen)), function, operand_of)),
+                    applying(function),
                 )
 
 
-def _elementwise_steps(site: Site) -> Iterator[tuple[int, Values, Callable[[Seen], Values]]]:
+def _elementwise_steps(site: Site) -> Iterator[Step]:
     """Each with its input: a single operator, or a module that spells the function out."""
     graph, calls = site.graph, site.graph.run.calls()
     last_of_call = {
@@ -80,11 +83,48 @@ def _elementwise_steps(site: Site) -> Iterator[tuple[int, Values, Callable[[Seen
             continue
         x = _first_input(calls[key]) if last_of_call[key] == index and key.path and key in calls else None
         if x is not None and x.shape == graph.values(index).shape:
-            yield index, x, lambda seen: np.asarray(_first_input(seen.call))
+            yield index, x, partial(_applied, site, index, lambda seen: np.asarray(_first_input(seen.call)))
         if len(operator.parents) == 1 and graph.informative[operator.parents[0]]:
             x = graph.values(operator.parents[0])
             if x.shape == graph.values(index).shape:
-                yield index, x, lambda seen: np.asarray(seen.operand and seen.operand.data)
+                yield index, x, partial(_applied, site, index, _operand)
+
+
+def _spelled_out(site: Site) -> Iterator[Step]:
+    """Several operators in the middle of a module, as every activation of JAX's is."""
+    if site.rejoin is None:
+        return
+    graph, end = site.graph, site.rejoin[0]
+    last = graph.operators[end]
+    chain = [i for i in sorted(graph.ancestors([end])) if graph.operators[i].key.path == last.key.path]
+    starts: dict[int, int] = {}  # by each agreed value, the first of them to work on it
+    for index in chain[-_LONGEST_FORMULA:-1]:
+        for source in graph.operators[index].parents[:1]:
+            if graph.matches(source) and graph.values(source).shape == graph.values(end).shape:
+                starts.setdefault(source, index)
+    for source, start in starts.items():
+        yield end, graph.values(source), partial(_applied_from, site, start, end)
+
+
+def _operand(seen: Seen) -> Values:
+    return np.asarray(seen.operand and seen.operand.data)
+
+
+def _applied(
+    site: Site, index: int, input_of: Callable[[Seen], Values], function: Function
+) -> Callable[[Rename], Edits]:
+    return site.new_result(index, lambda seen: function(input_of(seen)))
+
+
+def _applied_from(site: Site, start: int, end: int, function: Function) -> Callable[[Rename], Edits]:
+    given: list[Values] = []
+
+    def remember(seen: Seen) -> Values:
+        given[:] = [_operand(seen)]
+        return seen.value
+
+    at_start, at_end = site.new_result(start, remember), _applied(site, end, lambda _: given[0], function)
+    return lambda rename: at_start(rename) | at_end(rename)
 
 
 def _first_input(call: Call) -> Values | None:
