@@ -44,7 +44,7 @@ def subject_for(model: object, name: str, reset: Callable[[Any], object] | None 
     if not callable(model):
         raise UsageError(
             f"{name} is a {type(model).__name__}. "
-            "Pass a torch.nn.Module, a Flax or Keras model, another callable, or the path of an exported file."
+            "Pass a torch.nn.Module, a Flax or Keras model, another callable, or the path of a model's file."
         )
     from stillsame.backends.torch.subject import TorchSubject
 

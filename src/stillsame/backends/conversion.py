@@ -70,7 +70,13 @@ class OneStepCompiler(Protocol):
 
 
 @runtime_checkable
-class SavesWhole(Protocol):
+class SavesItsOwnWay(Protocol):
+    """A model whose library is not saved as torch is."""
+
+    @property
+    def how_to_keep(self) -> str:
+        """The fix for a value that a checkpoint leaves out."""
+
     @property
     def whole_format(self) -> str | None:
         """The suffix of its library's own file for a whole model, which `save` and `reopen` take."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stillsame.backends.conversion import SavesWhole
+from stillsame.backends.conversion import SavesItsOwnWay
 from stillsame.backends.protocol import NotApplicable
 from stillsame.checks.results import Result
 from stillsame.checks.round_trip import into_fresh, reopened
@@ -33,6 +33,6 @@ def checkpoint(trial: Trial) -> Result:
     save, load = trial.options.save, trial.options.load
     if save is not None and load is not None:
         return reopened(trial, "checkpoint", (save, load), "reload", "after your own save and load")
-    if isinstance(trial.subject, SavesWhole) and (suffix := trial.subject.whole_format):
+    if isinstance(trial.subject, SavesItsOwnWay) and (suffix := trial.subject.whole_format):
         return reopened(trial, "checkpoint", suffix, "reload", f"after save and load through a {suffix} file")
     raise NotApplicable("no save and load of your own were given")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stillsame.backends.conversion import SavesItsOwnWay
 from stillsame.backends.protocol import Loaded, StepFailed
 from stillsame.causes.scene import Relation, Scene
 from stillsame.checks.damage import damage, with_outputs
@@ -58,7 +60,7 @@ def into_fresh(trial: Trial, check: str, file_format: str, when: str) -> Result:
             with trial.options.new_process(path, trial.subject.modes) as elsewhere:
                 result = Result.worst([result, trial.held_against(elsewhere, scene)])
     result.notes += [] if is_new else [_SCRAMBLED]
-    return Result.worst([harm, result])
+    return Result.worst([harm, _with_own_fix(result, trial)])
 
 
 def reopened(
@@ -78,7 +80,14 @@ def reopened(
             return Result.worst([harm, _refused(scene, failure)])
         result = trial.held_against(copy, scene)
     result.notes += [] if is_new else [_SAME_INSTANCE]
-    return Result.worst([harm, result])
+    return Result.worst([harm, _with_own_fix(result, trial)])
+
+
+def _with_own_fix(result: Result, trial: Trial) -> Result:
+    if not isinstance(subject := trial.subject, SavesItsOwnWay):
+        return result
+    fixed = [replace(f, fix=subject.how_to_keep) if f.kind == "unsaved-state" else f for f in result.findings]
+    return replace(result, findings=fixed)
 
 
 def _refused(scene: Scene, failure: StepFailed) -> Result:

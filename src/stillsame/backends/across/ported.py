@@ -30,6 +30,7 @@ class _Layout:
     moves: Mapping[str, channels.Move] = field(default_factory=dict)
     integers: Mapping[str, str] = field(default_factory=dict)
     """The other side's dtype for each output of whole numbers: JAX has no int64 unless asked."""
+    in_numpy: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,12 @@ class Ported:
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         layout, slots = self._layout(inputs), tuple(filter(None, map(self._taken, plan.edits.slots)))
-        run = self.subject.run(layout.inputs, replace(plan, edits=replace(plan.edits, slots=slots)))
+        plan = replace(plan, edits=replace(plan.edits, slots=slots))
+        if layout.in_numpy and plan.precision == "float64":  # no mode sees what NumPy computes
+            run = self.subject.run(trees.map_arrays(_in_float64, layout.inputs), plan)
+            run = replace(run, arithmetic=replace(run.arithmetic, partly_native=True))
+        else:
+            run = self.subject.run(layout.inputs, plan)
         if run.root.outputs is not None:
             run.root.outputs = {path: _shown(path, leaf, layout) for path, leaf in run.root.outputs.items()}
         return run
@@ -119,6 +125,9 @@ class Ported:
                 best, least, ran = _Layout(given, tried, tried is not inputs, moves, integers), gap, True
             if not reference:
                 break
+        if not (ran or is_layered or self.subject.is_module):
+            arrays = trees.map_arrays(lambda array: trees.values_of(array).data, given)
+            return best if self.subject.run(arrays).failure else _Layout(given, arrays, in_numpy=True)
         return best
 
     def _tensor(self, array: Any) -> Any:
@@ -130,6 +139,10 @@ class Ported:
         if tensor.is_floating_point():
             dtype = placement.dtype or (None if trees.is_jax_array(array) else torch.get_default_dtype())
         return tensor.to(device=placement.device, dtype=dtype)
+
+
+def _in_float64(array: Any) -> Any:
+    return array.astype("float64") if trees.is_float(array) else array
 
 
 def _forms(tree: Tree) -> dict[str, object]:

@@ -31,9 +31,9 @@ def recognised(given: Any) -> Model | None:
     if isinstance(given, functools.partial) and _is_apply(given.func) and given.args:
         return LinenModel(given, given.func.__self__, given.args[0], given.args[1:], given.keywords)  # type: ignore[attr-defined]
     module = given.__self__ if isinstance(given, MethodType) else given
-    if not isinstance(module, linen.Module) or _is_apply(given):
+    if not isinstance(module, linen.Module):
         return None
-    if module.scope is None:
+    if module.scope is None or _is_apply(given):
         raise UsageError(
             f"{type(module).__name__} is a linen module without its variables. "
             "Pass module.bind(variables), or functools.partial(module.apply, variables)."
@@ -54,6 +54,7 @@ class LinenLayers(Model):
     """Whichever linen layers a call runs. They are made anew in each call, so all is done as they run."""
 
     library = "Flax"
+    how_to_keep = "Give the new module the same fields, or hold the value in a collection with self.variable."
 
     def __init__(self) -> None:
         self.engine = JaxEngine()

@@ -20,7 +20,6 @@ from stillsame.backends.layered import trees
 from stillsame.backends.layered.model import STATE_FORMAT, Around, Misfits, Model, Weight
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.checkpoints import refusal_skips
-from stillsame.errors import UsageError
 from stillsame.trace.values import join
 
 _NODES = (nnx.Module, nnx.Rngs, nnx.RngStream)
@@ -49,14 +48,15 @@ def _contents(module: Any) -> Iterator[tuple[str, Any]]:
 
 class NnxModel(Model):
     library = "Flax"
+    how_to_keep = "Pass it to the constructor when loading, or hold it in an nnx.Variable."
     engine: JaxEngine
 
     def __init__(self, module: Any) -> None:
-        if not callable(module):
-            raise UsageError(
-                f"{type(module).__name__} has no __call__. Pass the method to run, such as model.encode."
-            )
         self.given, self.engine = module, JaxEngine()
+
+    @classmethod
+    def of(cls, modules: list[Any]) -> NnxModel:
+        return cls(nnx.List(modules) if len(modules) > 1 else modules[0])
 
     def layers(self) -> dict[str, Any]:
         found: dict[int, tuple[str, Any]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import ROOT, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,9 +17,9 @@ from stillsame.backends.jax.operator_log import OperatorLog
 from stillsame.backends.jax.widening import Widening, is_float
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.engine import Watch
-from stillsame.backends.layered.sources import error_text
+from stillsame.backends.layered.sources import failure_of
 from stillsame.backends.protocol import Inputs, Plan, StepFailed
-from stillsame.trace.run import Call
+from stillsame.trace.run import ROOT, Call
 
 _FLAGS = (
     "jax_enable_x64",
@@ -104,7 +104,10 @@ class JaxEngine:
             try:
                 return staged(held, arrays, repr(rest))
             except Exception as error:
-                raise StepFailed(f"jax.jit fails on the model: {error_text(error)}") from error
+                failure = failure_of(error, Call(ROOT, "", None, None, {}))
+                why = failure.error.partition(" The error occurred while tracing")[0]  # in our function
+                at = f" at {failure.source}" if failure.source else ""
+                raise StepFailed(f"jax.jit fails on the model{at}: {why}") from error
 
         return call
 

@@ -59,4 +59,5 @@ def _refusal(error: BaseException) -> str:
             f"needs code that is not loaded ({text.partition('. ')[0]}). Load it in a function of your own, "
             "with custom_objects=, and pass that model."
         )
-    return f"cannot be loaded by Keras {keras.__version__} ({type(error).__name__}: {text[:200]}). Save it again."
+    why = f"{type(error).__name__}: {text[:200]}"
+    return f"cannot be loaded by Keras {keras.__version__} ({why}). Save it again."

@@ -54,6 +54,7 @@ def _attribute_names(layer: Any) -> dict[int, str]:
 
 class KerasModel(Model):
     library = "Keras"
+    how_to_keep = "Return it from get_config(), and take it in __init__; or make it a weight with add_weight."
 
     def __init__(self, model: Any) -> None:
         self.given, self.engine = model, _engine()
@@ -66,6 +67,14 @@ class KerasModel(Model):
         self._held: dict[str, bool | None] = {"training": None}
         self._example: Inputs | None = None
         self._paths: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, models: list[Any]) -> KerasModel:
+        if len(models) == 1:
+            return cls(models[0])
+        holder = keras.Layer(name="function")
+        holder.models, holder.built = [cls(model).given for model in models], True
+        return cls(holder)
 
     @property
     def entry(self) -> Callable[..., Any]:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+
+from stillsame.backends.layered import trees
 from stillsame.backends.layered.engine import Engine
 from stillsame.backends.layered.model import Around, Model, Weight
 from stillsame.backends.protocol import Inputs
@@ -45,7 +48,13 @@ class Function(Model):
 
     def call(self, inputs: Inputs) -> Any:
         with self._behind.in_force() if self._behind else nullcontext():
-            return super().call(inputs)
+            try:
+                return super().call(inputs)
+            except AttributeError as error:
+                if not (trees.is_jax_array(error.obj) and hasattr(torch.Tensor, error.name or "")):
+                    raise
+            # It converts torch's tensors by itself, as with `x.numpy()`.
+            return super().call(trees.map_arrays(trees.as_tensor, inputs))
 
     def modes(self) -> dict[str, bool]:
         return self._behind.modes() if self._behind else {}

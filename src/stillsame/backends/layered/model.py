@@ -46,6 +46,8 @@ class Model(ABC):
     engine: Engine
     given: Any
     """The user's own object."""
+    how_to_keep = ""
+    """The fix for a value that a checkpoint leaves out."""
     is_module = True
     whole_format: str | None = None
     """The library's file for a whole model, if it has one."""

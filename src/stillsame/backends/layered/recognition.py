@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import sys
@@ -15,6 +16,7 @@ from stillsame.backends.layered import trees
 from stillsame.backends.layered.function import Function
 from stillsame.backends.layered.model import Model
 from stillsame.backends.torch import reachable
+from stillsame.errors import UsageError
 
 _DEEPEST_WRAPPER = 3
 _LONGEST_CONTAINER = 64
@@ -29,10 +31,18 @@ def _package(value: object) -> str:
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
+def _has_state(value: object) -> bool:
+    return _is(value, "keras", "Layer") or _is(value, "flax.nnx", "Module")
+
+
 def model_for(given: object) -> Model | None:
     """None for whatever the torch back end should run."""
-    if model := _stateful(given):
-        return model
+    if _has_state(given) and not callable(given):
+        raise UsageError(
+            f"{type(given).__name__} has no __call__. Pass the method to run, as in model.encode."
+        )
+    if _has_state(given):
+        return _stateful([given])
     if isinstance(given, torch.nn.Module):
         return None
     if "flax.linen" in sys.modules:
@@ -43,23 +53,25 @@ def model_for(given: object) -> Model | None:
     return _function(given) if callable(given) else None
 
 
-def _stateful(given: object) -> Model | None:
-    if _is(given, "keras", "Layer"):
+def _stateful(models: list[Any]) -> Model:
+    """Several become the children of one, so that all are watched and put back."""
+    if _is(models[0], "keras", "Layer"):
         from stillsame.backends.keras.model import KerasModel
 
-        return KerasModel(given)
-    if _is(given, "flax.nnx", "Module"):
-        from stillsame.backends.flax.nnx import NnxModel
+        return KerasModel.of([model for model in models if _is(model, "keras", "Layer")])
+    from stillsame.backends.flax.nnx import NnxModel
 
-        return NnxModel(given)
-    return None
+    return NnxModel.of([model for model in models if not _is(model, "keras", "Layer")])
 
 
 def _function(function: Any) -> Model | None:
-    behind = list(_behind(function))
-    if model := next(filter(None, map(_stateful, behind)), None):
+    behind = list({id(value): value for value in _behind(function)}.values())
+    if any(isinstance(value, torch.nn.Module) and not _has_state(value) for value in behind):
+        return None
+    if models := list(filter(_has_state, behind)):
+        model = _stateful(models)
         return Function(function, model.engine, model)
-    if any(isinstance(value, torch.nn.Module) or _package(value) == "torch" for value in behind):
+    if any(_package(value) == "torch" for value in behind):
         return None
     uses_linen = any(_is(value, "flax.linen", "Module") for value in behind)
     if not (uses_linen or any(trees.is_jax_array(v) or _package(v) in ("jax", "flax") for v in behind)):
@@ -76,8 +88,7 @@ def _function(function: Any) -> Model | None:
 def _behind(value: Any, depth: int = 0) -> Iterator[Any]:
     """What a callable refers to, such as `variables` in `lambda x: module.apply(variables, x)`."""
     yield value
-    is_model = _is(value, "keras", "Layer") or _is(value, "flax.nnx", "Module")
-    if depth <= _DEEPEST_WRAPPER and not (is_model or isinstance(value, torch.nn.Module)):
+    if depth <= _DEEPEST_WRAPPER and not (_has_state(value) or isinstance(value, torch.nn.Module)):
         for inner in _references(value):
             yield from _behind(inner, depth + 1)
 
@@ -100,7 +111,8 @@ def _references(value: Any) -> list[Any]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    """The globals that it reads. Its `co_names` hold attributes too, such as the `nn` of `jax.nn`."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)

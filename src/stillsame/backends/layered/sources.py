@@ -55,7 +55,7 @@ def failure_of(error: BaseException, call: Call) -> Failure:
     walked = traceback.walk_tb(error.__traceback__)
     frames = [(frame.f_code, line) for frame, line in walked if _is_users(frame.f_code.co_filename)]
     return Failure(
-        error=error_text(error),
+        error=_error_text(error),
         where=call.key.path,
         layer_type=call.layer_type,
         source=_place(*frames[-1]) if frames else None,
@@ -63,6 +63,6 @@ def failure_of(error: BaseException, call: Call) -> Failure:
     )
 
 
-def error_text(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     """Keras puts terminal escapes for bold type into its messages."""
     return one_line(error).replace("\x1b[1m", "").replace("\x1b[0m", "")

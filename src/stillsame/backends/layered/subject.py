@@ -55,6 +55,10 @@ class LayeredSubject(Branch):
     def whole_format(self) -> str | None:
         return self.model.whole_format
 
+    @property
+    def how_to_keep(self) -> str:
+        return self.model.how_to_keep
+
     def environment(self) -> dict[str, str]:
         return {**self.model.versions(), "numpy": np.__version__, **self.model.engine.environment()}
 

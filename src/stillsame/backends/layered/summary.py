@@ -80,7 +80,9 @@ def _layer(
         parent=_parent(path, types),
         type=types[path],
         registered=True,
-        mode="train" if any(training for inner, training in modes.items() if within(inner, path)) else "eval",
+        mode="train"
+        if modes.get(path, any(modes.values()))
+        else "eval",  # most layers have none of their own
         dtype=main_dtype(inside),
         device=max(devices, key=devices.__getitem__, default=None),
         parameters=total,
