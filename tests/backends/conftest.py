@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -8,3 +9,6 @@ pytest.register_assert_rewrite("backends.contract")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 # Nearly all of these tests' time goes into compiling single primitives for tiny arrays.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+if sys.version_info < (3, 11):  # the jax extra installs nothing there
+    collect_ignore_glob = ["test_flax*.py", "test_keras*.py", "test_across.py"]
