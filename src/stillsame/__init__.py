@@ -2,6 +2,7 @@
 
 from stillsame.api.check import check
 from stillsame.api.compare import compare
+from stillsame.api.reproducible import reproducible
 from stillsame.api.resume import check_resume
 from stillsame.api.summary import summary
 from stillsame.api.unchanged import unchanged
@@ -17,6 +18,7 @@ __all__ = [
     "check",
     "check_resume",
     "compare",
+    "reproducible",
     "summary",
     "unchanged",
 ]
