@@ -9,6 +9,8 @@ import random
 import numpy as np
 import pytest
 
+from stillsame.backends.conversion import Compilation
+from stillsame.backends.draws import Take
 from stillsame.backends.protocol import Edits, Inputs, NotApplicable, Nudge, Plan
 from stillsame.judge.contrast import contrast
 from stillsame.judge.side import Side
@@ -55,7 +57,7 @@ def saved_values(subject):
 
 class Contract:
     lacks = frozenset()
-    """Any of "operators", "nudge", "compile" and "environment"."""
+    """Any of "operators", "nudge", "sampler", "compile" and "environment"."""
     epsilon_name = "epsilon"
     state_format = "torch"
     """The name under which the `state-dict` check asks for the framework's own checkpoint."""
@@ -173,6 +175,17 @@ class Contract:
         assert same_tree(steady, self.outputs(subject.with_seed(1)))
         assert same_tree(steady, self.outputs(subject.after_mode_switch()))
 
+    def test_samples_follow_the_seed_and_move_on(self):
+        def sampled():
+            with self.subject().sampler(self.inputs(X), training=True) as sampler:
+                return [sampler.sample(Take(seed)) for seed in (1, None, 1, 2)]
+
+        if not self.refuses("sampler", sampled):
+            first, following, again, other = sampled()
+            assert same_tree(first.result, again.result)
+            assert not same_tree(first.result, following.result) and not same_tree(first.result, other.result)
+            assert [(d.site.module, d.rate) for d in first.dropouts if d.drew is not False] == [("drop", 0.5)]
+
     def test_its_own_checkpoint_brings_a_trained_model_back(self, tmp_path):
         subject = self.subject()
         before = self.outputs(subject)
@@ -207,8 +220,6 @@ class Contract:
         assert failure.where == "fc1" and failure.error
 
     def test_the_compiled_model_agrees(self):
-        from stillsame.backends.conversion import Compilation
-
         def compiled_outputs():
             with self.subject().converter().compiled(Compilation("eager")) as compiled:
                 return self.outputs(compiled)

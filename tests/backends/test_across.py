@@ -22,10 +22,17 @@ def cause(report):
     return finding.kind, finding.where
 
 
+def assert_jax_is_as_it_was():
+    assert not jax.config.jax_enable_x64 and not jax.config.jax_disable_jit
+    assert jnp.asarray(np.zeros(1)).dtype == "float32"
+    assert not hasattr(ports.NnxBlock.__call__, "__wrapped__")
+
+
 @pytest.mark.parametrize("port", [ports.linen_block, ports.nnx_block, ports.keras_block])
 def test_a_right_port_of_a_block_is_the_same(port):
     report = stillsame.compare(BLOCK, port(), TOKENS)
     assert (report.verdict, report.notes) == ("same", [])
+    assert_jax_is_as_it_was()
 
 
 @pytest.mark.parametrize(("port", "default"), [(ports.linen_block, 1e-6), (ports.keras_block, 1e-3)])
@@ -92,10 +99,3 @@ def test_indices_are_the_same_in_32_bits():
         == "same"
     )
     assert not stillsame.compare(lambda x: torch.argmax(x, -1), lambda x: jnp.argmin(x, -1), tokens)
-
-
-def test_a_comparison_leaves_jax_as_it_was():
-    stillsame.compare(BLOCK, ports.nnx_block(), TOKENS).assert_same()
-    assert not jax.config.jax_enable_x64 and not jax.config.jax_disable_jit
-    assert jnp.asarray(np.zeros(1)).dtype == "float32"
-    assert not hasattr(ports.NnxBlock.__call__, "__wrapped__")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from backends import ports
 from backends.contract import X
-from flax import nnx
+from flax import linen, nnx
 
 import stillsame
 
@@ -19,8 +19,11 @@ class Gate(nnx.Module):
     def __init__(self, fault):
         self.fault, self.calls = fault, nnx.Variable(jnp.zeros(()))
         self.gain = float(np.random.rand()) if fault == "unsaved" else 1.0
+        self.deterministic = False
 
     def __call__(self, x):
+        if self.fault == "constant" and not self.deterministic:
+            x = x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
         if self.fault == "drift":
             self.calls[...] += 1
         if self.fault == "traced" and isinstance(x, jax.core.Tracer):
@@ -53,7 +56,9 @@ def test_a_sound_nnx_model_passes_and_is_left_as_it_was():
     model = Net()
     report = stillsame.check(model, X, fresh=partial(Net, seed=1))
     assert report.verdict == "same"
-    assert {statuses(report)[name] for name in ("state-dict", "deepcopy", "training")} == {"identical"}
+    assert {statuses(report)[name] for name in ("state-dict", "deepcopy", "training", "seeding")} == {
+        "identical"
+    }
     assert not model.drop.deterministic
     assert np.array_equal(model(X), Net()(X))
 
@@ -66,6 +71,33 @@ def test_a_value_that_no_variable_holds_is_named():
 
 def test_a_variable_that_each_call_moves_is_named():
     assert cause(stillsame.check(Net("drift"), X, checks="repeat")) == ("drift", "gate.calls", True)
+
+
+def test_a_constant_key_in_training_mode_is_named():
+    assert cause(stillsame.check(Net("constant"), X, checks="seeding")) == ("constant-seed", "gate", True)
+
+
+def test_two_dropouts_that_share_a_key_are_named():
+    def checked(*seeds):
+        model = nnx.Sequential(*(nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) for seed in seeds))
+        return stillsame.check(model, X, checks="seeding")
+
+    assert checked(0, 1).verdict == "same"
+    assert cause(checked(0, 0)) == ("repeated-draws", "layers.0", True)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_linen_model_is_given_new_keys_for_each_call(deterministic):
+    model = linen.Dropout(0.5, deterministic=deterministic).bind({}, rngs={"dropout": jax.random.key(0)})
+    assert stillsame.check(model, X, checks="repeat,state,seeding").verdict == "same"
+
+
+def test_a_dropout_that_an_argument_switches_is_not_dead():
+    class Switched(Net):
+        def __call__(self, x, train=False):
+            return self.drop(self.fc(x), deterministic=not train)
+
+    assert stillsame.check(Switched(), X, checks="seeding").verdict == "same"
 
 
 def test_jit_is_held_against_eager():

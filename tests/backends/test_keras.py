@@ -1,4 +1,4 @@
-"""Keras models and `.keras` files. test_keras_on_torch.py runs these on the other library."""
+"""Keras models and `.keras` files. test_keras_on_torch.py runs some on the other library."""
 
 import json
 
@@ -47,7 +47,7 @@ def test_a_sound_model_survives_its_files_and_keras_is_left_as_it_was():
     number = int(Gain().name.rpartition("_")[2])
     report = stillsame.check(model, X)
     ran = {check.name for check in report.checks if check.status == "identical"}
-    assert report.verdict == "same" and ran >= {"state-dict", "checkpoint", "training"}
+    assert report.verdict == "same" and ran >= {"state-dict", "checkpoint", "training", "seeding"}
     assert all(map(np.array_equal, before, map(keras.ops.convert_to_numpy, model.variables)))
     assert Gain().name == f"gain_{number + 1}"
     assert "call" not in vars(model.layers[0])
@@ -60,6 +60,19 @@ def test_an_argument_that_get_config_leaves_out_is_named():
     assert "get_config" in finding.fix and ".keras" in finding.evidence["when"]
 
 
+def test_a_dropout_that_is_never_told_to_train_is_named():
+    class Muted(keras.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.drop = keras.layers.Dropout(0.5)
+
+        def call(self, x):
+            return self.drop(x, training=False)
+
+    (finding,) = stillsame.check(model_with(Muted(name="muted")), X, checks="seeding").findings
+    assert (finding.kind, finding.where) == ("dead-dropout", "muted.drop")
+
+
 def test_a_file_is_a_side(tmp_path):
     def compared(**options):
         model_with(keras.layers.LayerNormalization(**options)).save(tmp_path / "model.keras")
@@ -68,6 +81,11 @@ def test_a_file_is_a_side(tmp_path):
     assert compared(epsilon=1e-5).verdict == "same"
     (finding,) = compared().findings
     assert (finding.kind, finding.where, finding.confirmed) == ("norm-epsilon", "1", True)
+
+
+def test_a_function_of_keras_operators_is_a_side():
+    assert stillsame.compare(nn.Tanh(), lambda x: keras.ops.tanh(x), X).verdict == "same"
+    assert stillsame.compare(nn.Tanh(), lambda x: keras.ops.sigmoid(x), X).verdict == "differs"
 
 
 def test_a_file_is_a_target(tmp_path, monkeypatch, capfd):

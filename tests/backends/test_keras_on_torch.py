@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# Those that depend on the library under Keras. torch.compile alone would take longer than all the others.
+CHOSEN = "(TestKeras and not compiled) or sound_model or is_a_side"
 
 
 def test_keras_passes_on_torch_too():
     files = [HERE / "test_keras_contract.py", HERE / "test_keras.py"]
-    # torch.compile alone would take longer than all of this folder.
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not compiled", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files]
     done = subprocess.run(
         command, env={**os.environ, "KERAS_BACKEND": "torch"}, capture_output=True, text=True
     )

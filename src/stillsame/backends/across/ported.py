@@ -12,7 +12,7 @@ import torch
 from stillsame.backends.across import channels
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.subject import LayeredSubject
-from stillsame.backends.protocol import NATIVE, Inputs, NotApplicable, Plan, Subject
+from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
 from stillsame.backends.timing import Timed
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
@@ -81,8 +81,7 @@ class Ported:
         return replace(self, subject=self.subject.frozen())
 
     def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
-        if not isinstance(self.subject, Timed):
-            raise NotApplicable("an exported file cannot be timed against another framework")
+        assert isinstance(self.subject, Timed)
         return self.subject.seconds(self._layout(inputs).inputs, layers=layers)
 
     def renamed(self, names: Mapping[str, str]) -> Ported:

@@ -43,7 +43,8 @@ def recognised(given: Any) -> Model | None:
         "mutable": module.scope.mutable,
         "method": given.__name__ if given is not module else None,
     }
-    return LinenModel(given, *module.unbind(), (), options)
+    unbound, variables = module.unbind()
+    return LinenModel(given, unbound, variables, (), options)
 
 
 def _is_apply(function: Any) -> bool:
@@ -65,8 +66,8 @@ class LinenLayers(Model):
         return {}
 
     def met_layers(self) -> dict[str, Any]:
-        paths = with_parents(iter([*self.layers(), *self._met]))
-        return {path: self._met.get(path, self.layers().get(path)) for path in paths}
+        known = {**self.layers(), **self._met}
+        return {path: known.get(path) for path in with_parents(known)}
 
     def weights(self) -> list[Weight]:
         return []
@@ -122,6 +123,9 @@ class LinenLayers(Model):
     def set_modes(self, modes: Mapping[str, bool]) -> None:
         """A function chooses its own."""
 
+    def dropout_rate(self, layer: Any) -> float:
+        return float(layer.rate) if isinstance(layer, linen.Dropout) else 0.0
+
     def versions(self) -> dict[str, str]:
         return {"flax": flax.__version__}
 
@@ -137,6 +141,8 @@ def _switched(context: Any, args: Any, kwargs: Any, *, on: bool) -> tuple[Any, A
 
 
 class LinenModel(LinenLayers):
+    is_given_its_keys = True
+
     def __init__(
         self, given: Any, module: Any, variables: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> None:
@@ -146,8 +152,7 @@ class LinenModel(LinenLayers):
         self.given, self._module, self._args = given, module, args
         self._is_bound = not isinstance(given, functools.partial)
         self._keywords = {name: value for name, value in keywords.items() if name != _RANDOM}
-        rngs = keywords.get(_RANDOM)
-        self._hold({**variables, _RANDOM: dict(rngs) if isinstance(rngs, Mapping) else _sole_key(rngs)})
+        self._hold({**variables, _RANDOM: _by_stream(keywords.get(_RANDOM))})
         self._held["values"] = [v if isinstance(v, jax.Array) else self.engine.taken(v) for v in self._values]
         self._trains = bool(self._variables()[_RANDOM]) or bool(keywords.get("mutable"))
 
@@ -199,7 +204,10 @@ class LinenModel(LinenLayers):
         keeps = self._is_bound or (self._held["mode"] is True and not options.get("mutable"))
         if self._held["mode"] is True:
             # Any stream that has no key of its own draws from this one.
-            options[_RANDOM] = options[_RANDOM] or {"params": jax.random.key(random.getrandbits(31))}
+            options[_RANDOM] = {
+                "params": jax.random.key(random.getrandbits(31)),
+                **_by_stream(options[_RANDOM]),
+            }
             options["mutable"] = options.get("mutable") or [name for name in variables if name != "params"]
         with self.in_force():
             output = self._module.apply(variables, *self._args, *inputs.args, **options)
@@ -213,11 +221,11 @@ class LinenModel(LinenLayers):
         return {"": self._trains if self._held["mode"] is None else self._held["mode"]}
 
     def set_mode(self, *, training: bool) -> None:
-        self._held["mode"] = None if training and self._trains else training
+        self._held["mode"] = training
 
     def set_modes(self, modes: Mapping[str, bool]) -> None:
-        if "" in modes and modes[""] != self.modes()[""]:
-            self.set_mode(training=modes[""])
+        if "" in modes:  # in the mode that it came in, its own arguments decide
+            self._held["mode"] = None if modes[""] == self._trains else modes[""]
 
     def hand_to(self, function: Callable[[Any], object]) -> None:
         variables = self._variables()
@@ -251,5 +259,7 @@ class LinenModel(LinenLayers):
         )
 
 
-def _sole_key(rngs: Any) -> dict[str, Any]:
+def _by_stream(rngs: Any) -> dict[str, Any]:
+    if isinstance(rngs, Mapping):
+        return dict(rngs)
     return {} if rngs is None else {"params": rngs}

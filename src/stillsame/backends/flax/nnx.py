@@ -38,8 +38,8 @@ def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key, item in _attributes(value).items():
             yield from _held(join(name, key), item)
     elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _held(f"{name}.{key}", item)
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _held(f"{name}.{place}", item)
 
 
 def _contents(module: Any) -> Iterator[tuple[str, Any]]:
@@ -129,6 +129,12 @@ class NnxModel(Model):
         for path, layer in self.layers().items():
             for name in self._switches(layer) if path in modes else ():
                 setattr(layer, name, not modes[path])
+
+    def dropout_rate(self, layer: Any) -> float:
+        return float(layer.rate) if isinstance(layer, nnx.Dropout) else 0.0
+
+    def is_switched_by_caller(self, arguments: Mapping[str, Any]) -> bool:
+        return any(arguments.get(name) is not None for name in SWITCHES)
 
     def versions(self) -> dict[str, str]:
         return {"flax": flax.__version__}

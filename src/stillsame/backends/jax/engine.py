@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -82,6 +82,15 @@ class JaxEngine:
             elif plan.layers:
                 stack.enter_context(jax.disable_jit())
             yield watch
+
+    def drawing(self, drawn: Callable[[int], int | None]) -> AbstractContextManager[object]:
+        def handle(primitive: Any, operands: Sequence[Any], parameters: dict[str, Any]) -> Any:
+            if primitive.name == "random_bits":
+                seed = drawn(hash(trees.values_of(operands[0]).data.tobytes()))
+                operands = operands if seed is None else [self.reseeded(operands[0], seed)]
+            return private.bind(primitive, operands, parameters)
+
+        return private.intercepted(handle)
 
     def compiled(
         self, function: Callable[[Any, Inputs], Any], jit: Callable[..., Any] = jax.jit

@@ -27,7 +27,7 @@ _CONTEXT = ("training", "mask")
 _PLAIN = (bool, int, float, str)
 
 
-def _engine() -> Engine:
+def engine_in_use() -> Engine:
     backend = keras.config.backend() if hasattr(keras, "config") else "tensorflow"
     if backend == "jax":
         from stillsame.backends.jax.engine import JaxEngine
@@ -57,7 +57,7 @@ class KerasModel(Model):
     how_to_keep = "Return it from get_config(), and take it in __init__; or make it a weight with add_weight."
 
     def __init__(self, model: Any) -> None:
-        self.given, self.engine = model, _engine()
+        self.given, self.engine = model, engine_in_use()
         self.whole_format = files.WHOLE if isinstance(model, keras.Model) else None
         if not model.built:
             raise UsageError(
@@ -177,6 +177,12 @@ class KerasModel(Model):
     def set_modes(self, modes: Mapping[str, bool]) -> None:
         if "" in modes and modes[""] != self.modes()[""]:
             self.set_mode(training=modes[""])
+
+    def dropout_rate(self, layer: Any) -> float:
+        return float(layer.rate) if isinstance(layer, keras.layers.Dropout) else 0.0
+
+    def restart_global_draws(self) -> None:
+        private.drop_global_generator()
 
     def versions(self) -> dict[str, str]:
         return {

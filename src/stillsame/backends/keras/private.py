@@ -21,12 +21,16 @@ def own_globals() -> Iterator[None]:
     held = vars(global_state.GLOBAL_STATE_TRACKER)
     found = dict(held)
     held.update({name: copy.copy(value) for name, value in found.items() if isinstance(value, dict)})
-    held.pop("global_seed_generator", None)
+    drop_global_generator()
     try:
         yield
     finally:
         held.clear()
         held.update(found)
+
+
+def drop_global_generator() -> None:
+    vars(global_state.GLOBAL_STATE_TRACKER).pop("global_seed_generator", None)
 
 
 def attributes(layer: Any) -> dict[str, Any]:

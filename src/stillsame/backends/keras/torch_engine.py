@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -60,6 +60,9 @@ class TorchEngine:
                 log.add_inputs((watch.inputs.args, watch.inputs.kwargs))
                 watch.operators = log.operators
             yield watch
+
+    def drawing(self, drawn: Callable[[int], int | None]) -> AbstractContextManager[object]:
+        return nullcontext()  # Keras seeds a new torch generator for each draw, so they tell nothing
 
     def compiled(self, function: Callable[[Any, Inputs], Any]) -> Callable[[Any, Inputs], Any]:
         from stillsame.backends.torch.exporters import compiling, dynamo  # slow to import

@@ -25,7 +25,7 @@ class State:
     def __init__(self, model: Model, earlier: State | None = None) -> None:
         """With `earlier`, its objects as they are now."""
         self._model = model
-        self.objects = earlier.objects.retaken() if earlier else Snapshot(model.holders())
+        self.objects: Snapshot = earlier.objects.retaken() if earlier else Snapshot(model.holders())
         self._weights: list[Weight] = model.weights()  # an nnx variable has slots, which a snapshot misses
 
     def restore(self) -> bool:

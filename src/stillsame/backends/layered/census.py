@@ -83,7 +83,7 @@ def _read(value: Any, round_to: str | None) -> Tree:
         elif isinstance(leaf, functools.partial) or hasattr(leaf, "__name__"):
             name, captured = callable_parts(leaf)
             plain = {key: item for key, item in captured.items() if isinstance(item, _PLAIN)}
-            tree[path] = Label(name + "".join(f", {key}={item}" for key, item in plain.items()))
+            tree[path] = Label(name + "".join(f", {key}={item!r}" for key, item in plain.items()))
         else:
             tree[path] = Opaque(type(leaf).__name__)
     return tree

@@ -40,6 +40,9 @@ class Engine(Protocol):
     ) -> AbstractContextManager[Watch]:
         """Carry out the plan's precision and its operators. With `layers`, nothing runs compiled."""
 
+    def drawing(self, drawn: Callable[[int], int | None]) -> AbstractContextManager[object]:
+        """Tell `drawn` a fingerprint of each key that is drawn from. If it gives a seed, draw from that."""
+
     def compiled(self, function: Callable[[Any, Inputs], Any]) -> Callable[[Any, Inputs], Any]:
         """For a function of some arrays and the inputs. It raises `StepFailed` if the compiler fails."""
 

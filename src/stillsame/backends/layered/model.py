@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +49,8 @@ class Model(ABC):
     how_to_keep = ""
     """The fix for a value that a checkpoint leaves out."""
     is_module = True
+    is_given_its_keys = False
+    """Its caller passes new random keys to each call."""
     whole_format: str | None = None
     """The library's file for a whole model, if it has one."""
 
@@ -99,6 +101,16 @@ class Model(ABC):
     def surroundings(self) -> AbstractContextManager[object]:
         """Seeds the library's global state, and puts it back."""
         return nullcontext()
+
+    def restart_global_draws(self) -> None:  # noqa: B027
+        """After Python has been seeded: have the library's global generator follow, if it has one."""
+
+    def dropout_rate(self, layer: Any) -> float:
+        return 0.0
+
+    def is_switched_by_caller(self, arguments: Mapping[str, Any]) -> bool:
+        """These arguments set a layer's mode in a way that `set_mode` does not reach."""
+        return False
 
     def in_force(self) -> AbstractContextManager[object]:
         """Applies the modes and settings that the layers themselves cannot hold."""
@@ -174,7 +186,7 @@ class Model(ABC):
         return path
 
 
-def with_parents(paths: Iterator[str]) -> list[str]:
+def with_parents(paths: Iterable[str]) -> list[str]:
     found = {"": None}
     for path in paths:
         parts = path.split(".")

@@ -73,6 +73,10 @@ def _function(function: Any) -> Model | None:
         return Function(function, model.engine, model)
     if any(_package(value) == "torch" for value in behind):
         return None
+    if any(_package(value) == "keras" for value in behind):
+        from stillsame.backends.keras.model import engine_in_use
+
+        return Function(function, engine_in_use(), None)
     uses_linen = any(_is(value, "flax.linen", "Module") for value in behind)
     if not (uses_linen or any(trees.is_jax_array(v) or _package(v) in ("jax", "flax") for v in behind)):
         return None

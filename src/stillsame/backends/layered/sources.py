@@ -41,14 +41,25 @@ def definition(layer: Any) -> str | None:
     return None
 
 
-def call_site(outermost: FrameType) -> str | None:
-    """The line of the user's code that is running."""
+def users_frame(outermost: FrameType) -> FrameType | None:
+    """The innermost of the user's functions that are running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         if _is_users(frame.f_code.co_filename):
-            return _place(frame.f_code, frame.f_lineno)
+            return frame
         frame = frame.f_back
     return None
+
+
+def call_site(outermost: FrameType) -> str | None:
+    frame = users_frame(outermost)
+    return frame and _place(frame.f_code, frame.f_lineno)
+
+
+def told(frame: FrameType) -> tuple[str, str, int]:
+    """Its function, file and line."""
+    code = frame.f_code
+    return getattr(code, "co_qualname", code.co_name), Path(code.co_filename).name, frame.f_lineno
 
 
 def failure_of(error: BaseException, call: Call) -> Failure:

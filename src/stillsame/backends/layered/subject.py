@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stillsame.backends.conversion import Converter
+from stillsame.backends.draws import Sampler
 from stillsame.backends.layered import census, sources, trees, weights
 from stillsame.backends.layered.branch import Branch
 from stillsame.backends.layered.model import Model
 from stillsame.backends.layered.recorder import Recorder, replaced
+from stillsame.backends.layered.sampler import LayeredSampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, Subject
 from stillsame.backends.torch import calling
 from stillsame.backends.torch.branch import attempt
@@ -167,6 +169,16 @@ class LayeredSubject(Branch):
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
         return self.after(lambda model: [self.call(self.prepare(inputs)) for _ in range(calls)])
+
+    @contextmanager
+    def sampler(self, inputs: Inputs, *, training: bool) -> Iterator[Sampler]:
+        if not self.is_module:
+            raise NotApplicable(
+                "a plain function keeps its keys where no seed reaches; pass the model itself"
+            )
+        with self.visit():
+            attempt(partial(self.model.set_mode, training=training))
+            yield LayeredSampler(self, inputs)
 
     def initialised(self, inputs: Inputs) -> Subject:
         return self

@@ -36,8 +36,12 @@ def take_step(model: Model, draws: np.random.Generator) -> None:
 
 def reseed(model: Model, seed: int) -> None:
     """These libraries keep their generators in the model, where no global seed reaches."""
-    for weight in _once(weight for weight in model.weights() if weight.role == "generator"):
+    for weight in generators(model):
         weight.put(model.engine.reseeded(weight.value, seed))
+
+
+def generators(model: Model) -> list[Weight]:
+    return _once(weight for weight in model.weights() if weight.role == "generator")
 
 
 def same_weights(a: Model, b: Model) -> bool:
