@@ -20,7 +20,6 @@ from stillsame.backends.layered import trees
 from stillsame.backends.layered.model import STATE_FORMAT, Around, Misfits, Model, Weight
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.checkpoints import refusal_skips
-from stillsame.errors import UsageError
 from stillsame.trace.values import join
 
 _NODES = (nnx.Module, nnx.Rngs, nnx.RngStream)
@@ -39,8 +38,8 @@ def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key, item in _attributes(value).items():
             yield from _held(join(name, key), item)
     elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _held(f"{name}.{key}", item)
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _held(f"{name}.{place}", item)
 
 
 def _contents(module: Any) -> Iterator[tuple[str, Any]]:
@@ -49,14 +48,15 @@ def _contents(module: Any) -> Iterator[tuple[str, Any]]:
 
 class NnxModel(Model):
     library = "Flax"
+    how_to_keep = "Pass it to the constructor when loading, or hold it in an nnx.Variable."
     engine: JaxEngine
 
     def __init__(self, module: Any) -> None:
-        if not callable(module):
-            raise UsageError(
-                f"{type(module).__name__} has no __call__. Pass the method to run, such as model.encode."
-            )
         self.given, self.engine = module, JaxEngine()
+
+    @classmethod
+    def of(cls, modules: list[Any]) -> NnxModel:
+        return cls(nnx.List(modules) if len(modules) > 1 else modules[0])
 
     def layers(self) -> dict[str, Any]:
         found: dict[int, tuple[str, Any]] = {}
@@ -129,6 +129,12 @@ class NnxModel(Model):
         for path, layer in self.layers().items():
             for name in self._switches(layer) if path in modes else ():
                 setattr(layer, name, not modes[path])
+
+    def dropout_rate(self, layer: Any) -> float:
+        return float(layer.rate) if isinstance(layer, nnx.Dropout) else 0.0
+
+    def is_switched_by_caller(self, arguments: Mapping[str, Any]) -> bool:
+        return any(arguments.get(name) is not None for name in SWITCHES)
 
     def versions(self) -> dict[str, str]:
         return {"flax": flax.__version__}

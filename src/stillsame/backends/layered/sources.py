@@ -41,21 +41,32 @@ def definition(layer: Any) -> str | None:
     return None
 
 
-def call_site(outermost: FrameType) -> str | None:
-    """The line of the user's code that is running."""
+def users_frame(outermost: FrameType) -> FrameType | None:
+    """The innermost of the user's functions that are running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         if _is_users(frame.f_code.co_filename):
-            return _place(frame.f_code, frame.f_lineno)
+            return frame
         frame = frame.f_back
     return None
+
+
+def call_site(outermost: FrameType) -> str | None:
+    frame = users_frame(outermost)
+    return frame and _place(frame.f_code, frame.f_lineno)
+
+
+def told(frame: FrameType) -> tuple[str, str, int]:
+    """Its function, file and line."""
+    code = frame.f_code
+    return getattr(code, "co_qualname", code.co_name), Path(code.co_filename).name, frame.f_lineno
 
 
 def failure_of(error: BaseException, call: Call) -> Failure:
     walked = traceback.walk_tb(error.__traceback__)
     frames = [(frame.f_code, line) for frame, line in walked if _is_users(frame.f_code.co_filename)]
     return Failure(
-        error=error_text(error),
+        error=_error_text(error),
         where=call.key.path,
         layer_type=call.layer_type,
         source=_place(*frames[-1]) if frames else None,
@@ -63,6 +74,6 @@ def failure_of(error: BaseException, call: Call) -> Failure:
     )
 
 
-def error_text(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     """Keras puts terminal escapes for bold type into its messages."""
     return one_line(error).replace("\x1b[1m", "").replace("\x1b[0m", "")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
+from stillsame.backends.conversion import AcrossFrameworks
 from stillsame.backends.protocol import Edits, Plan
 from stillsame.judge.fault import Fault
 from stillsame.judge.ports import twins
@@ -13,7 +14,7 @@ from stillsame.judge.ports.graph import Graph, Identity, identity, measured_nois
 from stillsame.judge.ports.pool import Pool
 from stillsame.judge.ports.site import Rename, Site, Variant, same_place
 from stillsame.judge.ports.stand_in import StandIn, described, stand_ins
-from stillsame.judge.ports.variants import VARIANTS
+from stillsame.judge.ports.variants import QUICK, VARIANTS
 from stillsame.judge.side import Side
 from stillsame.judge.yardstick import Yardstick, roots
 from stillsame.progress import announce
@@ -59,6 +60,7 @@ class ValueSearch:
         )
         self._graph = self._graph_of(start)
         self._census = cache(self._side.subject.census)
+        self._from_other_side = partial(ValueSearch, sides, other, plan, yardstick, mended)
 
     def _noise_of(self, name: str, side: Side, run: Run, edits: Edits) -> dict[Identity, float]:
         noise: dict[Identity, float] = {}
@@ -81,6 +83,21 @@ class ValueSearch:
 
     def faults(self) -> list[Fault]:
         """Empty if the values do not tell."""
+        found = self._own_faults()
+        across = isinstance(self._side.subject, AcrossFrameworks) and not self._other_is_exported
+        if not across or all(map(_is_proven_by_name, found)):
+            return found
+        # Each framework has its own operators, and a cause may be known only by those of the other.
+        places = [fault for fault in found if fault.nature != "remainder"]
+        theirs = self._from_other_side()._own_faults()
+        if len(theirs) != len(places) or not all(map(_is_proven_by_name, theirs)):
+            return found
+        return [
+            replace(fault, where=place.where, call=place.call, also_at=place.also_at)
+            for fault, place in zip(theirs, places, strict=True)
+        ]
+
+    def _own_faults(self) -> list[Fault]:
         found: list[Fault] = []
         if self._graph.run.failure or self._other.failure or not self._other.operators:
             return found
@@ -127,6 +144,10 @@ class ValueSearch:
 
     def _step_at(self, site: Site) -> _Step | None:
         announce(f"testing {self._graph.operators[site.first].key.path or 'the top level'}")
+        if quick := next(
+            (v for module in QUICK for v in module.variants(site) if self._mends(site, v)), None
+        ):
+            return _Step(site, quick)
         tried = itertools.islice(stand_ins(site), _MOST_STAND_INS)
         stand_in = next((s for s in tried if self._mends(site, s.variant())), None)
         if stand_in is not None:
@@ -172,11 +193,14 @@ class ValueSearch:
             kept = [rename for rename in kept if rename(path) in step.stand_in.changed]
         fault = self._fault(before, where, variant)
         fault.also_at = [place for rename in kept if (place := rename(where)) != where]
-        if rejoin := step.site.rejoin:
+        changed = graph.places.get(identity(before.operators[variant.at]))
+        if rejoin := step.site.rejoin or (
+            changed is not None and before.informative[variant.at] and (variant.at, graph.values(changed))
+        ):
             ours = Array(before.values(rejoin[0]), "")
-            fault.evidence["layer_gap"] = measure(
-                ours, Array(rejoin[1], ""), self._yardstick.padding.keep(ours)
-            ).relative
+            keep = self._yardstick.padding.keep(ours)
+            if gap := measure(ours, Array(rejoin[1], ""), keep).relative:
+                fault.evidence["layer_gap"] = gap
         return fault
 
     def _with(self, variant: Variant, renames: list[Rename]) -> Graph | None:
@@ -212,6 +236,10 @@ class ValueSearch:
             explanation=(variant.kind, variant.message, variant.fix),
             evidence=dict(variant.evidence),
         )
+
+
+def _is_proven_by_name(fault: Fault) -> bool:
+    return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
 
 
 def _in_all(variant: Variant, renames: list[Rename]) -> Edits:
