@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.backends import Elsewhere
 from stillsame.trace.run import Failure
 
 Tokens = tuple[int, ...]
@@ -137,6 +138,10 @@ class Decoder(Protocol):
 
 def opened(request: Request) -> AbstractContextManager[Decoder]:
     """All that happens to the model and the random generators is undone at the end."""
+    if isinstance(request.model, Elsewhere):
+        from stillsame.backends.foreign.decoder import ForeignDecoder
+
+        return nullcontext(ForeignDecoder(request))
     from stillsame.backends.torch.decoding import open_decoder
 
     return open_decoder(request)

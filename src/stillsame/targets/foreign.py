@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stillsame.backends.foreign.link import Link
+from stillsame.backends.foreign.link import HERE, Link
 from stillsame.backends.foreign.process import Process
 from stillsame.backends.foreign.subject import ForeignSubject
 from stillsame.backends.protocol import StepFailed
@@ -18,6 +18,7 @@ from stillsame.targets.seeding import BUILD_SEED
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.target import Repository, Target, Trust
 from stillsame.targets.weights import load_weights
+from stillsame.worker import parcels
 
 
 def load_foreign(spec: TargetSpec, trust: Trust, device: str | None, python: str | Path) -> Target:
@@ -39,8 +40,10 @@ def load_foreign(spec: TargetSpec, trust: Trust, device: str | None, python: str
     if loaded["inputs"] is not None:
         inputs = link.received(loaded["inputs"])
         target.inputs = inputs.kwargs or inputs.args
-    for name in {"save", "load"}.intersection(loaded["functions"]):
+    for name in {"save", "load", "generate"}.intersection(loaded["functions"]):
         setattr(target, name, _in_the_worker)
+    decoding = parcels.unpacked(HERE, loaded["decoding"])
+    target.prompt, target.settings = decoding["prompt"], decoding["settings"]
     if origin := (loaded["transformers"] or {}).get("name"):
         options = options_in(spec.arguments, REPOSITORY_OPTIONS) if spec.kind == "pretrained" else {}
         target.repository = Repository(origin, {**options, "trust_remote_code": trust.remote_code})

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from stillsame.backends.conversion import Converter
+from stillsame.backends.draws import Sampler
 from stillsame.backends.foreign import messages, operators
 from stillsame.backends.foreign.link import HERE, Link, Session, Ticket
+from stillsame.backends.foreign.sampler import ForeignSampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, OnSecondDevice, Plan, Subject
 from stillsame.backends.torch import calling
 from stillsame.trace.inventory import Inventory, TensorFacts
@@ -143,6 +146,13 @@ class ForeignSubject:
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
         return self._after("running the model", "after_calls", inputs=self.link.sent(inputs), calls=calls)
+
+    @contextmanager
+    def sampler(self, inputs: Inputs, *, training: bool) -> Iterator[Sampler]:
+        given = self.link.sent(inputs)
+        yield ForeignSampler(
+            self.session("watching the model's draws", "open_sampler", inputs=given, training=training)
+        )
 
     def initialised(self, inputs: Inputs) -> Subject:
         lazy = any(layer.lazy for layer in self.inventory().layers.values())

@@ -55,6 +55,10 @@ class Journal:
         self._scanned: set[int] = set()
         self._line: tuple[FrameType, int] | None = None
         self._lines = 0
+
+    def start(self) -> None:
+        """Whatever changes from now on is a draw."""
+        memory = self._memory
         for origin in sorted(self._steered):  # a draw cannot be intercepted, so it is steered in advance
             for generator in memory.drawn_from.get(origin, {}).values():
                 self._steer(origin, generator)
@@ -63,6 +67,7 @@ class Journal:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        self.start()
         with ExitStack() as stack:
             numpy = self._shared[1]
             setters = [

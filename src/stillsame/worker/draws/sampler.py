@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from .. import generators, reachable
@@ -68,19 +68,23 @@ class Sampler:
     def compilations(self, calls: int) -> list[int]:
         return self._framework.compilations(self._call, calls)
 
-    def _call(self) -> Any:
-        try:
-            return self._subject.call(self._inputs)
-        except RuntimeError as error:
-            if "require grad" not in str(error):
-                raise
-        return self._subject.call(self._inputs, gradients=True)  # it differentiates inside its forward
+    def _call(self, watch: AbstractContextManager[Any] | None = None) -> Any:
+        given = self._subject.prepare(self._inputs, self._modules)  # unwatched: a reset may well seed
+        with watch or nullcontext():
+            try:
+                return self._framework.call(self._subject.model, *given)
+            except RuntimeError as error:
+                if "require grad" not in str(error):
+                    raise
+            return self._framework.call(self._subject.model, *given, gradients=True)  # it differentiates
 
-    def _intercepted(self, around: Callable[..., Any]) -> Any:
-        with self._framework.unfused(list(self._modules.values())), intercepting(
-            self._framework, self._modules, around
-        ):
-            return self._call()
+    @contextmanager
+    def _intercepting(self, around: Callable[..., Any], journal: Journal | None = None) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._framework.unfused(list(self._modules.values())))
+            stack.enter_context(intercepting(self._framework, self._modules, around))
+            stack.enter_context(journal.watching() if journal else nullcontext())
+            yield
 
     def _watched(self, steered: list[Any]) -> dict[str, Any]:
         framework = self._framework
@@ -103,8 +107,7 @@ class Sampler:
             finally:
                 journal.layers.pop()
 
-        with journal.watching():
-            output = self._intercepted(around)
+        output = self._call(self._intercepting(around, journal))
         return {
             "result": Copier(framework).tree(output),
             "events": journal.events,
@@ -143,6 +146,7 @@ class Sampler:
             # A layer may write into its arguments, so each try gets its own.
             kept, before = map_arrays(framework, framework.copy, (args, kwargs)), Snapshot(framework, module)
             journal = Journal(framework, Memory(list(self._memory.held)), [], self._salt)
+            journal.start()
             output = plain(module, *args, **kwargs)
             journal.look()
             inner = [source for other, source in self._sources.items() if within(other, path)]
@@ -162,7 +166,7 @@ class Sampler:
             return output
 
         start = Snapshot(framework, self._subject.model, self._subject.state.snapshot)
-        self._intercepted(around)
+        self._call(self._intercepting(around))
         start.restore()
 
 
