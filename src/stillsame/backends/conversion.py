@@ -70,10 +70,24 @@ class OneStepCompiler(Protocol):
 
 
 @runtime_checkable
-class SavesWhole(Protocol):
+class SavesItsOwnWay(Protocol):
+    """A model whose library is not saved as torch is."""
+
+    @property
+    def how_to_keep(self) -> str:
+        """The fix for a value that a checkpoint leaves out."""
+
     @property
     def whole_format(self) -> str | None:
         """The suffix of its library's own file for a whole model, which `save` and `reopen` take."""
+
+
+@runtime_checkable
+class AcrossFrameworks(Protocol):
+    """A side that is compared with a model of another framework."""
+
+    def conversion_note(self, name: str) -> str | None:
+        """What had to be reordered for this side, in the runs so far."""
 
 
 @runtime_checkable

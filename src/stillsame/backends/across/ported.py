@@ -13,6 +13,7 @@ from stillsame.backends.across import channels
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.subject import LayeredSubject
 from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
+from stillsame.backends.timing import Timed
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
 from stillsame.trace.state import Census, SlotPair
@@ -29,6 +30,7 @@ class _Layout:
     moves: Mapping[str, channels.Move] = field(default_factory=dict)
     integers: Mapping[str, str] = field(default_factory=dict)
     """The other side's dtype for each output of whole numbers: JAX has no int64 unless asked."""
+    in_numpy: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,12 @@ class Ported:
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         layout, slots = self._layout(inputs), tuple(filter(None, map(self._taken, plan.edits.slots)))
-        run = self.subject.run(layout.inputs, replace(plan, edits=replace(plan.edits, slots=slots)))
+        plan = replace(plan, edits=replace(plan.edits, slots=slots))
+        if layout.in_numpy and plan.precision == "float64":  # no mode sees what NumPy computes
+            run = self.subject.run(trees.map_arrays(_in_float64, layout.inputs), plan)
+            run = replace(run, arithmetic=replace(run.arithmetic, partly_native=True))
+        else:
+            run = self.subject.run(layout.inputs, plan)
         if run.root.outputs is not None:
             run.root.outputs = {path: _shown(path, leaf, layout) for path, leaf in run.root.outputs.items()}
         return run
@@ -70,6 +77,13 @@ class Ported:
     def after_calls(self, inputs: Inputs, calls: int) -> Ported:
         return replace(self, subject=self.subject.after_calls(self._layout(inputs).inputs, calls))
 
+    def frozen(self) -> Ported:
+        return replace(self, subject=self.subject.frozen())
+
+    def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
+        assert isinstance(self.subject, Timed)
+        return self.subject.seconds(self._layout(inputs).inputs, layers=layers)
+
     def renamed(self, names: Mapping[str, str]) -> Ported:
         return replace(self, subject=self.subject.renamed(names))
 
@@ -80,7 +94,6 @@ class Ported:
         return self.subject.call_mistake(self._layout(inputs).inputs, error, rank=rank)
 
     def conversion_note(self, name: str) -> str | None:
-        """What had to be reordered for this side, in the runs so far."""
         layouts = self._layouts.values()
         outputs = dict.fromkeys(output_name(path) for layout in layouts for path in layout.moves)
         moved = ["the inputs"] * any(layout.moved for layout in layouts) + list(outputs)
@@ -111,6 +124,9 @@ class Ported:
                 best, least, ran = _Layout(given, tried, tried is not inputs, moves, integers), gap, True
             if not reference:
                 break
+        if not (ran or is_layered or self.subject.is_module):
+            arrays = trees.map_arrays(lambda array: trees.values_of(array).data, given)
+            return best if self.subject.run(arrays).failure else _Layout(given, arrays, in_numpy=True)
         return best
 
     def _tensor(self, array: Any) -> Any:
@@ -122,6 +138,10 @@ class Ported:
         if tensor.is_floating_point():
             dtype = placement.dtype or (None if trees.is_jax_array(array) else torch.get_default_dtype())
         return tensor.to(device=placement.device, dtype=dtype)
+
+
+def _in_float64(array: Any) -> Any:
+    return array.astype("float64") if trees.is_float(array) else array
 
 
 def _forms(tree: Tree) -> dict[str, object]:

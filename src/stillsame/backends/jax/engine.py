@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -17,9 +17,9 @@ from stillsame.backends.jax.operator_log import OperatorLog
 from stillsame.backends.jax.widening import Widening, is_float
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.engine import Watch
-from stillsame.backends.layered.sources import error_text
+from stillsame.backends.layered.sources import failure_of
 from stillsame.backends.protocol import Inputs, Plan, StepFailed
-from stillsame.trace.run import Call
+from stillsame.trace.run import ROOT, Call
 
 _FLAGS = (
     "jax_enable_x64",
@@ -83,6 +83,15 @@ class JaxEngine:
                 stack.enter_context(jax.disable_jit())
             yield watch
 
+    def drawing(self, drawn: Callable[[int], int | None]) -> AbstractContextManager[object]:
+        def handle(primitive: Any, operands: Sequence[Any], parameters: dict[str, Any]) -> Any:
+            if primitive.name == "random_bits":
+                seed = drawn(hash(trees.values_of(operands[0]).data.tobytes()))
+                operands = operands if seed is None else [self.reseeded(operands[0], seed)]
+            return private.bind(primitive, operands, parameters)
+
+        return private.intercepted(handle)
+
     def compiled(
         self, function: Callable[[Any, Inputs], Any], jit: Callable[..., Any] = jax.jit
     ) -> Callable[[Any, Inputs], Any]:
@@ -104,7 +113,10 @@ class JaxEngine:
             try:
                 return staged(held, arrays, repr(rest))
             except Exception as error:
-                raise StepFailed(f"jax.jit fails on the model: {error_text(error)}") from error
+                failure = failure_of(error, Call(ROOT, "", None, None, {}))
+                why = failure.error.partition(" The error occurred while tracing")[0]  # in our function
+                at = f" at {failure.source}" if failure.source else ""
+                raise StepFailed(f"jax.jit fails on the model{at}: {why}") from error
 
         return call
 

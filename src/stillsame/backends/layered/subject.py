@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stillsame.backends.conversion import Converter
+from stillsame.backends.draws import Sampler
 from stillsame.backends.layered import census, sources, trees, weights
 from stillsame.backends.layered.branch import Branch
 from stillsame.backends.layered.model import Model
 from stillsame.backends.layered.recorder import Recorder, replaced
+from stillsame.backends.layered.sampler import LayeredSampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, Subject
 from stillsame.backends.torch import calling
 from stillsame.backends.torch.branch import attempt
@@ -55,6 +57,10 @@ class LayeredSubject(Branch):
     def whole_format(self) -> str | None:
         return self.model.whole_format
 
+    @property
+    def how_to_keep(self) -> str:
+        return self.model.how_to_keep
+
     def environment(self) -> dict[str, str]:
         return {**self.model.versions(), "numpy": np.__version__, **self.model.engine.environment()}
 
@@ -87,9 +93,6 @@ class LayeredSubject(Branch):
             path: ROOT for path, leaf in after.items() if not same_leaf(leaf, root.inputs.get(path, leaf))
         }
         return Run(root, failure, visit.changed, watch.arithmetic(), watch.operators, written)
-
-    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
-        return self.model.call(inputs)
 
     def _recorded(self, inputs: Inputs) -> Tree:
         return trees.recorded(calling.by_name(self.model.entry, inputs))
@@ -165,12 +168,17 @@ class LayeredSubject(Branch):
     moved = on_second_device = _refuse_move
 
     def after_calls(self, inputs: Inputs, calls: int) -> Subject:
-        return self.after(lambda model: [self._call(inputs) for _ in range(calls)])
+        return self.after(lambda model: [self.call(self.prepare(inputs)) for _ in range(calls)])
 
-    def _call(self, inputs: Inputs) -> None:
-        given = self.prepare(inputs)
-        with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
-            self._forward(given, NATIVE)
+    @contextmanager
+    def sampler(self, inputs: Inputs, *, training: bool) -> Iterator[Sampler]:
+        if not self.is_module:
+            raise NotApplicable(
+                "a plain function keeps its keys where no seed reaches; pass the model itself"
+            )
+        with self.visit():
+            attempt(partial(self.model.set_mode, training=training))
+            yield LayeredSampler(self, inputs)
 
     def initialised(self, inputs: Inputs) -> Subject:
         return self
@@ -184,7 +192,7 @@ class LayeredSubject(Branch):
                 raise NotApplicable("the model has no trainable parameters")
             model.set_mode(training=train_mode)
             for _ in range(steps):
-                self._call(inputs)
+                self.call(self.prepare(inputs))
                 weights.take_step(model, draws)
             model.set_mode(training=training)
             model.set_modes(modes)
