@@ -11,6 +11,7 @@ from typing import Any
 from stillsame.api import arguments
 from stillsame.backends import subject_for
 from stillsame.backends.decoding import Request
+from stillsame.backends.environment import environment_of
 from stillsame.backends.protocol import Inputs
 from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.exports.probes import declared_axes
@@ -97,7 +98,8 @@ def run_battery(
         trial.results[name] = attempted(BATTERY[name], trial)
     if checks is None:
         trial.results[OPT_IN[0]] = _LEFT_OUT
-    return report_of(trial.results, subject.census().layer_types)
+    report = report_of(trial.results, subject.census().layer_types)
+    return replace(report, environments={"the model": environment_of(subject)})
 
 
 def run_generation_alone(request: Request, checks: str | Iterable[str] | None) -> Report:

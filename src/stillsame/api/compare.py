@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
+from stillsame.backends.environment import environment_of
 from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
 from stillsame.checks.exports.narrowing import narrow_compiled
@@ -93,7 +95,8 @@ def compare(
         results = {"repeat": Result("differs"), **results}
     elif (drifting := Result.worst(repeats)).findings:
         results = {"repeat": drifting, **results}
-    return rules.apply(report_of(results))
+    environments = {"a": environment_of(first), "b": environment_of(second)}
+    return rules.apply(replace(report_of(results), environments=environments))
 
 
 def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:

@@ -10,9 +10,16 @@ from typing import Any
 import click
 
 from stillsame.api.arguments import require_tolerance
-from stillsame.cli.options import COMMON_OPTIONS, EPILOG, loading, with_options
+from stillsame.cli.options import (
+    COMMON_OPTIONS,
+    EPILOG,
+    TOLERANCE_OPTION,
+    VERDICT_OPTIONS,
+    loading,
+    with_options,
+)
+from stillsame.cli.outputs import Outputs
 from stillsame.cli.terminal import run_and_print
-from stillsame.cli.traces import ACCEPT_OPTION, TOLERANCE_OPTION
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
 from stillsame.targets.spec import parse_target
@@ -32,7 +39,7 @@ from stillsame.targets.spec import parse_target
     metavar="REPO",
     help="Search the commits of this working tree.",
 )
-@with_options(TOLERANCE_OPTION, ACCEPT_OPTION, *COMMON_OPTIONS)
+@with_options(TOLERANCE_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
 def bisect(
     target: str,
     good: str,
@@ -76,4 +83,4 @@ def bisect(
             probe = Probe(history, spec, interpreter.python, devices[0] if devices else None, given["trust"])
             return Bisector(probe, given["inputs_file"], options["tolerance"], rules, Path(folder)).run()
 
-    return run_and_print(work, as_json=options["as_json"])
+    return run_and_print(work, f"bisect {target}", Outputs.of(options))

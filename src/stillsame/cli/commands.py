@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from stillsame.cli.options import (
+    CHECKS_OPTION,
     COMMON_OPTIONS,
     EPILOG,
     NO_VERDICT_EPILOG,
+    TOLERANCE_OPTION,
     VERDICT_OPTIONS,
     check_names,
     input_files,
@@ -21,9 +24,11 @@ from stillsame.cli.options import (
     trust_of,
     with_options,
 )
-from stillsame.cli.terminal import print_summary, run_and_print
+from stillsame.cli.outputs import Outputs
+from stillsame.cli.project import check_project
+from stillsame.cli.terminal import print_result, quietly, run_and_print, run_and_print_all
 from stillsame.errors import UsageError, one_line
-from stillsame.report import AcceptRules, Report
+from stillsame.report import AcceptRules, Report, summary_text
 from stillsame.report.summary import Summary
 from stillsame.targets.spec import TargetSpec, parse_target
 
@@ -37,7 +42,15 @@ def commands() -> None:
 @commands.command(epilog=EPILOG, short_help="Are these two the same model?")
 @click.argument("a", metavar="TARGET")
 @click.argument("b", metavar="TARGET")
-@click.option("--tolerance", type=float, help="The relative gap allowed for a change made on purpose.")
+@TOLERANCE_OPTION
+@click.option("--gradients", is_flag=True, help="Also compare the gradients of parameters and inputs.")
+@click.option("--timing", is_flag=True, help="Also time the two, and name the layer that slowed most.")
+@click.option(
+    "--timing-budget",
+    type=click.FloatRange(min=0),
+    metavar="SHARE",
+    help="The slowdown to allow, such as 0.1.",
+)
 @click.option(
     "--map",
     "map_file",
@@ -45,7 +58,7 @@ def commands() -> None:
     metavar="FILE",
     help="A JSON object from module paths of the first target to those of the second.",
 )
-@with_options(*VERDICT_OPTIONS, *COMMON_OPTIONS)
+@with_options(CHECKS_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
 def compare(
     a: str, b: str, tolerance: float | None, map_file: Path | None, devices: tuple[str, ...], **options: Any
 ) -> int:
@@ -58,15 +71,22 @@ def compare(
         raise UsageError("--device is given more than twice. Give one for both sides, or one for each.")
     if tolerance is not None and not (math.isfinite(tolerance) and tolerance >= 0):
         raise UsageError(f"--tolerance {tolerance} is not a relative gap. Give a number such as 0.01.")
-    if others := [name for name in check_names(options["checks"]) or () if name != "outputs"]:
-        raise UsageError(f"compare has no check {others[0]!r}; it runs 'outputs' alone. Leave out --checks.")
+    checks = check_names(options["checks"]) or ()
+    if others := [name for name in checks if name not in ("outputs", "gradients", "cost")]:
+        raise UsageError(f"compare has no check {others[0]!r}. Choose from outputs, gradients and cost.")
+    judging = {
+        "tolerance": tolerance,
+        "gradients": options["gradients"] or "gradients" in checks,
+        "timing": options["timing"] or "cost" in checks,
+        "timing_budget": options["timing_budget"],
+    }
     files, accept = input_files(options), AcceptRules(options["accept"])
     if len(options["input_files"]) > 2:
         raise UsageError("--inputs is given more than twice. Give one for both sides, or one for each.")
     if not files and all(spec.kind == "exported" for spec in specs):
         raise UsageError("Both targets are exported files, so neither gives inputs. Pass --inputs FILE.")
     pythons = _sides_interpreters(interpreters(options), specs)
-    names = None if map_file is None else _name_map(map_file)
+    judging["names"] = None if map_file is None else _name_map(map_file)
 
     def work() -> Report:
         from stillsame.cli.jobs import compare_targets
@@ -76,36 +96,63 @@ def compare(
             specs,
             devices=sides,
             pythons=pythons,
-            tolerance=tolerance,
+            judging=judging,
             input_files=files,
-            names=names,
             accept=accept,
             trust=trust_of(options),
         )
 
-    return run_and_print(work, as_json=options["as_json"])
+    return run_and_print(work, f"compare {a} {b}", Outputs.of(options))
 
 
 @commands.command(epilog=EPILOG, short_help="Does this model survive what should leave it alone?")
-@click.argument("target")
+@click.argument("target", required=False)
 @click.option("--batch-axis", type=click.IntRange(min=0), help="The batch axis, if it is found wrongly.")
-@with_options(*VERDICT_OPTIONS, *COMMON_OPTIONS)
-def check(target: str, batch_axis: int | None, devices: tuple[str, ...], **options: Any) -> int:
-    """Does this model survive what should leave it alone, such as saving and loading?"""
-    spec = parse_target(target)
-    if len(set(devices)) > 1:
+@click.option(
+    "--dynamic-axes",
+    multiple=True,
+    metavar="INPUT=AXES",
+    help="For compile and the exports: axes whose size may change, as in input_ids=0,1. May be repeated.",
+)
+@with_options(CHECKS_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
+def check(target: str | None, **options: Any) -> int:
+    """Does this model survive what should leave it alone, such as saving and loading?
+
+    With no TARGET, check each model under [tool.stillsame] in pyproject.toml.
+    """
+    if len(set(options["devices"])) > 1:
         raise UsageError("check runs on one device. Give --device once, or use compare for two.")
-    checks = check_names(options["checks"])
-    shared = {**loading(options), "accept": AcceptRules(options["accept"])}
+    if target is None:
+        return run_and_print_all(check_project(_checking, options), Outputs.of(options))
+    return run_and_print(_checking(target, options), f"check {target}", Outputs.of(options))
+
+
+def _checking(target: str, options: dict[str, Any]) -> Callable[[], Report]:
+    spec = parse_target(target)
+    given = {
+        **loading(options),
+        "accept": AcceptRules(options["accept"]),
+        "checks": check_names(options["checks"]),
+        "device": next(iter(options["devices"]), None),
+        "batch_axis": options["batch_axis"],
+        "dynamic_axes": dict(map(_axes, options["dynamic_axes"])) or None,
+    }
 
     def work() -> Report:
         from stillsame.cli.jobs import check_target
 
-        return check_target(
-            spec, device=devices[0] if devices else None, checks=checks, batch_axis=batch_axis, **shared
-        )
+        return check_target(spec, **given)
 
-    return run_and_print(work, as_json=options["as_json"])
+    return work
+
+
+def _axes(text: str) -> tuple[str | int, list[int]]:
+    name, _, axes = (part.strip() for part in text.partition("="))
+    if not (name and all(axis.strip().isdecimal() for axis in axes.split(","))):
+        raise UsageError(
+            f"--dynamic-axes {text} names no axes. Write an input and its axes, as in input_ids=0,1."
+        )
+    return int(name) if name.isdecimal() else name, list(map(int, axes.split(",")))
 
 
 @commands.command(epilog=NO_VERDICT_EPILOG, short_help="What is in this model?")
@@ -129,7 +176,8 @@ def summary(target: str, depth: int | None, devices: tuple[str, ...], **options:
 
         return summarise_target(spec, device=devices[0] if devices else None, depth=depth, **given)
 
-    print_summary(work, as_json=options["as_json"])
+    found = quietly(work)
+    print_result(found.to_dict(), summary_text.render(found), as_json=options["as_json"])
     return 0
 
 

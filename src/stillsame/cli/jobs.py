@@ -28,14 +28,13 @@ def compare_targets(
     *,
     devices: tuple[str | None, str | None],
     pythons: tuple[Path | None, Path | None],
-    tolerance: float | None,
+    judging: dict[str, Any],
     input_files: tuple[Path, ...],
-    names: dict[str, str] | None,
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
     a, b = load_pair(specs, trust, devices, pythons)
-    options: dict[str, Any] = {} if names is None else {"names": names}
+    options = dict(judging)
     if len(input_files) == 2:
         inputs, for_b = (
             choose_inputs((t,), file, trust) for t, file in zip((a, b), input_files, strict=True)
@@ -54,7 +53,6 @@ def compare_targets(
         inputs.first,
         batches=inputs.more or None,
         reset=_reset(a, b),
-        tolerance=tolerance,
         **options,
     )
     return accept.apply(_with_loading(report, (a, b), notes))
@@ -67,6 +65,7 @@ def check_target(
     python: Path | None,
     checks: list[str] | None,
     batch_axis: int | None,
+    dynamic_axes: dict[str | int, list[int]] | None,
     inputs_file: Path | None,
     accept: AcceptRules,
     trust: Trust,
@@ -86,6 +85,7 @@ def check_target(
         load=target.load,
         new_process=partial(new_process.reloaded, target, trust, device, python),
         batch_axis=batch_axis,
+        dynamic_axes=dynamic_axes,
         generation=decoding,
     )
     report = run_battery(target.model, all_batches(inputs.first, inputs.more), target.reset, checks, options)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from stillsame.backends.foreign.process import find_interpreter
+from stillsame.cli.outputs import OUTPUT_OPTIONS
 from stillsame.errors import UsageError
 from stillsame.targets.target import Trust
 
@@ -28,14 +29,19 @@ NO_VERDICT_EPILOG = f"""{_TARGETS}
 Exit codes: 0, or 2 for a mistake in the command or its files, 4 for a fault in stillsame.
 """
 
+CHECKS_OPTION = click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks.")
+TOLERANCE_OPTION = click.option(
+    "--tolerance", type=float, help="The relative gap allowed for a change made on purpose."
+)
+JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 VERDICT_OPTIONS = (
-    click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks."),
     click.option(
         "--accept",
         multiple=True,
         metavar="RULE",
         help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
     ),
+    *OUTPUT_OPTIONS,
 )
 COMMON_OPTIONS = (
     click.option(
@@ -44,7 +50,7 @@ COMMON_OPTIONS = (
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Run on this .npy, .npz, .safetensors or .json file, or .txt with a prompt a line.",
+        help="Run on this .npy, .npz, .safetensors or .json file, .txt with a prompt a line, or a trace.",
     ),
     click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
     click.option(
@@ -54,7 +60,7 @@ COMMON_OPTIONS = (
         metavar="INTERPRETER",
         help="Run the model in that environment, which needs no stillsame. '-' is this one.",
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    JSON_OPTION,
     click.option("--trust-pickle", is_flag=True, help="Allow unpickling files, which can run code."),
     click.option("--trust-remote-code", is_flag=True, help="Allow running a hub model's own code."),
 )

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from stillsame.errors import UsageError, one_line
-from stillsame.report import junit, markdown
+from stillsame.report import junit
 from stillsame.report.project import Entry
 from stillsame.wording import printable
 
@@ -47,9 +47,6 @@ class Outputs:
             if not next(parent for parent in path.parents if parent.exists()).is_dir():
                 raise UsageError(f"--{name} {path} lies inside a file. Name a path in a folder.")
         return cls(options["as_json"], options["markdown"], **paths)
-
-    def markdown(self, entries: Sequence[Entry]) -> str:
-        return markdown.render(entries)
 
     def write_files(self, entries: Sequence[Entry]) -> None:
         if self.html:

@@ -72,7 +72,8 @@ def _limits(trace: Trace) -> list[str]:
 
 
 def print_recorded(work: Callable[[], Written], *, as_json: bool) -> None:
-    terminal._printed(work, _render, as_json=as_json)  # type: ignore[type-var]
+    written = terminal.quietly(work)
+    terminal.print_result(written.to_dict(), _render(written), as_json=as_json)
 
 
 def _render(written: Written) -> Text:

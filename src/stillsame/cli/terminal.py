@@ -16,31 +16,49 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from stillsame import progress
-from stillsame.report import Report, summary_text
-from stillsame.report.summary import Summary
-from stillsame.report.text import render
+from stillsame.cli.outputs import Outputs
+from stillsame.report import Report, markdown, project
+from stillsame.report.project import Entry
+from stillsame.report.text import render, render_project
 from stillsame.wording import printable
 
-Result = TypeVar("Result", Report, Summary)
+Result = TypeVar("Result")
 
-_EXIT_CODES = {"same": 0, "differs": 1, "inconclusive": 3}
+_EXIT_CODES = {"same": 0, "differs": 1, "error": 2, "inconclusive": 3}
+_OUR_FAULT = 4
 _QUIET_ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-def run_and_print(work: Callable[[], Report], *, as_json: bool) -> int:
+def run_and_print(work: Callable[[], Report], title: str, outputs: Outputs) -> int:
     """Print the report that `work` returns, and give its exit code."""
-    return _EXIT_CODES[_printed(work, render, as_json=as_json).verdict]
+    report = quietly(work)
+    return _finish([Entry(title, report)], report.to_dict(), render(report), outputs)
 
 
-def print_summary(work: Callable[[], Summary], *, as_json: bool) -> None:
-    _printed(work, summary_text.render, as_json=as_json)
+def run_and_print_all(work: Callable[[], list[Entry]], outputs: Outputs) -> int:
+    entries = quietly(work)
+    return _finish(entries, project.to_dict(entries), render_project(entries), outputs)
 
 
-def _printed(work: Callable[[], Result], view: Callable[[Result], Text], *, as_json: bool) -> Result:
+def _finish(entries: list[Entry], data: object, text: Text, outputs: Outputs) -> int:
+    if outputs.as_markdown:
+        _write(markdown.render(entries))
+    else:
+        print_result(data, text, as_json=outputs.as_json)
+    with _quiet_libraries():
+        outputs.write_files(entries)
+    return (
+        _OUR_FAULT if any(entry.our_fault for entry in entries) else _EXIT_CODES[project.verdict_of(entries)]
+    )
+
+
+def quietly(work: Callable[[], Result]) -> Result:
     with _prints_to_stderr(), _quiet_libraries(), _progress_bar():
-        result = work()
-    _write(json.dumps(result.to_dict(), indent=2) + "\n" if as_json else _as_text(view(result)))
-    return result
+        return work()
+
+
+def print_result(data: object, text: Text, *, as_json: bool) -> None:
+    _write(json.dumps(data, indent=2) + "\n" if as_json else _as_text(text))
 
 
 def _as_text(text: Text) -> str:

@@ -8,20 +8,20 @@ from typing import Any
 import click
 
 import stillsame
-from stillsame.cli.options import COMMON_OPTIONS, NO_VERDICT_EPILOG, loading, with_options
+from stillsame.cli.options import (
+    COMMON_OPTIONS,
+    JSON_OPTION,
+    NO_VERDICT_EPILOG,
+    TOLERANCE_OPTION,
+    VERDICT_OPTIONS,
+    loading,
+    with_options,
+)
+from stillsame.cli.outputs import Outputs
 from stillsame.cli.terminal import run_and_print
 from stillsame.errors import UsageError
 from stillsame.targets.spec import parse_target
 
-ACCEPT_OPTION = click.option(
-    "--accept",
-    multiple=True,
-    metavar="RULE",
-    help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
-)
-TOLERANCE_OPTION = click.option(
-    "--tolerance", type=float, help="The relative gap allowed for a change made on purpose."
-)
 _DIFF_EPILOG = """\b
 Exit codes: 0 same, 1 differs, 3 inconclusive,
             2 a mistake in the command or its files, 4 a fault in stillsame.
@@ -60,8 +60,9 @@ def record(target: str, output: Path, full: bool, devices: tuple[str, ...], **op
 @click.command(epilog=_DIFF_EPILOG, short_help="Are these two traces of the same model?")
 @click.argument("a", metavar="FILE", type=click.Path(path_type=Path))
 @click.argument("b", metavar="FILE", type=click.Path(path_type=Path))
-@with_options(TOLERANCE_OPTION, ACCEPT_OPTION)
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def diff(a: Path, b: Path, tolerance: float | None, accept: tuple[str, ...], as_json: bool) -> int:
+@with_options(TOLERANCE_OPTION, *VERDICT_OPTIONS, JSON_OPTION)
+def diff(a: Path, b: Path, tolerance: float | None, accept: tuple[str, ...], **options: Any) -> int:
     """Are these two traces of the same model? If not, name the first layer and what changed there."""
-    return run_and_print(lambda: stillsame.diff(a, b, accept=accept, tolerance=tolerance), as_json=as_json)
+    return run_and_print(
+        lambda: stillsame.diff(a, b, accept=accept, tolerance=tolerance), f"diff {a} {b}", Outputs.of(options)
+    )

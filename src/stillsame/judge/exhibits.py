@@ -48,4 +48,4 @@ def _sample(bench: Bench, fault: Fault) -> Sample | None:
 
 def sample_of(inputs: Tree, a: Array, b: Array) -> Sample:
     arrays = {path: leaf.data for path, leaf in inputs.items() if isinstance(leaf, Array) and leaf.data.ndim}
-    return Sample(arrays, a.data, b.data)
+    return Sample(arrays, a.data, b.data, in_float64=a.dtype == b.dtype == "float64")

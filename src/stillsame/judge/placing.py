@@ -60,6 +60,7 @@ def _at_named_place(found: Fault, named: Fault) -> Fault:
         reached=named.reached,
         also_at=named.also_at,
         explanation=explanation,
+        sample=None,
     )
 
 

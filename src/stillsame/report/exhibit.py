@@ -27,6 +27,7 @@ class Sample:
     inputs: dict[str, NDArray[Any]]
     a: NDArray[Any]
     b: NDArray[Any]
+    in_float64: bool
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Entry:
     report: Report | None
     error: str | None = None
     """Why there is no report."""
+    our_fault: bool = False
 
     @property
     def verdict(self) -> str:

@@ -12,16 +12,14 @@ from stillsame.report.model import Report
 
 def repro_files(report: Report) -> dict[str, bytes]:
     """By file name. Empty if no finding has a layer's results to show."""
-    samples = ((f, f.exhibit.sample) for f in report.findings if f.exhibit and not f.accepted)
-    finding, sample = next((found for found in samples if found[1]), (None, None))
-    if finding is None or sample is None or finding.exhibit is None:
+    samples = (f.exhibit.sample for f in report.findings if f.exhibit and not f.accepted)
+    sample = next(filter(None, samples), None)
+    if sample is None:
         return {}
     arrays = io.BytesIO()
     inputs = {f"input_{number}": array for number, array in enumerate(sample.inputs.values())}
     np.savez_compressed(arrays, a=sample.a, b=sample.b, **inputs)  # type: ignore[arg-type]
-    precision = (
-        "Both sides ran in float64, so this gap is not rounding." if finding.exhibit.in_float64 else ""
-    )
+    precision = "Both sides ran in float64, so this gap is not rounding." if sample.in_float64 else ""
     environments = [
         f"{side}: {', '.join(map(' '.join, facts.items()))}" for side, facts in report.environments.items()
     ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rich.text import Text
 
 from stillsame.report import prose
 from stillsame.report.model import Finding, Report
+from stillsame.report.project import Entry
 from stillsame.wording import printable
 
 _STYLES = {
@@ -13,6 +16,7 @@ _STYLES = {
     "identical": "green",
     "rounding": "green",
     "differs": "red",
+    "error": "red",
     "inconclusive": "yellow",
     "skipped": "dim",
 }
@@ -34,6 +38,16 @@ def render(report: Report) -> Text:
         status = f"{check.status:<13}" if check.reason else check.status
         lines.append(_line(f"  {check.name:<{width}}  ", (status, _STYLES[check.status]), check.reason or ""))
     lines.extend(_line(("note: ", "bold"), note) for note in report.notes)
+    return Text("\n").join(lines)
+
+
+def render_project(entries: Sequence[Entry]) -> Text:
+    """Each model's report, then a line for each, which is what stays on the screen."""
+    lines = []
+    for entry in entries:
+        body = _line(f"error: {entry.error}") if entry.report is None else render(entry.report)
+        lines += [_line((f"== {entry.title}", "bold")), body, Text()]
+    lines += [_line((f"{e.verdict.upper():<13}", f"bold {_STYLES[e.verdict]}"), e.title) for e in entries]
     return Text("\n").join(lines)
 
 

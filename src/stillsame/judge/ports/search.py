@@ -8,6 +8,7 @@ from functools import cache, partial, reduce
 
 from stillsame.backends.conversion import AcrossFrameworks
 from stillsame.backends.protocol import Edits, Plan
+from stillsame.judge.exhibits import sample_of
 from stillsame.judge.fault import Fault
 from stillsame.judge.ports import twins
 from stillsame.judge.ports.graph import Graph, Identity, identity, measured_noise, noise_along
@@ -201,6 +202,9 @@ class ValueSearch:
             keep = self._yardstick.padding.keep(ours)
             if gap := measure(ours, Array(rejoin[1], ""), keep).relative:
                 fault.evidence["layer_gap"] = gap
+                theirs = Array(rejoin[1], rejoin[1].dtype.name)
+                both = (Array(ours.data, ours.data.dtype.name), theirs)[:: 1 if self._named == "a" else -1]
+                fault.sample = sample_of(fault.call.a.inputs if fault.call else {}, *both)
         return fault
 
     def _with(self, variant: Variant, renames: list[Rename]) -> Graph | None:

@@ -44,7 +44,10 @@ def diff_traces(
             reason = "more differs than was accepted, and the accepted change hides its effect"
             report = replace(report, checks=[CheckResult("outputs", "inconclusive", reason)])
     notes += [*report.notes, *_about_the_models(pairs[0], report, others)]
-    return replace(report, notes=list(dict.fromkeys([*notes, *_about_environments(changed, report)])))
+    notes = list(dict.fromkeys([*notes, *_about_environments(changed, report)]))
+    return replace(
+        report, notes=notes, environments=dict(zip(names, (a.environment, b.environment), strict=True))
+    )
 
 
 def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stillsame.causes.scene import Cause
-from stillsame.judge.ports.variants.activation import _named as activation_named
+from stillsame.judge.ports.variants.activation import name_of as activation_named
 from stillsame.report import Finding
 from stillsame.stored.diff.attributes import WEIGHTS, Change, changes_at
 from stillsame.stored.diff.locate import Parting

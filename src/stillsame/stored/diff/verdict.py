@@ -12,6 +12,7 @@ from stillsame.report import Finding
 from stillsame.stored.diff import gaps
 from stillsame.stored.diff.arithmetic import judge_arithmetic
 from stillsame.stored.diff.blame import findings_for, is_explained
+from stillsame.stored.diff.exhibit import exhibit_of
 from stillsame.stored.diff.gaps import Yardstick
 from stillsame.stored.diff.locate import Parting, partings
 from stillsame.stored.diff.outputs import Outputs, paired_outputs
@@ -147,7 +148,8 @@ def _located(outputs: Outputs, yardstick: Yardstick) -> list[Parting]:
 
 def _differs(outputs: Outputs, found: list[Parting]) -> Result:
     findings = findings_for(outputs.pair, found) or [_unplaced(outputs)]
-    findings[0] = replace(findings[0], evidence={**outputs.evidence(), **findings[0].evidence})
+    evidence = {**outputs.evidence(), **findings[0].evidence}
+    findings[0] = replace(findings[0], evidence=evidence, exhibit=exhibit_of(outputs.pair, findings[0].where))
     return Result("differs", findings=findings)
 
 

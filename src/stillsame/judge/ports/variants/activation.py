@@ -55,11 +55,11 @@ _LONGEST_FORMULA = 16
 
 def variants(site: Site) -> Iterator[Variant]:
     for index, x, applying in (*_elementwise_steps(site), *_spelled_out(site)):
-        ours = _named(x, site.graph.values(index))
+        ours = name_of(x, site.graph.values(index))
         if ours is None:
             continue
         rejoins = site.rejoin is not None and site.rejoin[0] == index
-        known = _named(x, site.rejoin[1]) if site.rejoin and rejoins else None
+        known = name_of(x, site.rejoin[1]) if site.rejoin and rejoins else None
         for theirs, function in _FUNCTIONS.items():
             if theirs != ours and (theirs == known if rejoins else site.is_new_there(index, function(x))):
                 yield Variant(
@@ -133,7 +133,7 @@ def _first_input(call: Call) -> Values | None:
     )
 
 
-def _named(x: Values, y: Values) -> str | None:
+def name_of(x: Values, y: Values) -> str | None:
     # The extremes too, since a cap shows nowhere else.
     places = np.r_[np.arange(0, x.size, max(1, x.size // _SAMPLES)), x.argmin(), x.argmax()]
     x, y = x.ravel()[places].astype(np.float64), y.ravel()[places]
