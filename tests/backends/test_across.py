@@ -11,6 +11,8 @@ from backends.ports import IMAGES, TOKENS
 from torch import nn
 
 import stillsame
+from stillsame.backends import subject_for
+from stillsame.backends.protocol import Inputs
 
 BLOCK, CONV_NET = ports.filled(ports.Block()), ports.filled(ports.ConvNet())
 CHANNELS_LAST = IMAGES.permute(0, 2, 3, 1).numpy()
@@ -57,6 +59,16 @@ def test_with_the_port_first_the_place_is_one_of_its_own():
 @pytest.mark.parametrize("port", [ports.linen_conv_net, ports.keras_conv_net])
 def test_channel_order_is_allowed_for(port, images):
     assert stillsame.compare(CONV_NET, port(), images).verdict == "same"
+
+
+def test_the_side_whose_channels_were_moved_says_so():
+    original, port = subject_for(CONV_NET, "a"), subject_for(ports.linen_conv_net(), "b")
+    sides = {"a": original.fitted_to(port), "b": port.fitted_to(original)}
+    assert not any(side.run(Inputs((IMAGES,))).failure for side in sides.values())
+    assert [side.conversion_note(name) for name, side in sides.items()] == [
+        None,
+        "Channels were moved between first and last for b, in the inputs and output.",
+    ]
 
 
 def test_channel_order_is_found_where_both_orders_run():

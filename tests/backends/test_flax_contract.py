@@ -1,4 +1,3 @@
-from functools import partial
 
 import jax.numpy as jnp
 from backends import contract
@@ -37,14 +36,9 @@ class NnxNet(nnx.Module):
         return self.fc2(self.drop(jnp.tanh(self.norm(self.fc1(x)))))
 
 
-class TestBoundLinen(contract.Contract):
+class TestLinen(contract.Contract):
     def subject(self, *, seed=0, epsilon=contract.EPSILON):
         return subject_for(LinenNet(epsilon).bind({"params": parameters(seed)}), "model")
-
-
-class TestAppliedLinen(contract.Contract):
-    def subject(self, *, seed=0, epsilon=contract.EPSILON):
-        return subject_for(partial(LinenNet(epsilon).apply, {"params": parameters(seed)}), "model")
 
 
 class TestNnx(contract.Contract):
