@@ -39,7 +39,7 @@ def find_interpreter(name: str | Path) -> Path:
     inside = (
         [path / part for part in ("bin/python", "Scripts/python.exe", "python.exe")] if path.is_dir() else []
     )
-    found = next(filter(None, (shutil.which(str(option)) for option in inside or [given])), None)
+    found = next(filter(None, map(shutil.which, list(map(str, inside)) or [given])), None)
     if found is None:
         problem = "holds no Python" if inside else "cannot be run" if path.exists() else "was not found"
         raise UsageError(f"--python {name} {problem}. Give an interpreter, as in .venv/bin/python.")
