@@ -1,4 +1,4 @@
-"""The pytest plugin. It stands apart from `stillsame`, so that a run which does not use it imports nothing."""
+"""The pytest plugin. It stands apart from `stillsame`, so a run that does not use it imports nothing."""
 
 from __future__ import annotations
 

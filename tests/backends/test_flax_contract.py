@@ -1,4 +1,3 @@
-
 import jax.numpy as jnp
 from backends import contract
 from flax import linen, nnx

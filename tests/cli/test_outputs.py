@@ -71,7 +71,8 @@ def test_a_bare_check_goes_on_past_a_model_that_fails(command, monkeypatch):
     ("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")]
 )
 def test_accepted_findings_in_a_file_saved_on_windows(command, mark, encoding):
-    text = '[tool.stillsame]\r\ntargets = ["noisy.py:build"]\r\nchecks = ["repeat"]\r\naccept = ["random-in-eval"]\r\n'
+    text = '[tool.stillsame]\r\ntargets = ["noisy.py:build"]\r\n'
+    text += 'checks = ["repeat"]\r\naccept = ["random-in-eval"]\r\n'
     Path("pyproject.toml").write_bytes(mark + text.encode(encoding))
     Path("noisy.py").write_text(NOISY)
     assert command("check").code == 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from stillsame.api import arguments
 from stillsame.backends import subject_for
+from stillsame.backends.conversion import AcrossFrameworks
 from stillsame.backends.environment import environment_of
 from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
@@ -91,6 +92,9 @@ def compare(
         **({"gradients": Result.worst(backward)} if backward else {}),
         **cost,
     }
+    for name, subject in (("a", first), ("b", second)):
+        if isinstance(subject, AcrossFrameworks) and (note := subject.conversion_note(name)):
+            results["outputs"].notes.append(note)
     if any(f.check == "repeat" for f in results["outputs"].findings):
         results = {"repeat": Result("differs"), **results}
     elif (drifting := Result.worst(repeats)).findings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code. Without `arguments`, runs as the process's own command."""
     if arguments is not None:
         return _run(list(arguments))
+    # Importing a framework makes millions of objects that last, and each collection walks them all.
+    gc.set_threshold(50_000)
     code = _run(sys.argv[1:])
     # What the user's code prints while Python exits must not follow the report.
     os.dup2(2, 1)

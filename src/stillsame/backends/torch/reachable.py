@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,6 +25,7 @@ _LONGEST_CONTAINER = 10_000
 _DEEPEST_WRAPPER = 3
 
 CONTAINERS = (dict, list, tuple, set, deque)
+_TABLES = frozenset({dict, OrderedDict, set})
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, torch.Size})
 
 
@@ -131,6 +132,9 @@ def everything(roots: Iterable[object]) -> list[Any]:
     while queue:
         value, depth = queue.popleft()
         if type(value) in _ATOMS or id(value) in found:
+            continue
+        if type(value) in _TABLES and not value:
+            found[id(value)] = value
             continue
         if isinstance(value, nn.Module):
             depth = 0

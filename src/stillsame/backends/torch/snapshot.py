@@ -7,7 +7,7 @@ generators, leaves patched methods bound to the original, and is refused by many
 from __future__ import annotations
 
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -24,6 +24,7 @@ from stillsame.trace.values import same_tree
 LARGEST_COPY = 2**26
 
 _PutBack = Callable[[], bool]
+_PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set, list})
 
 
 class Snapshot:
@@ -31,7 +32,14 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[object], *, deep: bool = True) -> None:
         self.objects: list[Any] = reachable.everything(roots) if deep else list(roots)
-        self._steps = [step for value in self.objects for step in _remember(value)]
+        # Most of a model's containers are empty tables of hooks, which need no step of their own.
+        self._empty: list[Any] = []
+        self._steps: list[_PutBack] = []
+        for value in self.objects:
+            if type(value) in _PLAIN_CONTAINERS and not value:
+                self._empty.append(value)
+            else:
+                self._steps += _remember(value)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -43,7 +51,10 @@ class Snapshot:
 
     def restore(self) -> bool:
         """Put back whatever changed, and say whether anything had."""
-        return sum(step() for step in self._steps) > 0
+        filled = list(filter(None, self._empty))
+        for container in filled:
+            container.clear()
+        return sum(step() for step in self._steps) + len(filled) > 0
 
 
 def _remember(value: Any) -> Iterator[_PutBack]:

@@ -37,7 +37,7 @@ def pull_back(outputs: Any, padding: Padding) -> None:
                 start = torch.from_numpy(direction).to(device=tensor.device, dtype=tensor.dtype)
                 starts.append((tensor, start * tensor.detach().isfinite()))
     if starts:
-        torch.autograd.backward(*map(list, zip(*starts, strict=True)))
+        torch.autograd.backward([tensor for tensor, _ in starts], [start for _, start in starts])
 
 
 def values_of(tensor: torch.Tensor) -> NDArray[Any]:
