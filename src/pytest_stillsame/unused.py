@@ -41,10 +41,10 @@ class Ledger:
             terminalreporter.section("model snapshots")
         for words, paths in (("written", written), ("unused, and safe to delete", unused)):
             for path in paths:
-                terminalreporter.line(f"{words}: {self._config.cwd_relative_nodeid(self._shown(path))}")
+                terminalreporter.line(f"{words}: {self._shown(path)}")
 
     def _shown(self, path: Path) -> str:
-        root = self._config.rootpath
+        root = self._config.invocation_params.dir
         return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
     def _unused(self, *, stopped: bool) -> Iterator[Path]:

@@ -65,7 +65,7 @@ def _templates() -> Environment:
 def _section(entry: Entry) -> dict[str, Any]:
     findings = [] if entry.report is None else entry.report.findings
     shown = next((finding for finding in findings if finding.exhibit), None)
-    section = {"entry": entry, "shown": shown, "plot": None, "heat": None, "tree": None}
+    section: dict[str, Any] = {"entry": entry, "shown": shown, "plot": None, "heat": None, "tree": None}
     if shown is None or shown.exhibit is None:
         return section
     from stillsame.report import plots  # slow to import
