@@ -15,9 +15,8 @@ def explain(fault: Fault, scene: Scene) -> Cause | None:
     if "up_to" in fault.evidence:
         message += f", up to {fault.evidence['up_to'] or 'the top level'}"
     places = f"at these {len(fault.also_at) + 1} places" if fault.also_at else "here"
-    proof = (
-        f"with {ours} changed to match {places}, the outputs {'agree' if fault.confirmed else 'still differ'}"
-    )
+    outcome = "agree" if fault.confirmed else "still differ"
+    proof = f"once {ours} is changed to match {places}, the outputs {outcome}"
     if not fault.tried:
         proof = f"this is the first result that {theirs} never has; it could not be put in to prove it"
     keys = ("ours", "theirs") if fault.side == "a" else ("theirs", "ours")

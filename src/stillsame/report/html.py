@@ -73,6 +73,7 @@ def _section(entry: Entry) -> dict[str, Any]:
     if (model := shown.exhibit.model) and model.inside:
         paths = {layer.path for layer in _finishing(model)}
         faults = [_layer_of(f.where, paths) for f in findings if f.where is not None]
+        also = {_layer_of(place, paths) for f in findings for place in f.evidence.get("also_at", ())}
         place = _layer_of(shown.where, paths) if shown.where is not None else None
         drawn = [
             x for x in _finishing(model) if x.gap is not None and (not x.inside or x.path in (place, ""))
@@ -80,7 +81,7 @@ def _section(entry: Entry) -> dict[str, Any]:
         if len(drawn) > 1:
             first = next((i for i, layer in enumerate(drawn) if layer.path == place), None)
             section["plot"] = Markup(plots.gaps_by_layer(drawn, first))
-        section["tree"] = _branch(model, "", set(faults))
+        section["tree"] = _branch(model, "", set(faults), also)
     if _can_be_mapped(sample := shown.exhibit.sample) and sample:
         section["heat"] = Markup(plots.error_map(sample))
     return section
@@ -103,8 +104,11 @@ def _layer_of(where: str, paths: set[str]) -> str:
     return where
 
 
-def _branch(layer: LayerGap, parent: str, faults: set[str]) -> _Branch:
-    inside = [_branch(inner, layer.path, faults) for inner in layer.inside]
+def _branch(layer: LayerGap, parent: str, faults: set[str], also: set[str]) -> _Branch:
+    """Only first places are unfolded: a cause may recur in every block."""
+    inside = [_branch(inner, layer.path, faults, also) for inner in layer.inside]
     name = layer.path.removeprefix(f"{parent}.") if layer.path else "(model)"
-    leads_to_fault = any(inner.at_fault or inner.open for inner in inside)
-    return _Branch(layer, name, layer.path in faults, leads_to_fault or not layer.path, inside)
+    leads_to_fault = any(inner.layer.path in faults or inner.open for inner in inside)
+    return _Branch(
+        layer, name, layer.path in faults or layer.path in also, leads_to_fault or not layer.path, inside
+    )

@@ -10,8 +10,8 @@ from stillsame.report.model import Report
 from stillsame.report.project import Entry
 from stillsame.wording import printable
 
-# With these escaped, nothing is markup, a link, a mention, an emoji or mathematics.
-_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#!$@]|:(?=\S)|(?<=www)\.")
+# With these escaped, nothing is markup, a link, an emoji or mathematics. Inside a word, `_` is plain.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]+:)|(?<=www)\.")
 
 
 def render(entries: Sequence[Entry]) -> str:
@@ -38,7 +38,7 @@ def _body(report: Report) -> Iterator[str]:
 
 
 def _text(text: str) -> str:
-    return _SPECIAL.sub(lambda match: f"&#{ord(match[0])};", printable(text))
+    return _SPECIAL.sub(r"\\\g<0>", printable(text))
 
 
 def _code(text: str) -> str:

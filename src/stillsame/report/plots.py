@@ -43,7 +43,8 @@ def gaps_by_layer(layers: list[LayerGap], fault: int | None) -> str:
     with _axes(3.2) as axes:
         if not np.isnan(rounding).all():
             label = "the model's own rounding"
-            axes.fill_between(numbers, _FLOOR, rounding, step="mid", color=_BAND, linewidth=0, label=label)
+            edges = np.arange(len(layers) + 1) + 0.5
+            axes.stairs(rounding, edges, baseline=_FLOOR, fill=True, color=_BAND, linewidth=0, label=label)
         marker = "." if len(layers) <= _MOST_MARKERS else ""
         axes.plot(numbers, gaps, marker=marker, color=_LINE, linewidth=1, label="gap between the two")
         if fault is not None:
