@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stillsame.api import arguments
+from stillsame.api import arguments, sharded
 from stillsame.backends import subject_for
 from stillsame.backends.decoding import Request
 from stillsame.backends.protocol import Inputs
+from stillsame.backends.ranks import share_of
 from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.exports.probes import declared_axes
 from stillsame.checks.inputs import on_one_batch
@@ -80,6 +81,8 @@ def run_battery(
     names = _selected(checks)
     _require_sound(options, reset)
     subject = subject_for(model, "model", reset)
+    if (share := share_of(subject)) is not None:
+        return sharded.check(share, batches, names, options)
     announce("running the model", 0, len(names))
     sides = [Side(subject, batch) for batch in batches]
     for side in sides:

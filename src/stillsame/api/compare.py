@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stillsame.api import arguments
+from stillsame.api import arguments, sharded
 from stillsame.backends import subject_for
 from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
@@ -66,6 +66,10 @@ def compare(
     given = arguments.all_batches(inputs, batches)
     if inputs_b is not None and batches is not None:
         raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
+    alone = {"inputs_b": inputs_b, "timing": timing, "timing_budget": timing_budget}
+    across = sharded.compare(first, second, given, gradients=gradients, tolerance=tolerance, options=alone)
+    if across is not None:
+        return rules.apply(across)
     repeats, outputs, backward, cost = [], [], [], {}
     for number, batch in enumerate(given):
         announce("running both models", number, len(given))

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stillsame.api import arguments
+from stillsame.api import arguments, sharded
 from stillsame.backends import subject_for
+from stillsame.backends.ranks import share_of
 from stillsame.judge.side import Side
 from stillsame.stored.file import as_path, require_writable, write_trace
 from stillsame.stored.model import Trace
@@ -48,6 +49,8 @@ def recorded(
 ) -> Trace:
     arguments.require_functions(reset=reset)
     subject = subject_for(model, "model", reset)
+    if (share := share_of(subject)) is not None:
+        return sharded.record(share, arguments.all_batches(inputs, batches), full=full)
     sides = [Side(subject, batch) for batch in arguments.all_batches(inputs, batches)]
     for side in sides:
         arguments.require_fitting_inputs(side, "The model")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from stillsame.backends.protocol import Inputs, Subject
+from stillsame.trace.pieces import Spot
 
 PARAMETERS, INPUTS = "the parameters' gradients", "the inputs' gradients"
 WEIGHTS = "weights"
@@ -26,6 +28,10 @@ class Wanted:
     inputs: bool = True
     replay_draws: bool = False
     """A layer that runs again during the backward pass gets the random state that it first had."""
+    spots: Mapping[str, Spot] = field(default_factory=dict)
+    """By path, the outputs of which this rank has a piece. It gets that piece of the direction."""
+    weight: float = 1.0
+    """The direction is multiplied by this."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from stillsame.checks import (
     inputs,
     padding,
     repeat,
+    replicas,
     seeding,
     state,
     training,
@@ -27,6 +28,7 @@ from stillsame.checks.trial import Trial
 BATTERY: dict[str, Callable[[Trial], Result]] = {
     "inputs": inputs.run,
     "repeat": repeat.run,
+    "replicas": replicas.run,
     "state-dict": files.state_dict,
     "safetensors": files.safetensors,
     "hdf5": files.hdf5,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,17 @@ from stillsame.wording import listing
 _REACH_IT = "Look for a detach(), .data, .item() or no_grad block between it and the outputs."
 
 
-def same_gradients(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
+Judge = Callable[[Side, Side, Scene, float | None], Result]
+
+
+def _plainly(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
+    return Result.of(contrast(a, b, tolerance), scene)
+
+
+def same_gradients(
+    a: Side, b: Side, scene: Scene, tolerance: float | None, judge: Judge = _plainly
+) -> Result:
+    """`judge` is given the two backward passes."""
     subjects = a.subject, b.subject
     for name, subject in zip((scene.a, scene.b), subjects, strict=True):
         if not isinstance(subject, Differentiable):
@@ -36,7 +47,7 @@ def same_gradients(a: Side, b: Side, scene: Scene, tolerance: float | None) -> R
         return Result("inconclusive", f"both backward passes raise: {failure.error}", frozen)
     if not (failure or sides[0].native.outputs):
         return Result("inconclusive", "there is no trainable parameter or float input to compare", frozen)
-    result = _contrasted((a, b), sides, wanted, scene, tolerance)
+    result = _contrasted((a, b), sides, wanted, scene, tolerance, judge)
     if unpaired and not result.findings:
         why = f"{listing(unpaired, limit=3)} could be matched neither by name nor by value"
         result = replace(result, status="inconclusive", reason=why)
@@ -91,10 +102,15 @@ def _paired(
 
 
 def _contrasted(
-    forward: tuple[Side, Side], sides: list[Side], wanted: list[Wanted], scene: Scene, tolerance: float | None
+    forward: tuple[Side, Side],
+    sides: list[Side],
+    wanted: list[Wanted],
+    scene: Scene,
+    tolerance: float | None,
+    judge: Judge,
 ) -> Result:
     if not any(side.native.failure for side in sides) and same_tree(*(s.native.outputs for s in sides)):
-        return Result.of(contrast(sides[0], sides[1]), scene)
+        return judge(sides[0], sides[1], scene, None)
     facts = [_backward(s.subject, own).facts(s.inputs) for s, own in zip(forward, wanted, strict=True)]
     for name, own in zip((scene.a, scene.b), facts, strict=True):
         if own.redraws is not None:
@@ -104,7 +120,7 @@ def _contrasted(
             ]
             mended = contrast(replayed[0], replayed[1], tolerance).status in ("identical", "rounding")
             return Result("differs", findings=[_redrawn(own.redraws, name, scene, confirmed=mended)])
-    result = Result.of(contrast(sides[0], sides[1], tolerance), scene)
+    result = judge(sides[0], sides[1], scene, tolerance)
     result.findings = [_at_parameter(finding, facts, scene) for finding in result.findings]
     return result
 

@@ -26,11 +26,15 @@ _Place = tuple[CallKey, str, str]
 
 
 def trace_of(subject: Subject, sides: Sequence[Side], *, full: bool) -> Trace:
-    batches = [_Recording(side, full).batch() for side in sides]
+    batches = batches_of(sides, full=full)
     announce("taking the weights' fingerprints")
     attributes = attributes_of(subject.census(), whole=full)
     exported = getattr(subject, "exported", False)
     return Trace(environment_of(subject), subject.dtype, exported, subject.modes, attributes, batches)
+
+
+def batches_of(sides: Sequence[Side], *, full: bool) -> list[Batch]:
+    return [_Recording(side, full).batch() for side in sides]
 
 
 class _Recording:
@@ -81,7 +85,7 @@ class _Recording:
 
     def _alike(self, run: Run, again: Run) -> bool:
         return run.outputs.keys() == again.outputs.keys() and all(
-            self._padding.gap(leaf, again.outputs[path]).relative <= _usual_rounding(leaf)
+            self._padding.gap(leaf, again.outputs[path]).relative <= usual_rounding(leaf)
             for path, leaf in run.outputs.items()
         )
 
@@ -91,7 +95,7 @@ class _Recording:
             path: reading.float64
             for path, value in outputs.items()
             if isinstance(value, Value) and value.inexact and (reading := value.main_reading).float64
-            if reading.native.distance(reading.float64) > _usual_rounding(value) * reading.native.norm
+            if reading.native.distance(reading.float64) > usual_rounding(value) * reading.native.norm
         }
         try:
             nudged = self._side.run(Plan("float64", nudge=Nudge(0, results=True))).outputs if unusual else {}
@@ -149,7 +153,7 @@ def _arrays(call: Call, part: str) -> Iterator[tuple[str, Array]]:
             yield path, leaf
 
 
-def _usual_rounding(leaf: Leaf | Value) -> float:
+def usual_rounding(leaf: Leaf | Value) -> float:
     if not (isinstance(leaf, Array | Value) and leaf.inexact):
         return 0.0
     return min(_USUAL_ROUNDINGS * unit_roundoff(leaf.dtype), _MOST_USUAL_ROUNDING)

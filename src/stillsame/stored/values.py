@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.stored.model import OWN_LAYOUT, Reading, Value
-from stillsame.stored.sketch import RESULT_WIDTH, WEIGHT_WIDTH, checksum, sketch, ties
+from stillsame.stored.sketch import RESULT_WIDTH, WEIGHT_WIDTH, Sketch, checksum, sketch, ties
 from stillsame.trace.padding import Padding
+from stillsame.trace.pieces import Piece
 from stillsame.trace.values import Array
 
 
@@ -34,9 +36,36 @@ def result_value(array: Array, padding: Padding, *, whole: bool) -> Value:
 
 
 def weight_value(array: Array, *, whole: bool) -> Value:
+    if isinstance(array, Piece):
+        return _piece_value(array)
     data = real(array.data)
     reading = Reading(OWN_LAYOUT, False, sketch(data, WEIGHT_WIDTH))
     return Value(data.shape, array.dtype, array.inexact, checksum(data), (reading,), data if whole else None)
+
+
+def _piece_value(piece: Piece) -> Value:
+    """This piece's term of the whole weight's value. A strided piece is sketched block by block."""
+    data = real(piece.data)
+    beyond = data.shape[piece.data.ndim :]
+    shape, row = (*piece.spot.whole, *beyond), np.zeros(2 + 2 * WEIGHT_WIDTH)
+    for block in itertools.product(*map(_stretches, piece.spot.indices)):
+        start = (*(first for first, _ in block), *(0 for _ in beyond))
+        row += sketch(data[(*(part for _, part in block), ...)], WEIGHT_WIDTH, whole=shape, start=start).row
+    return Value(
+        shape, piece.dtype, piece.inexact, checksum(data), (Reading(OWN_LAYOUT, False, Sketch(row)),)
+    )
+
+
+def _stretches(indices: NDArray[np.int64]) -> list[tuple[int, slice]]:
+    """Each run of neighbouring places: where it starts in the whole, and where it lies in the piece."""
+    ends = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
+    return [(int(indices[a]), slice(a, b)) for a, b in itertools.pairwise(ends) if a < b]
+
+
+def added(pieces: list[Value]) -> Value:
+    """A weight's value, from those of its pieces."""
+    reading = Reading(OWN_LAYOUT, False, Sketch(np.sum([piece.sketch.row for piece in pieces], axis=0)))
+    return replace(pieces[0], checksum=sum(piece.checksum for piece in pieces) % 2**64, readings=(reading,))
 
 
 def with_float64(native: Value, wide: Value | None) -> Value:

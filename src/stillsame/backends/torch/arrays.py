@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stillsame.backends.torch import nested
+from stillsame.backends.torch import nested, shards
+from stillsame.trace.pieces import Piece
 from stillsame.trace.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -65,7 +67,7 @@ class Copier:
         # Values are compared, not versions: a write through `.data` leaves the version alone.
         known = self._seen.get(id(item))
         if known is None or known.dtype != view.dtype or not same_leaf(known, view):
-            known = self._seen[id(item)] = Array(view.data.copy(), view.dtype)
+            known = self._seen[id(item)] = dataclasses.replace(view, data=view.data.copy())
         return known
 
 
@@ -77,8 +79,12 @@ def view_of(item: Any) -> Leaf:
 def _leaves(item: Any) -> Tree:
     if item is None or isinstance(item, torch.dtype | torch.device):
         return {}  # where and how a result is held is not part of it
+    if shards.is_sharded(item):
+        leaf, spot = view_of(shards.local(item)), shards.spot_of(item)
+        readable = isinstance(leaf, Array) and spot is not None
+        return {"": Piece(leaf.data, leaf.dtype, spot) if readable else Opaque("DTensor not yet reduced")}  # type: ignore[union-attr, arg-type]
     if isinstance(item, torch.Tensor):
-        return _tensor_leaves(item)
+        return _tensor_leaves(shards.local(item))
     if isinstance(item, _LABELS):
         return {"": Label(repr(item))}
     if isinstance(item, set | frozenset):
@@ -123,8 +129,12 @@ def replaced(value: Any, replacements: Tree) -> Any:
             return leaf
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
             tensor = torch.tensor(new.data, dtype=leaf.dtype, device=leaf.device)
+            if shards.is_sharded(leaf):
+                return shards.sharded_like(tensor, leaf)
             # The layout is kept, or a later `.view` would fail.
-            return torch.empty_like(leaf).copy_(tensor) if tensor.shape == leaf.shape else tensor
+            return (
+                torch.empty_like(shards.local(leaf)).copy_(tensor) if tensor.shape == leaf.shape else tensor
+            )
         if isinstance(leaf, int | float) and new.data.ndim == 0:
             return new.data.item()
         return new.data.copy() if isinstance(leaf, np.ndarray) else leaf

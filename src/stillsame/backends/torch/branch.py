@@ -51,7 +51,11 @@ class Branch:
     names: Mapping[str, str] | None = None
 
     def _roots(self) -> list[object]:
-        return [self.model, *named_modules(self.model).values()]
+        return [self.model, *named_modules(self.model).values(), *self._wrapping()]
+
+    def _wrapping(self) -> list[object]:
+        """Further objects whose state a call changes."""
+        return []
 
     def _modules(self) -> dict[str, nn.Module]:
         modules = named_modules(self.model)
@@ -82,7 +86,7 @@ class Branch:
     def visit(self) -> Iterator[Visit]:
         """The model in this state, with all that happens to it and to the generators undone after."""
         with self._surroundings() as modules:
-            visit = Visit(modules, Snapshot([self.model, *modules.values()]))
+            visit = Visit(modules, Snapshot([self.model, *modules.values(), *self._wrapping()]))
             values = KeptValues(visit.snapshot)
             try:
                 with values.watching():

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.torch import generators, nested, private, reachable
+from stillsame.backends.torch import generators, nested, private, reachable, shards
 from stillsame.backends.torch.arrays import rounded, view_of
 from stillsame.trace.state import Census, Role, Slot, SlotPair
 from stillsame.trace.values import Label, Opaque, Tree, join
@@ -87,7 +87,13 @@ def _view(tensor: torch.Tensor) -> int:
     """Equal for tensors that show the same memory."""
     if nn.parameter.is_lazy(tensor) or not tensor.numel() or not (storage := private.storage_key(tensor)):
         return id(tensor)
-    return hash((storage, tensor.storage_offset(), tensor.numel()))
+    return hash((storage, shards.local(tensor).storage_offset(), tensor.numel()))
+
+
+def detached(slot: Slot) -> Slot:
+    """With tensors of its own, so that it keeps its values when the model's are overwritten."""
+    copied = nested.map_tensors(lambda tensor: tensor.detach().clone(), slot.handle)
+    return replace(slot, handle=copied, read=functools.partial(_read, copied))
 
 
 def _frozen(_: str, leaf: Any) -> Any:
@@ -138,7 +144,10 @@ def transplant(
     if pair.a is None:
         vars(holder).pop(name, None)
         return
-    present = getattr(holder, name, None)
+    present: Any = getattr(holder, name, None)
+    if shards.is_sharded(present) and isinstance(pair.a.handle, torch.Tensor):
+        shards.overwrite(present, pair.a.handle.detach())
+        return
 
     def own(path: str, leaf: Any) -> Any:
         if isinstance(leaf, MethodType) and isinstance(leaf.__self__, nn.Module) and not route:
@@ -152,8 +161,8 @@ def transplant(
     if isinstance(value, np.ndarray) and isinstance(present, torch.Tensor):  # made by the core
         value = torch.from_numpy(value).to(present)
     if pair.a.role == "hook":
-        present.clear()  # type: ignore[union-attr]
-        present.update({-1 - number: hook for number, hook in enumerate(value)})  # type: ignore[union-attr]
+        present.clear()
+        present.update({-1 - number: hook for number, hook in enumerate(value)})
     elif not isinstance(holder, nn.Module) or name in private.submodules(holder):  # setattr would refuse
         vars(holder)[name] = value
     elif isinstance(value, torch.Tensor) and name in private.registered(holder)[0]:

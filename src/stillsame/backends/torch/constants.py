@@ -9,6 +9,7 @@ import torch
 
 from stillsame.backends.protocol import Nudge
 from stillsame.backends.torch.arrays import rounded
+from stillsame.backends.torch.shards import is_sharded, local
 from stillsame.trace.values import unit_roundoff
 
 FLOAT32_UNIT = unit_roundoff("float32")
@@ -31,9 +32,7 @@ class Constants:
         """Likewise for values that carry an error of `unit` from outside this run."""
         if not _is_dense(wide):
             return wide, False
-        # The sum of the bits is exact, and blind to how the values are laid out.
-        real = torch.view_as_real(wide.resolve_conj()) if wide.is_complex() else wide.resolve_neg()
-        fingerprint = hash((wide.numel(), int(real.detach().view(torch.int64).sum())))
+        fingerprint = hash(size_and_bits(wide))
         return (self._nudged(wide, unit, fingerprint), True) if self._moves(fingerprint) else (wide, False)
 
     def scalar(self, value: float) -> float:
@@ -58,6 +57,10 @@ class Constants:
     def _nudged(self, wide: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
         if self._nudge is None or not _is_dense(wide):
             return wide
+        if is_sharded(wide):
+            moved = wide.clone()
+            local(moved).copy_(self._nudged(local(wide), unit, seed))
+            return moved
         generator = torch.Generator().manual_seed(hash((seed, self._nudge.trial)) % 2**63)
         signs = torch.empty(wide.shape, dtype=torch.int8, device="cpu").random_(2, generator=generator)
         step = wide * signs.mul_(2).sub_(1).to(wide.device) * unit
@@ -67,6 +70,13 @@ class Constants:
     def _moves(self, fingerprint: int) -> bool:
         self.used.add(fingerprint)
         return self._nudge is not None and fingerprint not in self._nudge.spare
+
+
+def size_and_bits(wide: torch.Tensor) -> tuple[int, int]:
+    """The sum of the bits is exact, and blind to how the values are laid out."""
+    own = local(wide)
+    real = torch.view_as_real(own.resolve_conj()) if own.is_complex() else own.resolve_neg()
+    return own.numel(), int(real.detach().view(torch.int64).sum())
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

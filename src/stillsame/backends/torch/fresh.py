@@ -12,12 +12,13 @@ from torch import nn
 
 from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.reachable import everything
+from stillsame.backends.torch.shards import local
 from stillsame.errors import UsageError, one_line
 
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     found = model.state_dict().items()
-    return {key: t for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
+    return {key: local(t) for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
 
 
 def is_pretrained_model(model: object) -> bool:
@@ -83,7 +84,7 @@ def scramble(model: nn.Module) -> None:
 
 
 def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors:
+    for tensor in map(local, tensors):
         plain = (
             not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
         )

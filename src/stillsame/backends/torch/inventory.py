@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.torch import private
+from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.arrays import Copier, dtype_name
 from stillsame.backends.torch.census import callable_parts, layer_type
 from stillsame.errors import UsageError
@@ -69,7 +69,7 @@ def _matmul_precision() -> str:
 
 
 def _size_of_gradient(tensor: torch.Tensor) -> float:
-    grad = tensor.grad if tensor.is_leaf and not tensor.is_meta else None
+    grad = shards.local(tensor.grad) if tensor.is_leaf and not tensor.is_meta else None
     return (
         0.0 if grad is None else float(grad.detach().to_dense().abs().nan_to_num().sum(dtype=torch.float32))
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.protocol import Plan
-from stillsame.backends.torch import private
+from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.constants import Constants
 from stillsame.backends.torch.widening import Widening, each, inexact_tensors
 from stillsame.trace.run import Arithmetic
@@ -69,9 +70,22 @@ class Precision(TorchFunctionMode):
     def widen_in_place(self, modules: Iterable[nn.Module]) -> None:
         """Autograd casts each gradient to its tensor's dtype. The snapshot around the run undoes this."""
         held = (t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
-        for tensor in {id(tensor): tensor for tensor in held}.values():
+        for tensor in {id(tensor): tensor for tensor in held if not shards.is_sharded(tensor)}.values():
             if (wide := self._operators.lifted(data := tensor.data)) is not data:
                 self._native[tensor], tensor.data = data.dtype, wide
+
+    def widen_shards(self, modules: Iterable[nn.Module]) -> None:
+        """Likewise for DTensors. Their `.data` cannot be set, so each parameter is replaced."""
+        wide: dict[torch.Tensor, nn.Parameter] = {}
+        for module in modules:
+            for name, tensor in private.registered(module)[0].items():
+                if shards.is_sharded(tensor):
+                    if tensor not in wide:
+                        wide[tensor] = nn.Parameter(
+                            self._operators.lifted(tensor.detach()), tensor.requires_grad
+                        )
+                        self._native[wide[tensor]] = tensor.dtype
+                    setattr(module, name, wide[tensor])
 
     def arithmetic(self) -> Arithmetic:
         operators, used = self._operators, self._constants.used if self._constants else ()
@@ -87,7 +101,9 @@ class Precision(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == "__get__" and getattr(func.__self__, "__name__", "") == "dtype":
-            return self._native_dtype(args[0])
+            # torch.distributed lays out its tensors and buffers by the dtype, so it gets the truth.
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            return func(*args) if asker.startswith("torch.distributed.") else self._native_dtype(args[0])
         operands = inexact_tensors((args, kwargs))
         native = self._operators.native_dtype = self._result_dtype(name, operands, args, kwargs)
         if operands and torch.is_autocast_enabled(device := operands[0].device.type):

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from stillsame.backends.torch.shards import local
+
 
 class OperatorMode(TorchDispatchMode):
     """Sees each operator just before its kernel runs."""
@@ -90,7 +92,7 @@ def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def storage_key(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory. None for one with no plain storage."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return int(local(tensor).untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError, ValueError):
         return None
 

@@ -45,6 +45,11 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name not in skipped}
 
 
+def outermost_modules(model: object) -> dict[str, nn.Module]:
+    """With any wrappers still on."""
+    return {"": model} if isinstance(model, nn.Module) else _modules_behind(model)
+
+
 def named_modules(model: object) -> dict[str, nn.Module]:
     """Each module once, by path, including those kept in plain lists and dicts."""
     found: dict[str, nn.Module] = {}
@@ -58,7 +63,7 @@ def named_modules(model: object) -> dict[str, nn.Module]:
             for name, child in private.submodules(module).items():
                 register(join(path, name), child)
 
-    roots = {"": model} if isinstance(model, nn.Module) else _modules_behind(model)
+    roots = outermost_modules(model)
     for name, root in roots.items():
         register(name if len(roots) > 1 else "", root)
     done = 0
@@ -143,7 +148,8 @@ def everything(roots: Iterable[object]) -> list[Any]:
             inner += _references(value).values()
         elif is_plain_object(value) and not is_generator(value) and depth < _DEEPEST_OBJECT:
             inner.append(vars(value))
-            depth += 1
+            # FSDP's bookkeeping is deep, and is of use only if all of it is put back.
+            depth += not type(value).__module__.startswith("torch.distributed.fsdp")
         found[id(value)] = value
         queue.extend((item, depth) for item in inner)
     return list(found.values())

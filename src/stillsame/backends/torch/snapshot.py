@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.torch import generators, private, reachable
+from stillsame.backends.torch import generators, private, reachable, shards
 from stillsame.backends.torch.arrays import Copier
 from stillsame.trace.values import same_tree
 
@@ -179,18 +179,20 @@ class KeptValues:
 
     def __init__(self, snapshot: Snapshot) -> None:
         tensors = [t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta]
+        tensors = [t for t in tensors if not is_freed(t)]
         watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
         # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
         compiled = any(
             isinstance(value, nn.Module) and private.is_compiled(value) for value in snapshot.objects
         )
-        if compiled or sum(t.nbytes for t in watched) <= LARGEST_COPY:
+        if compiled or sum(shards.local(t).nbytes for t in watched) <= LARGEST_COPY:
             watched = []
         self._watched: dict[int | None, list[torch.Tensor]] = {}
         for tensor in watched:
-            self._watched.setdefault(private.storage_key(tensor), []).append(tensor.data)
+            self._watched.setdefault(private.storage_key(tensor), []).append(shards.local(tensor).data)
         exempt = set(map(id, watched))
-        self._copies = [(t.data, t.data.clone()) for t in tensors if id(t) not in exempt]
+        copied = [shards.local(t).data for t in tensors if id(t) not in exempt]
+        self._copies = [(data, data.clone()) for data in copied]
 
     def watching(self) -> AbstractContextManager[Any]:
         return _WriteWatch(self._keep) if self._watched else nullcontext()
@@ -199,12 +201,27 @@ class KeptValues:
         for data in self._watched.pop(private.storage_key(written), []):
             self._copies.append((data, data.clone()))
 
+    def written(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor whose values have changed, with those that it had."""
+        return [(data, kept) for data, kept in self._copies if not _same_bits(data, kept)]
+
     def restore(self) -> bool:
-        changed = [(data, kept) for data, kept in self._copies if not _same_bits(data, kept)]
+        changed = self.written()
         for data, kept in changed:
             with torch.inference_mode(data.is_inference()):
                 data.copy_(kept)
         return bool(changed)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP keeps its gathered weights as tensors with no memory between calls. Reading one crashes."""
+    plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return (
+        plain
+        and tensor.numel() > 0
+        and bool(private.storage_key(tensor))
+        and not tensor.untyped_storage().size()
+    )
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

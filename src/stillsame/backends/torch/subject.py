@@ -33,7 +33,7 @@ from stillsame.trace.state import Census, Slot
 from stillsame.trace.values import Tree
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
-_BUILD_SEED = 0x5711_5A3E
+BUILD_SEED = 0x5711_5A3E
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class TorchSubject(Branch):
         return self.after(disturb)
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
-        builder = replace(self, seed=_BUILD_SEED)
+        builder = replace(self, seed=BUILD_SEED)
         with builder.visit():
             new = given = None if build is None else fresh.built(build, self.placement)
             if given is None or fresh.same_weights(self.model, given):
@@ -221,7 +221,7 @@ class TorchSubject(Branch):
             set_modes(opened[0], modes)
 
         # The user's code may load into the very model that it saved, so it gets a branch.
-        builder = replace(self, seed=_BUILD_SEED)
+        builder = replace(self, seed=BUILD_SEED)
         if not isinstance(how, str):
             loaded_into = builder.after(reopen)
             if opened[0] is self.model:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stillsame.backends.torch import private
+from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.arrays import dtype_name, is_inexact, view_of
 from stillsame.backends.torch.constants import FLOAT32_UNIT, Constants
 from stillsame.trace.values import Array
@@ -101,6 +101,10 @@ class Widening(private.OperatorMode):
         if private.is_view(func) or name in _DTYPE_QUESTIONS:
             return func(*args, **kwargs)
         operands = inexact_tensors((args, kwargs))
+        if shards.is_collective(func):  # it fills its operands later, so copies of them would not do
+            self.partly_native |= "reduce" in name and any(self.wide(t.dtype) != t.dtype for t in operands)
+            self.made(result := func(*args, **kwargs))
+            return result
         eight_bit = (
             isinstance(arg, torch.Tensor) and (arg.is_quantized or arg.dtype == torch.int8) and arg.ndim > 1
             for arg in args

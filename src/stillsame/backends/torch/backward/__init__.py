@@ -61,6 +61,8 @@ class TorchBackward:
                 precision = Precision(plan, self.forward.placement.dtype or torch.get_default_dtype())
                 given = calling.copied(given, precision.lifted_input)
                 precision.widen_in_place(modules.values())
+                precision.widen_shards(modules.values())
+                gradients.follow(modules)
             given = gradients.watching(model, given)
             if plan.layers:
                 taps.attach(modules)
@@ -70,7 +72,7 @@ class TorchBackward:
                 with precision.active() if precision else ExitStack():
                     outputs = taps.forward(lambda: model(*given.args, **given.kwargs))
                     with redraws.during_backward():
-                        pull_back(outputs, Padding.of(recorded))
+                        pull_back(outputs, Padding.of(recorded), self.wanted)
             except Exception as error:  # whatever the model raises is a finding about the model
                 return Run(root, sources.failure_of(error, modules)), BackwardFacts(frozenset(), None)
             gradients.fill_in(root, plan.edits.swap)

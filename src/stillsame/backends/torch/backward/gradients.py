@@ -14,34 +14,40 @@ from torch import nn
 
 from stillsame.backends.differentiation import INPUTS, PARAMETERS, WEIGHTS, Wanted
 from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch import calling, nested, private
+from stillsame.backends.torch import calling, nested, private, shards
 from stillsame.backends.torch.arrays import dtype_name, view_of
 from stillsame.trace.padding import Padding
 from stillsame.trace.run import Call, CallKey
 from stillsame.trace.values import Array, Tree, join, within
 
 
-def pull_back(outputs: Any, padding: Padding) -> None:
+def pull_back(outputs: Any, padding: Padding, wanted: Wanted) -> None:
     """Through `backward`, as training does: `autograd.grad` passes some hooks and checkpoints by."""
-    tensors = [t for t in nested.tensors(outputs).values() if t.is_floating_point() and not t.is_nested]
+    tensors = {p: t for p, t in nested.tensors(outputs).items() if t.is_floating_point() and not t.is_nested}
     seen: Counter[tuple[int, ...]] = Counter()
     starts = []
     with private.without_modes():
-        for tensor in tensors:
-            seen[shape := tuple(tensor.shape)] += 1
+        for path, tensor in tensors.items():
+            spot = wanted.spots.get(path)
+            seen[shape := spot.whole if spot else tuple(tensor.shape)] += 1
             draws = np.random.default_rng(zlib.crc32(repr((shape, seen[shape])).encode()))
             direction = np.asarray(draws.integers(-127, 128, shape) / 128)  # exact in every dtype
             if (keep := padding.keep(Array(direction, ""))) is not None:
                 direction = direction * keep
             if tensor.requires_grad:
-                start = torch.from_numpy(direction).to(device=tensor.device, dtype=tensor.dtype)
-                starts.append((tensor, start * tensor.detach().isfinite()))
+                own = np.asarray(wanted.weight * (spot.cut(direction) if spot else direction))
+                start = torch.from_numpy(own).to(device=tensor.device, dtype=tensor.dtype)
+                start = start * shards.gathered(tensor).detach().isfinite()
+                if shards.is_sharded(tensor):
+                    start = shards.sharded_like(start, tensor, summed=True)
+                starts.append((tensor, start))
     if starts:
         torch.autograd.backward(*map(list, zip(*starts, strict=True)))
 
 
 def values_of(tensor: torch.Tensor) -> NDArray[Any]:
     with private.without_modes():
+        tensor = shards.gathered(tensor)
         leaf = view_of(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
     if not isinstance(leaf, Array):
         raise TypeError(f"a gradient is {leaf}")
@@ -51,17 +57,21 @@ def values_of(tensor: torch.Tensor) -> NDArray[Any]:
 class Gradients:
     def __init__(self, modules: dict[str, nn.Module], wanted: Wanted) -> None:
         self._wanted, self._inputs = wanted, list[torch.Tensor]()
+        self.follow(modules)
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        # Read before any widening or nudge, so that both sides sort by the same values.
+        pooled = [values_of(self._parameters[name]).ravel() for name in wanted.by_value]
+        self._places = np.unique(np.concatenate(pooled), return_inverse=True)[1] if pooled else None
+
+    def follow(self, modules: dict[str, nn.Module]) -> None:
+        """Take the gradients of the parameters that the modules hold now."""
         self._parameters = {
             join(path, name): parameter
             for path, module in modules.items()
             for name, parameter in private.registered(module)[0].items()
             if parameter is not None
         }
-        for parameter in self._parameters.values():
-            parameter.grad = None
-        # Read before any widening or nudge, so that both sides sort by the same values.
-        pooled = [values_of(self._parameters[name]).ravel() for name in wanted.by_value]
-        self._places = np.unique(np.concatenate(pooled), return_inverse=True)[1] if pooled else None
 
     def watching(self, model: Any, inputs: Inputs) -> Inputs:
         """The inputs, with a gradient asked of each float that is not a mask."""

@@ -1,0 +1,173 @@
+"""`compare`, `check` and `record` for a model on many ranks. Every rank calls them and gets one answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from stillsame.api import arguments
+from stillsame.backends.protocol import Inputs, Subject
+from stillsame.backends.ranks import requests, share_of
+from stillsame.backends.ranks.backward import Trainable
+from stillsame.backends.ranks.joining import Joiner, as_the_reference, side_by_side
+from stillsame.backends.ranks.protocol import Role, Share
+from stillsame.backends.ranks.subject import Guide, Spread
+from stillsame.backends.ranks.team import Held, Team, together
+from stillsame.causes.scene import Scene
+from stillsame.checks import BATTERY, sharded
+from stillsame.checks.gradients import same_gradients
+from stillsame.checks.inputs import on_one_batch
+from stillsame.checks.repeat import drift
+from stillsame.checks.results import Result, report_of
+from stillsame.checks.sharded.gradients import judged
+from stillsame.checks.trial import Options, Trial, attempted
+from stillsame.errors import UsageError
+from stillsame.judge.side import Side
+from stillsame.progress import announce
+from stillsame.report import Report
+from stillsame.stored.model import Trace
+from stillsame.stored.sharded import Recorded, as_the_weights, sharded_trace
+
+T = TypeVar("T")
+
+_ACROSS_RANKS = ("inputs", "replicas", "repeat", "state-dict", "checkpoint")
+_ONE_PROCESS = Result("skipped", "it needs the whole model in one process; check it before it is distributed")
+
+
+def compare(
+    a: Subject,
+    b: Subject,
+    batches: list[Inputs],
+    *,
+    gradients: bool,
+    tolerance: float | None,
+    options: dict[str, object],
+) -> Report | None:
+    """None if neither is distributed. `options` are those that need one process."""
+    shares = share_of(a), share_of(b)
+    if (share := shares[0] or shares[1]) is None:
+        return None
+    if all(shares):
+        raise UsageError("a and b are both distributed. Compare each with a single-process reference.")
+    if given := [name for name, value in options.items() if value is not None and value is not False]:
+        raise UsageError(f"{given[0]} does not work with a distributed model. Leave it out.")
+    # Experiments are made on the second side, and the faults that are looked for are the distributed one's.
+    reference, names = (b, ("b", "a")) if shares[0] else (a, ("a", "b"))
+
+    def lead(team: Team, roles: list[Role]) -> Report:
+        spread = Trainable(team, roles, Joiner(_teams(roles), as_the_reference), Guide(reference))
+        parts = [
+            _compared(Side(reference, batch), Side(spread.as_subject, batch), names, gradients, tolerance)
+            for batch in _batches_of_all(team)
+        ]
+        checks = [name for name in ("repeat", "outputs", "gradients") if any(name in part for part in parts)]
+        return report_of({name: Result.worst(p[name] for p in parts if name in p) for name in checks})
+
+    report = _led(share, "compare", batches, {requests.REFERENCE: reference}, lead)
+    return _with_sides_swapped(report) if shares[0] else report
+
+
+def _compared(
+    reference: Side, spread: Side, names: tuple[str, str], gradients: bool, tolerance: float | None
+) -> dict[str, Result]:
+    announce("running both models")
+    sides = dict(zip(names, (reference, spread), strict=True))
+    one_runs = any(side.native.failure is None for side in sides.values())
+    for name, side in sides.items():
+        arguments.require_fitting_inputs(side, name, known_to_fit=one_runs)
+    outputs = sharded.same_outputs(reference, spread, Scene("outputs", "two-models", *names), tolerance)
+    results = {"outputs": outputs}
+    if any(finding.check == "repeat" for finding in outputs.findings):
+        results["repeat"] = Result("differs")
+    for name, side in sides.items():
+        steady = "repeat" in results or side.subject.training or side.native.failure
+        if not steady and (drifting := attempted(drift, side, name)).findings:
+            results["repeat"] = drifting
+    if gradients and outputs.findings:
+        results["gradients"] = Result("inconclusive", "the outputs differ already")
+    elif gradients:
+        scene = Scene("gradients", "two-models", *names, "going backward", backward=True)
+        results["gradients"] = attempted(same_gradients, reference, spread, scene, tolerance, judged)
+    return results
+
+
+def _with_sides_swapped(report: Report) -> Report:
+    other = {"a": "b", "b": "a"}
+    findings = [
+        replace(f, evidence={other.get(k, k): v for k, v in f.evidence.items()}) for f in report.findings
+    ]
+    return replace(report, findings=findings)
+
+
+def check(share: Share, batches: list[Inputs], names: list[str], options: Options) -> Report:
+    def lead(team: Team, roles: list[Role]) -> Report:
+        subject = Spread(team, roles, Joiner([tuple(team.ranks)], side_by_side))
+        sides = [Side(subject.as_subject, batch) for batch in _batches_of_all(team)]
+        for side in sides:
+            arguments.require_fitting_inputs(side, "the model")
+            if side.native.failure:
+                blocked = Result("inconclusive", "the model does not run on these inputs")
+                return report_of(
+                    {"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}}
+                )
+        trial = Trial(sides, replace(options, new_process=None))
+        for number, name in enumerate(names):
+            announce(name, number, len(names))
+            trial.results[name] = (
+                attempted(_one_check, name, trial) if name in _ACROSS_RANKS else _ONE_PROCESS
+            )
+        return report_of(trial.results, subject.census().layer_types)
+
+    functions = {"fresh": options.fresh, "save": options.save, "load": options.load}
+    return _led(share, "check", batches, functions, lead)
+
+
+def _one_check(name: str, trial: Trial) -> Result:
+    saves = name == "state-dict" or (name == "checkpoint" and trial.options.save is not None)
+    if saves and attempted(BATTERY["replicas"], trial).findings:
+        return Result("inconclusive", "the replicas differ already, and a checkpoint keeps one of them")
+    return BATTERY[name](trial)
+
+
+def record(share: Share, batches: list[Inputs], *, full: bool) -> Trace:
+    if full:
+        raise UsageError("full=True keeps every weight whole, which would gather the model. Leave it out.")
+
+    def lead(team: Team, roles: list[Role]) -> Trace:
+        subject = Recorded(team, roles, Joiner(_teams(roles), as_the_weights(roles[0].split_lengths)))
+        # Rank 0's batches alone, so that a trace does not depend on the number of ranks.
+        sides = [Side(subject.as_subject, batch) for batch in batches]
+        for side in sides:
+            arguments.require_fitting_inputs(side, "The model")
+        return sharded_trace(subject, sides)
+
+    return _led(share, "record", batches, {}, lead)
+
+
+def _led(
+    share: Share, call: str, batches: list[Inputs], held: Held, lead: Callable[[Team, list[Role]], T]
+) -> T:
+    def start(team: Team) -> T:
+        team.each(requests.ask, requests.MODEL, "require_whole", requests.Own(requests.BATCHES))
+        return lead(team, team.each(requests.ask, requests.MODEL, "role"))
+
+    with share.connected() as post, share.at_rest():
+        return together(post, {**held, requests.MODEL: share, requests.BATCHES: batches}, call, start)
+
+
+def _teams(roles: list[Role]) -> list[tuple[int, ...]]:
+    replicas = sorted({role.replica for role in roles})
+    return [tuple(rank for rank, role in enumerate(roles) if role.replica == replica) for replica in replicas]
+
+
+def _batches_of_all(team: Team) -> list[Inputs]:
+    """Ranks may bring batches of their own. Each is then judged on all of them."""
+    found: dict[object, Inputs] = {}
+    for own in team.each(_named_batches):
+        found.update({digest: batch for digest, batch in own.items() if digest not in found})
+    return list(found.values())
+
+
+def _named_batches(held: Held) -> dict[bytes, Inputs]:
+    return {held[requests.MODEL].digest(batch): batch for batch in held[requests.BATCHES]}

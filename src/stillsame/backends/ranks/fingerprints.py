@@ -1,0 +1,37 @@
+"""Lets the pieces of a sharded weight count as the one constant that they make up.
+
+Otherwise each would pass for a constant that only one side has, and be allowed a rounding of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stillsame.backends.protocol import Nudge
+from stillsame.trace.run import Run
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    whole: dict[int, int]
+    """By that of a piece."""
+
+    @classmethod
+    def of(cls, sums: list[dict[str, tuple[tuple[int, ...], int, int]]]) -> Fingerprints:
+        whole = {}
+        for own in sums:
+            for path, (team, size, bits) in own.items():
+                pieces = [sums[rank][path] for rank in team if path in sums[rank]]
+                total = (sum(piece[2] for piece in pieces) + 2**63) % 2**64 - 2**63  # as an int64 wraps
+                whole[hash((size, bits))] = hash((sum(piece[1] for piece in pieces), total))
+        return cls(whole)
+
+    def as_whole(self, run: Run) -> Run:
+        constants = frozenset(self.whole.get(piece, piece) for piece in run.arithmetic.constants)
+        return replace(run, arithmetic=replace(run.arithmetic, constants=constants))
+
+    def for_pieces(self, nudge: Nudge | None) -> Nudge | None:
+        if nudge is None:
+            return None
+        spared = {piece for piece, whole in self.whole.items() if whole in nudge.spare}
+        return replace(nudge, spare=nudge.spare | spared)

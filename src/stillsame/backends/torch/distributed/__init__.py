@@ -1,0 +1,17 @@
+"""One rank's share of a model under DDP, FSDP2 or DTensor."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from stillsame.backends.protocol import Subject
+from stillsame.backends.ranks.protocol import Share
+from stillsame.backends.torch.distributed.share import TorchShare
+from stillsame.backends.torch.distributed.wrappers import Wrappers
+from stillsame.backends.torch.subject import TorchSubject
+
+
+def torch_share(subject: Subject) -> Share | None:
+    if type(subject) is not TorchSubject or not Wrappers.of(subject.model).distributed:
+        return None
+    return TorchShare(**{part.name: getattr(subject, part.name) for part in fields(subject)})
