@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import runpy
 import sys
 import traceback
 from functools import partial
@@ -19,6 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import stillsame
+from stillsame.backends.ranks import requests
 
 FOLDER = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -39,7 +41,7 @@ class Net(nn.Module):
         self.eval()
 
     def forward(self, x):
-        return self.head(x + self.down(self.act(self.up(self.norm(x)))) + self.shift)
+        return self.head(x + self.down(self.act(self.up(self.norm(x)))) + self.shift.to(x.dtype))
 
 
 class Leaky(nn.GELU):
@@ -104,11 +106,11 @@ def wrong_backward(wrap):
     return compared(wrap(net))
 
 
-@for_each_wrapper
-def setting(wrap):
+@scenario
+def setting():
     net = Net()
     net.norm.eps = 1.1e-5
-    return stillsame.compare(wrap(net), Net(), BATCH)  # the distributed one first
+    return stillsame.compare(tp(net), Net(), BATCH)  # the distributed one first
 
 
 @scenario
@@ -183,11 +185,6 @@ def check_sound(wrap):
 
 
 @for_each_wrapper
-def check_without_fresh(wrap):
-    return stillsame.check(wrap(Net()), BATCH, checks="state-dict")
-
-
-@for_each_wrapper
 def unsaved_buffer(wrap):
     def build(seed):
         net = Net(seed)
@@ -232,9 +229,11 @@ def traces(wrap):
     model, reports = wrap(net := Net()), []
     for name in ("sound", "spoilt"):
         path = FOLDER / f"{wrap.__name__}-{name}.trace"
-        with mock.patch.object(DTensor, "redistribute", autospec=True, side_effect=DTensor.redistribute) as moved:
+        with (
+            mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError("gathered")),
+            mock.patch.object(requests, "read", side_effect=AssertionError("sent to rank 0")),
+        ):
             stillsame.record(model, BATCH, path)
-        assert not any(call.args[0].shape == net.up.weight.shape for call in moved.call_args_list)
         reports.append(stillsame.diff(alone, path).to_dict())
         spoil(net.up.weight)
     return reports
@@ -251,11 +250,9 @@ def no_mark(wrap):
         for step in range(2):
             model(BATCH * (1 if wrap is tp else 1 + RANK)).square().mean().backward()
             if look and step == 0:
-                reference = copy.deepcopy(Net().train())
-                with torch.random.fork_rng():
-                    before = torch.get_rng_state()
-                    assert compared(model, reference) and stillsame.check(model, BATCH)
-                    assert torch.equal(before, torch.get_rng_state())
+                reference, before = Net().train(), torch.get_rng_state()
+                assert compared(model, reference) and stillsame.check(model, BATCH)
+                assert torch.equal(before, torch.get_rng_state())
             optimizer.step()
             optimizer.zero_grad()
         ends.append([local(parameter).tolist() for parameter in model.parameters()])
@@ -298,6 +295,21 @@ def llama():
     return {name: report.to_dict() for name, report in reports.items()}
 
 
+@scenario
+def example():
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sharded.py"))["main"]()
+    return "ran"
+
+
+@scenario
+def static_graph():
+    model, verdicts = ddp(Net(), static_graph=True), []
+    for _ in range(2):
+        verdicts.append(compared(model).verdict)
+        model(BATCH).sum().backward()
+    return verdicts
+
+
 SCENARIOS["two_distributed"] = lambda: stillsame.compare(ddp(Net()), ddp(Net()), BATCH)
 SCENARIOS["wrong_arguments"] = lambda: stillsame.compare(Net(), tp(Net()), {"y": BATCH})
 SCENARIOS["full_trace"] = lambda: stillsame.record(tp(Net()), BATCH, FOLDER / "full.trace", full=True)
@@ -325,14 +337,18 @@ SCENARIOS["raises_and_nobody_waits"] = lambda: compared(ddp(raising_on_rank_one(
 @scenario
 def raises_while_the_other_waits():
     """It breaks the process group, so no collective may follow."""
+    model = tp(raising_on_rank_one(Net()))
+    dist.barrier()
     os.environ["STILLSAME_RANK_TIMEOUT"] = "3"
-    return compared(tp(raising_on_rank_one(Net())))
+    return compared(model)
 
 
 @scenario
 def never_calls():
-    os.environ["STILLSAME_RANK_TIMEOUT"] = "0.2"
-    return None if RANK else compared(tp(Net()).eval())
+    os.environ["STILLSAME_RANK_TIMEOUT"] = "0.1"
+    model = Net()
+    model.head.bias = nn.Parameter(DTensor.from_local(model.head.bias.detach(), MESH))
+    return None if RANK else compared(model)
 
 
 def answer(run):

@@ -95,7 +95,8 @@ def _finding(subject: Spread, paths: list[str], odd: dict[int, int]) -> Finding:
         check="replicas",
         kind="replica-drift",
         where=slot.path,
-        message=f"{slot.role} {slot.name} has drifted on {named(sorted(odd))}: it {phrase}{more}",
+        message=f"{slot.role} {slot.name} on {named(sorted(odd))} has parted from that on rank {sound}: "
+        f"it {phrase}{more}",
         evidence={
             **evidence,
             "role": slot.role,

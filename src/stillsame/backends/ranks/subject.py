@@ -118,7 +118,12 @@ class Spread:
         return list(map(prints.as_whole, self.each(requests.run, [(inputs, own) for own in plans])))
 
     def _fingerprints(self, round_to: str | None) -> Fingerprints:
-        return Fingerprints.of(self.team.each(requests.ask, self.key, "weight_sums", round_to))
+        if (key := (self.key, "fingerprints", round_to)) not in self.team.held:
+            self.team.held[key] = Fingerprints.of(
+                self.team.each(requests.ask, self.key, "weight_sums", round_to)
+            )
+        known: Fingerprints = self.team.held[key]
+        return known
 
     def census(self) -> Census:
         return self._census

@@ -36,6 +36,8 @@ def take_census(modules: dict[str, nn.Module]) -> Census:
 
 
 def layer_type(module: nn.Module) -> str:
+    if shards.is_fully_sharded(module):  # it is given a class of its own, with FSDP before the name
+        return type(module).__name__.removeprefix("FSDP")
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.private import is_freed
 from stillsame.backends.torch.reachable import everything
 from stillsame.backends.torch.shards import local
 from stillsame.errors import UsageError, one_line
@@ -88,6 +89,6 @@ def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
         plain = (
             not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
         )
-        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1 and not is_freed(tensor):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.mul_(1.25).add_(0.05)  # through `.data`, which a pending backward pass cannot see

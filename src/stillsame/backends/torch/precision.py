@@ -106,7 +106,11 @@ class Precision(TorchFunctionMode):
             return func(*args) if asker.startswith("torch.distributed.") else self._native_dtype(args[0])
         operands = inexact_tensors((args, kwargs))
         native = self._operators.native_dtype = self._result_dtype(name, operands, args, kwargs)
-        if operands and torch.is_autocast_enabled(device := operands[0].device.type):
+        if (
+            operands
+            and not operands[0].is_meta
+            and torch.is_autocast_enabled(device := operands[0].device.type)
+        ):
             self._operators.note_cast(torch.get_autocast_dtype(device))
         self._operators.partly_native |= name in _ESCAPES and bool(operands)
         if name == "view" and operands and any(isinstance(arg, torch.dtype) for arg in args):

@@ -97,6 +97,13 @@ def storage_key(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Between calls, FSDP keeps its gathered weights as tensors with no memory. Reading one crashes."""
+    tensor = local(tensor)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and bool(storage_key(tensor)) and tensor.numel() > 0 and not tensor.untyped_storage().size()
+
+
 def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
     """TorchScript keeps a module's attributes in C++, out of reach of `vars`."""
     found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
@@ -114,6 +121,9 @@ def as_parameter_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tenso
 
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
+FSDP_INTERNALS = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+"""How the names of the attributes that `fully_shard` adds begin."""
+CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def registered(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:

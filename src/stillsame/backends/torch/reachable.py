@@ -42,7 +42,11 @@ def attributes(module: nn.Module) -> dict[str, Any]:
         skipped = private.MODULE_INTERNALS | parameters.keys() | buffers.keys()
     else:
         found, skipped = vars(module), private.MODULE_INTERNALS
-    return {name: value for name, value in found.items() if name not in skipped}
+    return {
+        name: value
+        for name, value in found.items()
+        if name not in skipped and not name.startswith(private.FSDP_INTERNALS)
+    }
 
 
 def outermost_modules(model: object) -> dict[str, nn.Module]:

@@ -16,6 +16,10 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def is_fully_sharded(module: object) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
 def is_collective(operator: Any) -> bool:
     return getattr(operator, "namespace", None) in _COLLECTIVES
 

@@ -179,7 +179,7 @@ class KeptValues:
 
     def __init__(self, snapshot: Snapshot) -> None:
         tensors = [t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta]
-        tensors = [t for t in tensors if not is_freed(t)]
+        tensors = [t for t in tensors if not private.is_freed(t)]
         watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
         # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
         compiled = any(
@@ -211,17 +211,6 @@ class KeptValues:
             with torch.inference_mode(data.is_inference()):
                 data.copy_(kept)
         return bool(changed)
-
-
-def is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP keeps its gathered weights as tensors with no memory between calls. Reading one crashes."""
-    plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return (
-        plain
-        and tensor.numel() > 0
-        and bool(private.storage_key(tensor))
-        and not tensor.untyped_storage().size()
-    )
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

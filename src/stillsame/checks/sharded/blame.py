@@ -92,7 +92,7 @@ def scaled(what: str, factor: float, scene: Scene) -> dict[str, str]:
     done, due = ("sum", "mean") if factor > 1 else ("mean", "sum")
     return dict(  # noqa: C408
         kind="reduction-scale",
-        message=f"{what} in {scene.b} {factor:.3g} times those of {scene.a}: a {done} over the ranks stands "
+        message=f"in {scene.b} {what} {factor:.3g} times those of {scene.a}: a {done} over the ranks stands "
         f"where a {due} is due",
         fix="Divide the sum by the number of ranks."
         if factor > 1

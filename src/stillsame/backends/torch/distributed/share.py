@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from stillsame.backends.differentiation import Backward, Wanted
-from stillsame.backends.protocol import NATIVE, Inputs, Loaded, Plan, Subject
+from stillsame.backends.protocol import NATIVE, Inputs, Loaded, Plan, StepFailed, Subject
 from stillsame.backends.ranks.protocol import Post, Role
 from stillsame.backends.torch import fresh, nested, private, shards
 from stillsame.backends.torch.arrays import Copier, dtype_name, rounded
@@ -34,7 +34,6 @@ from stillsame.trace.state import Census, Slot
 from stillsame.trace.values import Array
 
 _Values = tuple[tuple[torch.Tensor, torch.Tensor], ...]
-_FSDP_ATTRIBUTES = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,10 @@ class TorchShare(TorchSubject):
     @cached_property
     def _wrappers(self) -> Wrappers:
         return Wrappers.of(self.model)
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """A layer inside a checkpoint wrapper goes by the wrapper's path, as it does in a state dict."""
+        return {path.replace(f".{private.CHECKPOINTED}", ""): m for path, m in super()._modules().items()}
 
     def _wrapping(self) -> list[object]:
         return self._wrappers.ddp
@@ -113,7 +116,7 @@ class TorchShare(TorchSubject):
         )  # it came from another rank
 
     def census(self) -> Census:
-        """Without what makes the model distributed. Hooks are its very means, so none may be swapped out."""
+        """Without hooks: they are what makes the model distributed, so none may be swapped out."""
         changed = {private.storage_key(tensor) for tensor, _ in self.values}
 
         def kept(slot: Slot) -> Slot:
@@ -122,11 +125,7 @@ class TorchShare(TorchSubject):
 
         with self.worn() as modules:
             whole = take_census(modules)
-            slots = {
-                path: kept(slot)
-                for path, slot in whole.slots.items()
-                if slot.role != "hook" and not slot.name.startswith(_FSDP_ATTRIBUTES)
-            }
+            slots = {path: kept(slot) for path, slot in whole.slots.items() if slot.role != "hook"}
         return replace(whole, slots=slots)
 
     def _tensors(self) -> dict[str, Any]:
@@ -165,6 +164,8 @@ class TorchShare(TorchSubject):
         }
 
     def backward(self, wanted: Wanted) -> Backward:
+        if self._wrappers.graph_is_open:
+            raise StepFailed("a backward pass would fix DDP's static graph; take one training step first")
         kind = _Reduced if self._wrappers.ddp or self._wrappers.fsdp else TorchBackward
         return cast(Backward, kind(self, wanted, self.dtype, Census({}, {})))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,11 +27,10 @@ class Wrappers:
         for root in roots:
             modules.update({} if id(root) in modules else {id(m): m for m in root.modules()})
         found = list(modules.values())
-        fully_sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
         return cls(
             found,
             [module for module in found if isinstance(module, nn.parallel.DistributedDataParallel)],
-            [module for module in found if isinstance(module, fully_sharded)],
+            [module for module in found if shards.is_fully_sharded(module)],
         )
 
     @property
@@ -67,6 +65,11 @@ class Wrappers:
         return next(
             (group.mp_policy.param_dtype for group in self.groups if group.mp_policy.param_dtype), None
         )
+
+    @property
+    def graph_is_open(self) -> bool:
+        """The next backward pass fixes DDP's static graph, in C++ where no snapshot could undo that."""
+        return any(w.static_graph and not w._static_graph_delay_allreduce_enqueued for w in self.ddp)
 
     def reshard(self) -> None:
         for module in self.fsdp:
