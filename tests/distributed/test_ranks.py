@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from torch import nn
 
 import stillsame
@@ -20,7 +21,16 @@ each_wrapper = pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "tp"])
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
+    with FileLock(f"{folder}.lock"):  # xdist's workers share the one launch
+        if not folder.exists():
+            folder.mkdir()
+            launch_in(folder)
+    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+
+
+def launch_in(folder):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
     interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -35,7 +45,6 @@ def ranks(tmp_path_factory):
         finally:
             launch.terminate()  # unlike a kill, this lets torchrun end the ranks
     assert launch.returncode == 0, errors
-    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.fixture

@@ -50,7 +50,8 @@ def _piece_value(piece: Piece) -> Value:
     shape, row = (*piece.spot.whole, *beyond), np.zeros(2 + 2 * WEIGHT_WIDTH)
     for block in itertools.product(*map(_stretches, piece.spot.indices)):
         start = (*(first for first, _ in block), *(0 for _ in beyond))
-        row += sketch(data[(*(part for _, part in block), ...)], WEIGHT_WIDTH, whole=shape, start=start).row
+        values = np.asarray(data[tuple(part for _, part in block)])
+        row += sketch(values, WEIGHT_WIDTH, whole=shape, start=start).row
     return Value(
         shape, piece.dtype, piece.inexact, checksum(data), (Reading(OWN_LAYOUT, False, Sketch(row)),)
     )

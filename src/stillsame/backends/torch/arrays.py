@@ -81,8 +81,9 @@ def _leaves(item: Any) -> Tree:
         return {}  # where and how a result is held is not part of it
     if shards.is_sharded(item):
         leaf, spot = view_of(shards.local(item)), shards.spot_of(item)
-        readable = isinstance(leaf, Array) and spot is not None
-        return {"": Piece(leaf.data, leaf.dtype, spot) if readable else Opaque("DTensor not yet reduced")}  # type: ignore[union-attr, arg-type]
+        if isinstance(leaf, Array) and spot is not None:
+            return {"": Piece(leaf.data, leaf.dtype, spot)}
+        return {"": Opaque("DTensor that is not yet reduced")}
     if isinstance(item, torch.Tensor):
         return _tensor_leaves(shards.local(item))
     if isinstance(item, _LABELS):

@@ -9,7 +9,7 @@ import numpy as np
 
 from stillsame.backends.ranks.subject import Spread
 from stillsame.backends.ranks.team import named
-from stillsame.causes.scene import Scene
+from stillsame.causes.scene import Cause, Scene
 from stillsame.checks.results import Result
 from stillsame.judge.contrast import contrast
 from stillsame.judge.fault import Fault
@@ -41,7 +41,7 @@ def _with_ranks(finding: Finding, fault: Fault, subject: Spread, scene: Scene) -
     if not (ranks := ranks_apart(expected, found)):
         return finding
     if fault.nature == "code" and (reduction := _reduction(expected, found, subject, scene)):
-        finding = replace(finding, **reduction)  # type: ignore[arg-type]
+        finding = replace(finding, kind=reduction.kind, message=reduction.message, fix=reduction.fix)
     return on_ranks(finding, ranks)
 
 
@@ -88,9 +88,9 @@ def wrong_factor(expected: Array, found: Array, subject: Spread) -> float | None
     return next((factor for factor in factors if explains(expected, found, found.data / factor)), None)
 
 
-def scaled(what: str, factor: float, scene: Scene) -> dict[str, str]:
+def scaled(what: str, factor: float, scene: Scene) -> Cause:
     done, due = ("sum", "mean") if factor > 1 else ("mean", "sum")
-    return dict(  # noqa: C408
+    return Cause(
         kind="reduction-scale",
         message=f"in {scene.b} {what} {factor:.3g} times those of {scene.a}: a {done} over the ranks stands "
         f"where a {due} is due",
@@ -100,7 +100,7 @@ def scaled(what: str, factor: float, scene: Scene) -> dict[str, str]:
     )
 
 
-def _reduction(expected: Array, found: Joined, subject: Spread, scene: Scene) -> dict[str, str] | None:
+def _reduction(expected: Array, found: Joined, subject: Spread, scene: Scene) -> Cause | None:
     what = "gradients" if scene.backward else "results"
     if not expected.inexact:
         return None
@@ -112,7 +112,7 @@ def _reduction(expected: Array, found: Joined, subject: Spread, scene: Scene) ->
             continue
         for word, total in (("sum", np.sum(terms, axis=0)), ("mean", np.mean(terms, axis=0))):
             if explains(expected, found, total):
-                return dict(  # noqa: C408
+                return Cause(
                     kind="missing-reduction",
                     message=f"each rank keeps its own {what}, but {scene.a} gives their {word}",
                     fix=f"All-reduce them here, with a {word}.",

@@ -35,8 +35,8 @@ def judged(reference: Side, spread: Side, scene: Scene, tolerance: float | None)
 
     # One factor on every parameter is one fault, not one a layer.
     if factor := blame.wrong_factor(expected, found, subject):
-        words = blame.scaled("the parameters' gradients are", factor, scene)
-        finding = Finding(check=scene.check, where="", **words)  # type: ignore[arg-type]
+        cause = blame.scaled("the parameters' gradients are", factor, scene)
+        finding = Finding(check=scene.check, kind=cause.kind, where="", message=cause.message, fix=cause.fix)
         mended = mends(subject, lambda each: each[0] / factor)
         return _differs(finding, expected, found, scene, f"divided by {factor:.3g}", confirmed=mended)
     result = blame.judged(reference, spread, scene, tolerance)
