@@ -56,7 +56,7 @@ def _digests(held: Held, key: object) -> dict[str, _Digest]:
         if slot.role in _FIXES and isinstance(leaf := slot.read(None).get(""), Array):
             spot = leaf.spot if isinstance(leaf, Piece) else None
             if spot is None or spot.weight is None:  # the terms of a sum are meant to differ
-                piece = spot and _hash(b"|".join(axis.tobytes() for axis in spot.indices))
+                piece = _hash(b"|".join(axis.tobytes() for axis in spot.indices)) if spot else None
                 found[path] = piece, _hash(leaf.data.tobytes())
     return found
 

@@ -102,7 +102,7 @@ class Spread:
         runs = self.runs(inputs, plan)
         failures = {rank: run.failure for rank, run in enumerate(runs) if run.failure}
         if not failures:
-            return self.joiner.run(runs, self.guide and self.guide.run(inputs, plan))
+            return self.joiner.run(runs, self.guide.run(inputs, plan) if self.guide else None)
         self.team.require_in_step({rank: failure.error for rank, failure in failures.items()})
         first, failure = next(iter(failures.items()))
         if len(ranks := [rank for rank in failures if failures[rank].error == failure.error]) < len(runs):

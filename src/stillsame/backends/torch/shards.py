@@ -29,7 +29,8 @@ def local(tensor: Any) -> torch.Tensor:
     if type(tensor) is not torch.Tensor:
         tensor = tensor._local_tensor if is_sharded(tensor) else tensor
         collectives = sys.modules.get("torch.distributed._functional_collectives")
-        if isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ())):
+        pending: bool = isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
+        if pending:
             tensor = tensor.trigger_wait()
     plain: torch.Tensor = tensor
     return plain

@@ -42,7 +42,7 @@ def pull_back(outputs: Any, padding: Padding, wanted: Wanted) -> None:
                     start = shards.sharded_like(start, tensor, summed=True)
                 starts.append((tensor, start))
     if starts:
-        torch.autograd.backward(*map(list, zip(*starts, strict=True)))
+        torch.autograd.backward([tensor for tensor, _ in starts], [start for _, start in starts])
 
 
 def values_of(tensor: torch.Tensor) -> NDArray[Any]:
