@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.private import is_freed
 from stillsame.backends.torch.reachable import everything
+from stillsame.backends.torch.shards import local
 from stillsame.errors import UsageError, one_line
 
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     found = model.state_dict().items()
-    return {key: t for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
+    return {key: local(t) for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
 
 
 def is_pretrained_model(model: object) -> bool:
@@ -83,10 +85,10 @@ def scramble(model: nn.Module) -> None:
 
 
 def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors:
+    for tensor in map(local, tensors):
         plain = (
             not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
         )
-        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1:
+        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1 and not is_freed(tensor):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.mul_(1.25).add_(0.05)  # through `.data`, which a pending backward pass cannot see

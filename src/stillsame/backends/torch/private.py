@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from stillsame.backends.torch.shards import local
+
 
 class OperatorMode(TorchDispatchMode):
     """Sees each operator just before its kernel runs."""
@@ -90,9 +92,16 @@ def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def storage_key(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory. None for one with no plain storage."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return int(local(tensor).untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError, ValueError):
         return None
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Between calls, FSDP keeps its gathered weights as tensors with no memory. Reading one crashes."""
+    tensor = local(tensor)
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and bool(storage_key(tensor)) and tensor.numel() > 0 and not tensor.untyped_storage().size()
 
 
 def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
@@ -112,6 +121,9 @@ def as_parameter_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tenso
 
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
+FSDP_INTERNALS = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+"""How the names of the attributes that `fully_shard` adds begin."""
+CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
 def registered(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
