@@ -63,9 +63,7 @@ def install() -> None:
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"error: could not create {VENV} ({error}). On Debian or Ubuntu, install python3-venv.")
     print("Installing into .venv. The first time takes a few minutes.", file=sys.stderr)
-    if run(
-        "pip", "install", "--quiet", "--no-compile", "--constraint", "constraints.txt", "--editable", ".[dev]"
-    ):
+    if run("pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", ".[dev]"):
         sys.exit("error: pip could not install the dependencies. Its messages above say why.")
     STAMP.write_text(wanted.hexdigest())
 

@@ -14,10 +14,6 @@ def pytest_sessionstart():
     gc.set_threshold(50_000)
 
 
-def pytest_collection_finish():
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
         torch.cuda.is_available() or torch.backends.mps.is_available()

@@ -61,6 +61,7 @@ def test_saved_state_comes_back(how):
         "checkpoint",
         "padding",
         "generation",
+        "replicas",
         "compile",
     }
 
