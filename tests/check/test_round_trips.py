@@ -450,4 +450,4 @@ def test_a_plain_function_gets_the_checks_that_apply():
     ran = {
         name for name, status in statuses(stillsame.check(torch.tanh, rows())).items() if status != "skipped"
     }
-    assert ran == {"inputs", "repeat", "batch"}
+    assert ran == {"inputs", "repeat", "batch", "seeding", "cost"}
