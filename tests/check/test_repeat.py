@@ -74,3 +74,9 @@ def test_a_cache_that_is_keyed_by_too_little(key):
 
 def test_a_cache_that_is_keyed_by_all_it_depends_on():
     assert repeat(mlp(Cached(lambda x: x.shape))).verdict == "same"
+
+
+def test_a_module_that_eval_cannot_reach_does_not_excuse_drift():
+    model = mlp(Stateful("mean"))
+    model.kernels = {"plain": nn.Identity()}
+    assert gist(stillsame.compare(model, model, rows())) == ("drift", "1.mean", True)

@@ -18,6 +18,7 @@ from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.target import Trust
+from stillsame.trace.state import in_training
 from stillsame.wording import count, printable
 
 
@@ -66,7 +67,7 @@ def _limits(trace: Trace) -> list[str]:
             notes.append(
                 "It gave two results under one seed, so a diff will be inconclusive. Run check on it."
             )
-    if any(trace.modes.values()):
+    if in_training(trace.modes):
         notes.append("It is in training mode, so its random draws are part of the trace.")
     return list(dict.fromkeys(notes))
 

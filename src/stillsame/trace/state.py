@@ -59,3 +59,8 @@ class SlotPair:
         either = self.a or self.b
         assert either is not None
         return either
+
+
+def in_training(modes: dict[str, bool]) -> bool:
+    """A model's `eval()` never reaches a module in a plain list or dict, so that one's mode says nothing."""
+    return any(mode for path, mode in modes.items() if "[" not in path or "" not in modes)

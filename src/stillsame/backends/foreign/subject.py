@@ -18,7 +18,7 @@ from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, O
 from stillsame.backends.torch import calling
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import Run
-from stillsame.trace.state import Census, Slot
+from stillsame.trace.state import Census, Slot, in_training
 from stillsame.trace.values import Tree
 from stillsame.worker import parcels
 
@@ -62,7 +62,7 @@ class ForeignSubject:
 
     @property
     def training(self) -> bool:
-        return any(self.modes.values())
+        return in_training(self.modes)
 
     def environment(self) -> dict[str, str]:
         """Library versions, the device and numeric flags."""

@@ -29,7 +29,7 @@ from stillsame.backends.torch.running import run_once
 from stillsame.errors import UsageError
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import Run
-from stillsame.trace.state import Census, Slot
+from stillsame.trace.state import Census, Slot, in_training
 from stillsame.trace.values import Tree
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
@@ -48,7 +48,7 @@ class TorchSubject(Branch):
 
     @property
     def training(self) -> bool:
-        return any(self.modes.values())
+        return in_training(self.modes)
 
     @property
     def exported(self) -> bool:

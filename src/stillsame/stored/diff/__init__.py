@@ -13,6 +13,7 @@ from stillsame.stored.diff.inputs import require_same_inputs
 from stillsame.stored.diff.pair import Pair, Recorded
 from stillsame.stored.diff.verdict import judge
 from stillsame.stored.model import Trace
+from stillsame.trace.state import in_training
 from stillsame.wording import count, listing
 
 _MOST_ENVIRONMENT_SHOWN = 12
@@ -78,7 +79,7 @@ def _is_like(change: Change, finding: Finding) -> bool:
 
 
 def _about_the_models(pair: Pair, report: Report, others: list[str]) -> Iterator[str]:
-    training = [side.name for side in pair.sides if any(side.trace.modes.values())]
+    training = [side.name for side in pair.sides if in_training(side.trace.modes)]
     if training and report.verdict != "same":
         yield f"The model of {listing(training)} was in training mode, where random draws count too."
     if others and report.verdict == "same":
