@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from nets import gist, only_finding, statuses
+from nets import gist, only_finding, reason, statuses
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -127,6 +127,31 @@ def test_a_load_that_raises_is_a_finding():
     assert (
         only_finding(check(load=lambda state, path: torch.load(path.with_name("other")))).kind == "load-fails"
     )
+
+
+def test_a_save_before_the_first_update_proves_nothing():
+    def accumulating(state):
+        if state["done"] >= 4:
+            return step(state)
+        state["done"] += 1
+        return None
+
+    assert "give more steps" in reason(check("model", "optimizer", "batches", step=accumulating), "resume")
+
+
+@pytest.mark.parametrize("make", [torch.clone, torch.Tensor.numpy], ids=["tensors", "arrays"])
+def test_an_average_that_is_in_no_state_dict(make):
+    def with_shadow():
+        state = setup()
+        state["model"].shadow = [make(torch.zeros(1))]
+        return state
+
+    def averaging(state):
+        state["model"].shadow[0] += make(state["model"][2].bias.detach())
+        return step(state)
+
+    report = stillsame.check_resume(with_shadow, averaging, save=save, load=loading())
+    assert gist(report) == ("lost-state", "model.shadow", True)
 
 
 def test_mistakes_in_the_call():

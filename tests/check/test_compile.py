@@ -10,12 +10,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import stillsame
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs
-from stillsame.causes.scene import Scene
-from stillsame.checks.exports import narrow_compiled
-from stillsame.checks.trial import fair_contrast
-from stillsame.judge.side import Side
 
 
 def compiled(model, **options):
@@ -185,13 +179,6 @@ def test_the_users_compiled_code_is_kept_and_none_is_added(no_code_generation):
     assert counter.frame_count > frames
 
 
-def narrowed(a, b):
-    inputs = Inputs((rows(),))
-    sides = [Side(subject_for(model, "model"), inputs) for model in (a, b)]
-    seen = fair_contrast(*sides, Scene("outputs", "two-models", "a", "b"), None)
-    return seen, narrow_compiled(*sides, seen)
-
-
 def wrong_backend(graph, example):
     for node in graph.graph.find_nodes(op="call_function", target=torch.tanh):
         node.target = torch.sigmoid
@@ -216,11 +203,11 @@ def in_place(model):
 @pytest.mark.parametrize("compile_", [as_a_whole, one_child, in_place])
 def test_a_side_that_came_compiled_is_narrowed_with_its_own_back_end(compile_):
     a = nested(Apply(lambda x: torch.tanh(x)))
-    (finding,) = narrowed(a, compile_(copy.deepcopy(a)))[1].findings
+    (finding,) = stillsame.compare(a, compile_(copy.deepcopy(a)), rows()).findings
     assert (finding.evidence["stage"], finding.where, finding.confirmed) == ("inductor", "1.1", True)
 
 
 def test_other_findings_are_not_narrowed():
-    seen, result = narrowed(mlp(), torch.compile(mlp(), backend="eager"))
-    assert seen.findings
-    assert result is seen
+    findings = stillsame.compare(mlp(), torch.compile(mlp(), backend="eager"), rows()).findings
+    assert {finding.kind for finding in findings} == {"parameter"}
+    assert not any("stage" in finding.evidence for finding in findings)

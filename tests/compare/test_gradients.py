@@ -194,3 +194,47 @@ def test_unchanged_sees_a_setting_that_only_alters_gradients():
     with pytest.raises(stillsame.Changed) as raised, stillsame.unchanged(model, rows()):
         model[1].factor = -1.0
     assert only_finding(raised.value.report).where == "1.factor"
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_on_the_first_layer_gets_no_gradient():
+    def checkpointed(reentrant):
+        class Stem(nn.Linear):
+            def forward(self, x):
+                return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+        a = mlp()
+        b = copy.deepcopy(a)
+        b[0].__class__ = Stem
+        return compare(a, b, rows())
+
+    assert checkpointed(reentrant=False).verdict == "same"
+    assert gist(checkpointed(reentrant=True)) == ("gradient-missing", "0.bias", True)
+
+
+def test_a_recurrent_layer_on_float_inputs():
+    def stepwise(between):
+        class Stepwise(nn.GRU):
+            def forward(self, x):
+                states = [torch.zeros(1, x.shape[1], 4)]
+                for step in x:
+                    states.append(super().forward(step[None], between(states[-1]))[1])
+                return torch.cat(states[1:]), states[-1]
+
+        a = nn.Sequential(nn.GRU(8, 4))
+        b = copy.deepcopy(a)
+        b[0].__class__ = Stepwise
+        return compare(a, b, torch.randn(6, 3, 8))
+
+    assert stepwise(torch.clone).verdict == "same"
+    assert gist(stepwise(torch.detach)) == ("gradient", "0", True)
+
+
+def test_weights_that_are_tied_on_one_side_alone():
+    a, b = decoders()
+    a.head.weight, b.head.weight = a.embed.weight, nn.Parameter(b.embed.weight.detach().clone())
+    assert (
+        gist(compare(a, b, tokens()))[:2]
+        == gist(compare(b, a, tokens()))[:2]
+        == ("tie-changed", "head.weight")
+    )

@@ -115,7 +115,11 @@ def _rows_alone(
             results.append(result)
         if results:
             worst = Result.worst(results)
-            return replace(worst, reason=worst.reason or f"along axis {axis}", notes=notes)
+            return replace(
+                worst,
+                reason=f"along axis {axis}" + (f": {worst.reason}" if worst.reason else ""),
+                notes=notes,
+            )
         if choices and len(choices[0]) == 1:
             how = f"raises {f.error}" if (f := part.native.failure) else "gives outputs of another rank"
             notes = [f"batch: pairs of rows were used, since on one row alone the model {how}."]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.differentiation import Backward, BackwardFacts, Differentiable, Wanted
+from stillsame.backends.differentiation import INPUTS, Backward, BackwardFacts, Differentiable, Wanted
 from stillsame.backends.protocol import Subject
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
@@ -20,7 +20,7 @@ from stillsame.report import Finding
 from stillsame.trace.values import Array, same_tree, unit_roundoff, within
 from stillsame.wording import listing
 
-_REACH_IT = "Look for a detach(), .data, .item() or no_grad block between it and the outputs."
+_REACH_IT = "Look for a detach(), .data or no_grad block after it, or a reentrant checkpoint around it."
 
 
 Judge = Callable[[Side, Side, Scene, float | None], Result]
@@ -38,6 +38,8 @@ def same_gradients(
     for name, subject in zip((scene.a, scene.b), subjects, strict=True):
         if not isinstance(subject, Differentiable):
             return Result("inconclusive", f"{name} has no backward pass")
+    if untied := _tied_on_one_side(*subjects, scene):
+        return Result("differs", findings=[untied])
     announce("running both models backward")
     wanted, frozen, unpaired = _paired(*subjects, scene, inputs=a.inputs is b.inputs)
     sides = [
@@ -48,10 +50,45 @@ def same_gradients(
     if not (failure or sides[0].native.outputs):
         return Result("inconclusive", "there is no trainable parameter or float input to compare", frozen)
     result = _contrasted((a, b), sides, wanted, scene, tolerance, judge)
+    if not result.findings and INPUTS in sides[0].native.outputs:
+        result = _without_input_gradients((a, b), wanted, scene, tolerance, judge) or result
     if unpaired and not result.findings:
         why = f"{listing(unpaired, limit=3)} could be matched neither by name nor by value"
         result = replace(result, status="inconclusive", reason=why)
     return Result.worst([Result("differs", findings=frozen), result]) if frozen else result
+
+
+def _without_input_gradients(
+    forward: tuple[Side, Side], wanted: list[Wanted], scene: Scene, tolerance: float | None, judge: Judge
+) -> Result | None:
+    """As in training. A reentrant checkpoint reaches its weights only if its input asks for a gradient."""
+    wanted = [replace(own, inputs=False) for own in wanted]
+    passes = [(_backward(side.subject, own), side.inputs) for side, own in zip(forward, wanted, strict=True)]
+    if len({subject.facts(inputs).unreached for subject, inputs in passes}) == 1:
+        return None
+    return _contrasted(forward, [Side(*one) for one in passes], wanted, scene, tolerance, judge)
+
+
+def _tied_on_one_side(a: Subject, b: Subject, scene: Scene) -> Finding | None:
+    x, y = a.inventory().tensors, b.inventory().tensors
+    for path in (path for path in x if path in y and x[path].trainable):
+        first = {x[path].tied_to, y[path].tied_to} - {path}
+        if (
+            len(first) == 1
+            and x[path].tied_to != y[path].tied_to
+            and (other := first.pop()) in x
+            and other in y
+        ):
+            return Finding(
+                check=scene.check,
+                kind="tie-changed",
+                where=path,
+                message=f"it is tied to {other} in {scene.a if x[path].tied_to == other else scene.b} alone, "
+                "so on the other side the two will train apart",
+                evidence={"when": scene.when},
+                fix="Tie them on both sides, by assigning the one Parameter to both layers.",
+            )
+    return None
 
 
 def _backward(subject: Subject, wanted: Wanted) -> Backward:

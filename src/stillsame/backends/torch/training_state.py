@@ -61,6 +61,11 @@ def global_generators() -> dict[str, Part]:
     }
 
 
+def trained_weights(parts: dict[str, Part]) -> Tree:
+    """Parameters alone: running statistics move without any update."""
+    return recorded([list(part.handle.parameters()) for part in parts.values() if part.sort == "weights"])
+
+
 def weight_identities(parts: dict[str, Part], sort: Sort) -> set[int]:
     """Of the parameters that the modules, or the optimizers, hold."""
     handles = [part.handle for part in parts.values() if part.sort == sort]
@@ -103,7 +108,7 @@ def _parts(path: str, value: Any, put: Callable[[Any], object], *, in_data: bool
         yield path, Part("data", lambda: {"": Opaque("iterator")}, put, value)
     elif not callable(value):
         leaves = [leaf for _, leaf in nested.leaves(value)]
-        tensors = bool(leaves) and all(isinstance(leaf, torch.Tensor) for leaf in leaves)
+        tensors = bool(leaves) and all(map(_is_tensor, leaves))
         sort = "data" if in_data else "tensors" if tensors else "value"
         yield path, Part(sort, partial(recorded, value), partial(_copy_or_put, value, put), value)
 
@@ -131,8 +136,10 @@ def _unsaved(path: str, module: nn.Module) -> _Parts:
 
     for name, slot in take_census(modules).slots.items():
         if not (slot.saved or slot.mirrors_saved) and slot.role not in ("method", "hook", "parameter"):
-            sort: Sort = "generator" if slot.role == "generator" else "value"
-            yield join(path, name), Part(sort, partial(slot.read, None), partial(take, slot), slot)
+            sort: Sort = (
+                "generator" if slot.role == "generator" else "tensors" if slot.holds_tensors else "value"
+            )
+            yield join(path, name), Part(sort, partial(_copy_of, slot), partial(take, slot), slot)
 
     def gradients() -> Tree:
         return recorded({name: p.grad for name, p in module.named_parameters() if p.grad is not None})
@@ -142,6 +149,14 @@ def _unsaved(path: str, module: nn.Module) -> _Parts:
             parameter.grad = None if source.grad is None else source.grad.clone()
 
     yield join(path, "grad"), Part("value", gradients, take_gradients, module)
+
+
+def _copy_of(slot: Slot) -> Tree:
+    return copy.deepcopy(slot.read(None))
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
 
 
 def _load(new: Any, old: Any) -> None:

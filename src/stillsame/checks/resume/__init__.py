@@ -23,6 +23,14 @@ _MOST_SUSPECTS = 24
 
 def run(loop: Loop) -> Result:
     loop.require_new_objects()
+    result = _compared(loop)
+    if result.status in ("identical", "rounding") and not loop.learns_before_break():
+        why = f"no weight had changed when it was saved, after step {loop.break_at}; give more steps"
+        return Result("inconclusive", why)
+    return result
+
+
+def _compared(loop: Loop) -> Result:
     announce("training without a break")
     at_break, *unbroken = loop.unbroken()
     if not any(tree for results in unbroken for tree in results.values()):

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.backends.torch.generators import seeded
-from stillsame.backends.torch.training_state import global_generators, parts_of, recorded, weight_identities
+from stillsame.backends.torch.training_state import (
+    global_generators,
+    parts_of,
+    recorded,
+    trained_weights,
+    weight_identities,
+)
 from stillsame.errors import UsageError, one_line
 from stillsame.trace.training_state import Part, Sort
 from stillsame.trace.values import Opaque, Tree, same_tree
@@ -60,6 +66,15 @@ class Loop:
         if weight_identities(first, "weights") & weight_identities(second, "weights"):
             raise UsageError(
                 "setup() returned the same model twice. Build it inside setup, anew on each call."
+            )
+
+    def learns_before_break(self) -> bool:
+        """Otherwise a new instance is as good as the saved one, whatever the checkpoint holds."""
+        with seeded(_FIRST_PROCESS):
+            untrained = trained_weights(parts_of(self._built()))
+        with seeded(_FIRST_PROCESS):
+            return not untrained or not same_tree(
+                untrained, trained_weights(parts_of(self._until_break()[0]))
             )
 
     def unbroken(self) -> list[Results]:

@@ -63,13 +63,13 @@ class TorchBackward:
                 precision.widen_in_place(modules.values())
                 precision.widen_shards(modules.values())
                 gradients.follow(modules)
-            given = gradients.watching(model, given)
             if plan.layers:
                 taps.attach(modules)
             if watch_draws:
                 redraws.attach(modules)
             try:
                 with precision.active() if precision else ExitStack():
+                    given = gradients.watching(model, given) if self.wanted.inputs else given
                     outputs = taps.forward(lambda: model(*given.args, **given.kwargs))
                     with redraws.during_backward():
                         pull_back(outputs, Padding.of(recorded), self.wanted)

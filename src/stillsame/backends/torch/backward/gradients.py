@@ -115,7 +115,7 @@ class Gradients:
         root.outputs = {}
         if parts:
             root.outputs[PARAMETERS] = self._joined(parts, (*self._wanted.by_name, *self._wanted.by_value)[0])
-        if self._inputs and self._wanted.inputs:
+        if self._inputs:
             data = np.concatenate([_of(tensor) for tensor in self._inputs])
             root.outputs[INPUTS] = Array(data, dtype_name(self._inputs[0].dtype))
 
