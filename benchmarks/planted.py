@@ -1,18 +1,18 @@
-"""Plants faults in the architectures of architectures.py, and counts those found and located, in float32.
+"""Plants faults in the small architectures, and counts those that each tool finds and locates.
 
-Each architecture gets one fault in a layer's code and one in its weights, of a size between 1e-5 and 1e-1.
+In each dtype, each architecture gets one fault in a layer's code and one in its weights, of a size between
+1e-5 and 1e-1.
 usage: python benchmarks/planted.py [MODEL_TYPE ...]
 """
 
 import copy
 import random
 import sys
-import warnings
 from collections import Counter, defaultdict
 
+import peers
 import torch
-import transformers
-from architectures import ARCHITECTURES, build, inputs_for
+from zoo import ARCHITECTURES, cast, example, print_table, quietly
 
 import stillsame
 
@@ -49,36 +49,44 @@ def called_layers(model, inputs):
     return list(dict.fromkeys(ran))
 
 
+def faulty_copies(name, dtype):
+    draws, (model, inputs) = random.Random(name), example(name)
+    layers = called_layers(model, inputs)
+    model, inputs = model.to(dtype), cast(inputs, dtype)
+    for plant in (in_code, in_weights):
+        other, size, path = copy.deepcopy(model), draws.choice(SIZES), draws.choice(layers)
+        plant(other.get_submodule(path), size)
+        yield f"{plant.__name__} {size:g}", size, path, (model, other, inputs)
+
+
 def main(names):
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    quietly()
     totals = defaultdict(Counter)
-    for name in names:
-        draws, model = random.Random(name), build(name)
-        inputs = inputs_for(model)
-        for plant in (in_code, in_weights):
-            other, size, path = (
-                copy.deepcopy(model),
-                draws.choice(SIZES),
-                draws.choice(called_layers(model, inputs)),
-            )
-            plant(other.get_submodule(path), size)
-            report = stillsame.compare(model, other, inputs)
-            where = report.findings[0].where if report.findings else None
-            located = where is not None and path in (where, where.rpartition(".")[0])
-            totals[size].update(planted=1, found=report.verdict == "differs", located=located)
-            if not located:
-                print(
-                    f"{name}: {plant.__name__} {size:g} at {path}: {report.checks[0].status}, at {where}",
-                    flush=True,
-                )
-    print("\n| Size | Planted | Found | Located |\n|---|---|---|---|")
-    for size, count in sorted(totals.items()):
-        print(
-            f"| {size:.0e} | {count['planted']} | {count['found']} | {count['located']} |".replace(
-                "e-0", "e-"
-            )
-        )
+    for dtype in ("float32", "bfloat16"):
+        for name in names:
+            for fault, size, path, work in faulty_copies(name, getattr(torch, dtype)):
+                report = stillsame.compare(*work)
+                where = report.findings[0].where if report.findings else None
+                located = where is not None and path in (where, where.rpartition(".")[0])
+                shows = peers.bits_differ(*work)
+                counts = {
+                    "Planted": 1,
+                    "Outputs move": shows,
+                    "Found": report.verdict == "differs",
+                    "Located": located,
+                    "pytest-torch finds": (theirs := peers.first_divergence(*work)) is not None,
+                    "pytest-torch locates": theirs == path,
+                    "`assert_close` finds": not peers.all_close(*work),
+                }
+                for row in (f"{size:.0e}".replace("e-0", "e-"), "all"):
+                    totals[dtype, row].update({column: int(count) for column, count in counts.items()})
+                if not located and (shows or dtype == "float32"):
+                    print(
+                        f"{name}, {dtype}: {fault} at {path}: {report.checks[0].status}, at {where}",
+                        flush=True,
+                    )
+    order = sorted(totals, key=lambda key: (key[0] != "float32", float(key[1].replace("all", "inf"))))
+    print_table(["Dtype", "Size", *counts], ([*key, *totals[key].values()] for key in order))
 
 
 if __name__ == "__main__":

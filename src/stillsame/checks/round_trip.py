@@ -47,7 +47,7 @@ def into_fresh(trial: Trial, check: str, file_format: str, when: str) -> Result:
     """For formats that hold the state alone."""
     scene = Scene(check, "reload", "the model", "the reloaded copy", when)
     with _saved(trial, check, file_format) as (path, harm):
-        fresh, is_new = trial.fresh
+        fresh, is_new = trial.fresh, trial.builds_anew
         try:
             loaded = fresh.load(file_format, path, trial.subject.modes)
         except StepFailed as failure:
@@ -73,6 +73,7 @@ def reopened(
     """For formats, and the user's own save and load, that give a whole model back."""
     scene = Scene(check, relation, "the model", "the reloaded copy", when)
     save, load = (how, how) if isinstance(how, str) else how
+    trial.forget_fresh()
     with _saved(trial, check, save) as (path, harm):
         try:
             copy, is_new = trial.subject.reopen(load, path)

@@ -19,11 +19,12 @@ _MOST_NAMES_TRIED = 8
 def run(trial: Trial) -> Result:
     trial.require_module()
     result = trial.held_against(trial.subject.after_mode_switch(), _SCENE)  # train() clears many caches
-    if not result.findings and not trial.fresh[1] and (paths := _unsaved_that_matter(trial.sides[0])):
+    if not result.findings and not trial.builds_anew and (paths := _unsaved_that_matter(trial.sides[0])):
         result.notes.append(
             f"The results depend on {listing(paths, limit=4)}, which no checkpoint holds. "
             "Pass fresh= to learn whether a new instance gets the same values."
         )
+    trial.forget_fresh()
     return result
 
 

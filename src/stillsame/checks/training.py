@@ -29,6 +29,7 @@ _ROUND_TRIPS = {
 
 def run(trial: Trial) -> Result:
     trial.require_module()
+    trial.forget_fresh()
     subject, notes = _stand_in(trial)
     stand_in = trial.of_stand_in(subject)
     if failure := stand_in.sides[0].native.failure:

@@ -11,9 +11,10 @@ from typing import Any
 
 from stillsame.backends.decoding import Request
 from stillsame.backends.protocol import NotApplicable, StepFailed, Subject
+from stillsame.backends.shared_work import sharing
 from stillsame.causes.scene import Scene
 from stillsame.checks.results import Result
-from stillsame.judge.contrast import contrast
+from stillsame.judge.contrast import agree_in_float64, contrast
 from stillsame.judge.fault import Fault
 from stillsame.judge.side import Side
 from stillsame.trace.values import same_tree
@@ -42,6 +43,8 @@ class Trial:
     parent: Trial | None = None
     """The trial of the user's own model, if this one is of a stand-in."""
     results: dict[str, Result] = field(default_factory=dict)
+    _fresh: Subject | None = None
+    _builds_anew: bool | None = None
 
     @property
     def subject(self) -> Subject:
@@ -51,12 +54,27 @@ class Trial:
     def tolerance(self) -> float | None:
         return self.options.tolerance
 
-    @cached_property
-    def fresh(self) -> tuple[Subject, bool]:
-        if self.parent is None:
-            return self.subject.fresh(self.options.fresh)
-        # A scrambled copy keeps the caches of the model that it was made from, so each needs its own.
-        return self.parent.fresh if self.parent.fresh[1] else self.subject.fresh(None)
+    @property
+    def fresh(self) -> Subject:
+        """What checkpoints are loaded into."""
+        if self._fresh is None:
+            # A scrambled copy keeps the caches of the model that it was made from, so each needs its own.
+            maker = self.parent if self.parent is not None and self.parent.builds_anew else self
+            maker.forget_fresh()
+            build = self.options.fresh if maker.parent is None else None
+            self._fresh, self._builds_anew = maker.subject.fresh(build)
+        return self._fresh
+
+    @property
+    def builds_anew(self) -> bool:
+        """`fresh` is a new instance, not a scrambled copy."""
+        if self._builds_anew is None:
+            _ = self.fresh
+        return bool(self._builds_anew)
+
+    def forget_fresh(self) -> None:
+        """It holds a copy of the weights, which only the first few checks need."""
+        self._fresh = None
 
     @cached_property
     def in_eval_mode(self) -> list[Side]:
@@ -99,22 +117,35 @@ def attempted(check: Callable[..., Result], *arguments: object) -> Result:
         return Result("inconclusive", f"it could not be carried out: {failure}")
 
 
+def _results_differ(a: Side, b: Side) -> bool:
+    return not (a.native.failure or b.native.failure or same_tree(a.native.outputs, b.native.outputs))
+
+
 def self_disagreement(a: Side, b: Side, names: tuple[str, ...]) -> Result | None:
     """Where two runs differ, the named sides run again: they may not even agree with themselves."""
-    if a.native.failure or b.native.failure or same_tree(a.native.outputs, b.native.outputs):
+    if not _results_differ(a, b):
         return None
     for side, name in zip((a, b), names, strict=False):
+        again = Side(side.subject, side.inputs)
+        if not again.native.failure and not _results_differ(side, again):
+            continue
         scene = Scene("repeat", "same-run", "the first run", "the second run", f"between two runs of {name}")
-        if findings := Result.of(contrast(side, Side(side.subject, side.inputs)), scene).findings:
+        if findings := Result.of(contrast(side, again), scene).findings:
             return Result("inconclusive", f"{name} disagrees with itself", findings)
     return None
 
 
 def fair_contrast(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
     """A model that disagrees with itself must not get the other model, or the operation, blamed."""
-    if own := self_disagreement(a, b, (scene.a, scene.b)):
+    with sharing():
+        # Two that agree in float64, and natively to plain rounding, have shown that they are steady.
+        steady = tolerance is None and _results_differ(a, b) and agree_in_float64(a, b)
+        if not steady and (own := self_disagreement(a, b, (scene.a, scene.b))):
+            return own
+        outcome = contrast(a, b, tolerance, ports=scene.relation == "two-models")
+    doubtful = outcome.status != "rounding" or outcome.notes
+    if steady and doubtful and (own := self_disagreement(a, b, (scene.a, scene.b))):
         return own
-    outcome = contrast(a, b, tolerance, ports=scene.relation == "two-models")
     for fault in outcome.faults if scene.relation != "two-models" else ():
         fault.cache = _is_cache(fault, b)
     return Result.of(outcome, scene)

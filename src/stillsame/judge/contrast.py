@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from stillsame.backends.protocol import Plan
+from stillsame.backends.shared_work import sharing
 from stillsame.judge import form
 from stillsame.judge.added_error import added_errors
 from stillsame.judge.failure import failure_fault
@@ -11,6 +13,8 @@ from stillsame.judge.fault import Fault, Outcome
 from stillsame.judge.measurements import Measurements
 from stillsame.judge.rounding import rounding_or_change
 from stillsame.judge.side import Side
+from stillsame.judge.yardstick import Yardstick, roots
+from stillsame.progress import announce
 from stillsame.trace.gap import measure
 from stillsame.trace.padding import Padding
 from stillsame.trace.values import output_name, paired_paths, unit_roundoff
@@ -20,10 +24,25 @@ from stillsame.wording import count, listing, scientific
 def contrast(a: Side, b: Side, tolerance: float | None = None, *, ports: bool = False) -> Outcome:
     """`ports`: the two may be written differently, as two models may and a model and its copy may not."""
     try:
-        return _contrast(a, b, tolerance, ports=ports)
+        with sharing():
+            return _contrast(a, b, tolerance, ports=ports)
     finally:
         a.forget()
         b.forget()
+
+
+def agree_in_float64(a: Side, b: Side) -> bool:
+    """The sides keep these runs for their next contrast."""
+    announce("running in float64")
+    plan = Plan("float64", round_to=_narrower_dtype(a, b))
+    runs = a.baseline(plan), b.baseline(plan)
+    yardstick = Yardstick(Padding.of(a.native.root.inputs))
+    return not any(run.failure for run in runs) and not yardstick.differ(roots(*runs))
+
+
+def _narrower_dtype(a: Side, b: Side) -> str | None:
+    dtypes = {side.subject.dtype for side in (a, b) if side.subject.dtype}
+    return max(dtypes, key=unit_roundoff) if len(dtypes) > 1 else None
 
 
 def _contrast(a: Side, b: Side, tolerance: float | None, *, ports: bool) -> Outcome:
@@ -32,8 +51,7 @@ def _contrast(a: Side, b: Side, tolerance: float | None, *, ports: bool) -> Outc
         return Outcome("differs", faults=[replace(fault, side="a")])
     if failure := b.native.failure:
         return Outcome("differs", faults=[failure_fault(failure, b, a)])
-    dtypes = {side.subject.dtype for side in (a, b) if side.subject.dtype}
-    round_to = max(dtypes, key=unit_roundoff) if len(dtypes) > 1 else None
+    round_to = _narrower_dtype(a, b)
     structure = form.structure_fault(a.native.outputs, b.native.outputs)
     exported = a.subject.exported or b.subject.exported
     dtype = form.dtype_fault(a, b, cast=round_to is not None or tolerance is not None)

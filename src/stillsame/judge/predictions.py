@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.trace import spill
+from stillsame.trace.blocks import BLOCK
 from stillsame.trace.padding import Padding
 from stillsame.trace.run import Run
 from stillsame.trace.values import Array, Leaf, same_leaf
@@ -32,13 +34,21 @@ def effect_on_predictions(a: Leaf | None, b: Leaf | None, padding: Padding) -> d
         if keep.shape[-1] > 1:  # the last axis is the position, so these are not class scores
             return None
         rows &= keep[..., 0]
-    x, y = a.data[rows], b.data[rows]
-    with np.errstate(all="ignore"):
-        log_p, log_q = _log_softmax(x), _log_softmax(y)
-        kl = np.where(log_p > -np.inf, np.exp(log_p) * (log_p - log_q), 0).sum(axis=-1).mean()
-    return {"changed": int((x.argmax(-1) != y.argmax(-1)).sum()), "total": len(x), "kl": max(float(kl), 0.0)}
+    places = np.nonzero(rows)
+    step, changed, kl = max(1, BLOCK // a.data.shape[-1]), 0, 0.0
+    for start in range(0, len(places[0]), step):
+        x, y = (side.data[tuple(axis[start : start + step] for axis in places)] for side in (a, b))
+        changed += int((x.argmax(-1) != y.argmax(-1)).sum())
+        with np.errstate(all="ignore"):
+            kl += _divergence(x, y)
+        spill.note_read(x.nbytes + y.nbytes)
+    return {"changed": changed, "total": len(places[0]), "kl": max(kl / len(places[0]), 0.0)}
 
 
-def _log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+def _divergence(x: NDArray[Any], y: NDArray[Any]) -> float:
+    """Summed over these rows of logits."""
+    x, y = (np.subtract(side, side.max(axis=-1, keepdims=True), dtype=np.float64) for side in (x, y))
+    odds = np.exp(x)
+    total = odds.sum(axis=-1)
+    expected = np.einsum("ij,ij->i", odds, np.where(x > -np.inf, x - y, 0)) / total
+    return float((expected + np.log(np.exp(y).sum(axis=-1) / total)).sum())

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.trace import spill
+
 Floats = NDArray[np.float64]
 Words = NDArray[np.uint64]
 
@@ -151,6 +153,7 @@ def _sums(data: NDArray[Any], words: list[Words], width: int) -> Floats:
         across = _signs(columns[left : left + _WIDEST_BLOCK], width)
         for top in range(0, len(rows), height):
             block = matrix[top : top + height, left : left + _WIDEST_BLOCK].astype(np.float64, order="C")
+            spill.note_read(block.nbytes)
             with np.errstate(all="ignore"):
                 squares = np.vdot(block, block)
                 if not (squares < _SMALLEST_FILL**2 or max(block.max(), -block.min()) < _SMALLEST_FILL):

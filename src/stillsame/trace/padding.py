@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.trace.blocks import BLOCK
 from stillsame.trace.gap import Gap, measure
 from stillsame.trace.values import Array, Leaf, Tree
 
@@ -34,7 +36,17 @@ class Padding:
         return None if keep is None or keep.all() else keep
 
     def gap(self, a: Leaf, b: Leaf) -> Gap:
-        return measure(a, b, self.keep(a))
+        if not (isinstance(a, Array) and isinstance(b, Array)) or a.data.size <= BLOCK:
+            return measure(a, b, self.keep(a))
+        known = self._gaps.setdefault(a, WeakKeyDictionary())
+        if b not in known:
+            known[b] = measure(a, b, self.keep(a))
+        return known[b]
+
+    @cached_property
+    def _gaps(self) -> WeakKeyDictionary[Array, WeakKeyDictionary[Array, Gap]]:
+        """A recorded array never changes, and large ones are asked about again and again."""
+        return WeakKeyDictionary()
 
     @property
     def excluded(self) -> int:

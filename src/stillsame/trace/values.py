@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.trace.blocks import BLOCK, blocks
+
 _MANTISSA_BITS = {
     "float64": 53,
     "complex128": 53,
@@ -96,9 +98,16 @@ def output_name(path: str) -> str:
 def same_leaf(a: Leaf, b: Leaf) -> bool:
     if not (isinstance(a, Array) and isinstance(b, Array)):
         return a == b
-    if a is b or np.array_equal(a.data, b.data):
+    x, y = a.data, b.data
+    if x.base is not None and x.base is y.base and x.__array_interface__ == y.__array_interface__:
         return True
-    return a.inexact and b.inexact and np.array_equal(a.data, b.data, equal_nan=True)
+    return a is b or (x.shape == y.shape and all(map(_same_block, blocks(x, y, size=8 * BLOCK))))
+
+
+def _same_block(pair: tuple[NDArray[Any], ...]) -> bool:
+    x, y = pair
+    equal = x == y
+    return bool(equal.all() or (equal | ((x != x) & (y != y))).all())
 
 
 def same_tree(a: Tree, b: Tree) -> bool:

@@ -14,6 +14,7 @@ import torch
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.private import without_modes
+from stillsame.trace import spill
 from stillsame.trace.values import Array, Opaque, Tree, join
 
 
@@ -100,10 +101,10 @@ def _recorded_leaf(item: Any) -> Tree:
         item = jax.random.key_data(item) if is_key else item
     elif isinstance(item, torch.Tensor) or not hasattr(item, "__array__"):
         return Copier().tree(item)
-    data = np.array(item)
+    data = np.asarray(item)
     if data.dtype.kind == "V":  # bfloat16 and the like
-        return {"": Array(data.astype(np.float32), data.dtype.name)}
-    return {"": Array(data, data.dtype.name)} if data.dtype.kind in "biufc" else Copier().tree(data)
+        return {"": Array(spill.kept(data.astype(np.float32)), data.dtype.name)}
+    return Copier().tree(data)
 
 
 def values_of(array: Any) -> Array:

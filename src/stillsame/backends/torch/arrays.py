@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from stillsame.backends.torch import nested, shards
+from stillsame.trace import spill
 from stillsame.trace.pieces import Piece
 from stillsame.trace.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
 
@@ -67,7 +68,7 @@ class Copier:
         # Values are compared, not versions: a write through `.data` leaves the version alone.
         known = self._seen.get(id(item))
         if known is None or known.dtype != view.dtype or not same_leaf(known, view):
-            known = self._seen[id(item)] = dataclasses.replace(view, data=view.data.copy())
+            known = self._seen[id(item)] = dataclasses.replace(view, data=spill.kept(view.data))
         return known
 
 

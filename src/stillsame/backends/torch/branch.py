@@ -36,6 +36,8 @@ class Visit:
     modules: dict[str, nn.Module]
     snapshot: Snapshot
     changed: bool = False
+    wrote: bool = False
+    """The change was to the values inside a tensor."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Branch:
                 with values.watching():
                     yield visit
             finally:
-                visit.changed = visit.snapshot.restore() | values.restore()
+                rebound, visit.wrote = visit.snapshot.restore(), values.restore()
+                visit.changed = rebound or visit.wrote
 
     def after(self: B, work: Callable[[Any], object]) -> B:
         """The branch that `work` leads to."""
@@ -100,6 +103,15 @@ class Branch:
             attempt(isolate, found)
             attempt(work, self.model)
             return replace(self, branch=Snapshot(self._roots()))
+
+    def after_adjusting(self: B, work: Callable[[Any], object]) -> B:
+        """Likewise, for work that rarely writes into a tensor. Unless it does, no tensor is copied."""
+        with self.visit() as visit:
+            attempt(work, self.model)
+            branch = Snapshot(self._roots())
+        if visit.wrote:
+            return self.after(work)
+        return replace(self, branch=branch) if visit.changed else self
 
     @contextmanager
     def _surroundings(self) -> Iterator[dict[str, nn.Module]]:

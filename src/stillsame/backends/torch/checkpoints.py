@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -23,6 +25,10 @@ from stillsame.errors import one_line
 Misfits = tuple[list[str], list[str]]
 
 _DISK_TROUBLE = re.compile(r"No space left|write failed|unexpected pos|quota|I/O error", re.IGNORECASE)
+
+
+# A mapped file is no further copy of the weights in memory, but Windows cannot delete one.
+_MAPS_FILES = os.name != "nt"
 
 
 @contextmanager
@@ -46,6 +52,10 @@ def _unpickled(path: Path) -> Any:
     return torch.load(path, weights_only=False)
 
 
+def _load_torch(model: nn.Module, path: Path) -> Misfits:
+    return _load_state(model, torch.load(path, weights_only=False, mmap=_MAPS_FILES))
+
+
 def _write_safetensors(model: nn.Module, path: Path) -> None:
     with refusal_skips("safetensors"):
         safetensors.torch.save_model(model, str(path))  # unlike save_file, it takes tied weights
@@ -65,7 +75,7 @@ def _write_hdf5(model: nn.Module, path: Path) -> None:
         raise NotApplicable("h5py is not installed")
     import h5py
 
-    with h5py.File(path, "w", track_order=True) as file:
+    with h5py.File(path, "w", track_order=True, alignment_interval=64) as file:
         for number, (key, tensor) in enumerate(model.state_dict().items()):
             with refusal_skips("HDF5"):
                 narrow = tensor.is_floating_point() and tensor.dtype.itemsize < 4
@@ -79,9 +89,16 @@ def _write_hdf5(model: nn.Module, path: Path) -> None:
 def _load_hdf5(model: nn.Module, path: Path) -> Misfits:
     import h5py
 
+    mapped = np.memmap(path, mode="c") if _MAPS_FILES else None
+
+    def values(data: Any) -> Any:
+        if mapped is None or not data.ndim or (start := data.id.get_offset()) is None:
+            return data[...]
+        return mapped[start : start + data.nbytes].view(data.dtype).reshape(data.shape)
+
     with h5py.File(path, "r") as file:
         state = {
-            data.attrs["key"]: torch.as_tensor(data[...]).to(getattr(torch, data.attrs["dtype"]))
+            data.attrs["key"]: torch.as_tensor(values(data)).to(getattr(torch, data.attrs["dtype"]))
             for data in file.values()
         }
     return _load_state(model, state)
@@ -131,7 +148,7 @@ WRITERS: dict[str, Callable[[Any, Path], object]] = {
 }
 # These fill an instance that is there already.
 LOADERS: dict[str, Callable[[nn.Module, Path], Misfits]] = {
-    "torch": lambda model, path: _load_state(model, _unpickled(path)),
+    "torch": _load_torch,
     "safetensors": _load_safetensors,
     "hdf5": _load_hdf5,
 }

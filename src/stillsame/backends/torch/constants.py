@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Iterable
 
 import torch
 
@@ -19,21 +20,29 @@ _EXACT_BITS = 2**12
 class Constants:
     def __init__(self, round_to: str | None, nudge: Nudge | None) -> None:
         self.used: set[int] = set()
-        self._round_to = round_to
+        self.round_to = round_to
         self._nudge = nudge
+        self.trial = None if nudge is None else nudge.trial
+        self.moves_results = nudge is not None and nudge.results
         self._results = 0
         self._unit = max(unit_roundoff(round_to or "float32"), FLOAT32_UNIT)
 
     def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
         """A weight, table or input as this run uses it, and whether it was nudged."""
-        return self.result(rounded(wide, self._round_to), self._unit)
+        return self.result(self.rounded(wide), self._unit)
+
+    def rounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        return rounded(tensor, self.round_to)
+
+    def nudged(self, wide: torch.Tensor, seed: int) -> torch.Tensor:
+        return self._nudged(wide, self._unit, seed)
 
     def result(self, wide: torch.Tensor, unit: float) -> tuple[torch.Tensor, bool]:
         """Likewise for values that carry an error of `unit` from outside this run."""
         if not _is_dense(wide):
             return wide, False
-        fingerprint = hash(size_and_bits(wide))
-        return (self._nudged(wide, unit, fingerprint), True) if self._moves(fingerprint) else (wide, False)
+        fingerprint = fingerprint_of([wide])
+        return (self._nudged(wide, unit, fingerprint), True) if self.moves(fingerprint) else (wide, False)
 
     def scalar(self, value: float) -> float:
         if (
@@ -43,7 +52,7 @@ class Constants:
         ):
             return value  # no precision would round it
         fingerprint = hash(value)
-        if not self._moves(fingerprint):
+        if not self.moves(fingerprint):
             return value
         draw = random.Random(hash((fingerprint, self._nudge and self._nudge.trial)))
         return value * (1 + FLOAT32_UNIT * draw.choice((-1, 1)) * draw.uniform(0.5, 1))
@@ -67,9 +76,16 @@ class Constants:
         # Whole numbers are masks, counts and fills, which rounding leaves alone.
         return wide + (step if wide.is_complex() else step.masked_fill_(wide == wide.round(), 0))
 
-    def _moves(self, fingerprint: int) -> bool:
+    def moves(self, fingerprint: int) -> bool:
+        """Notes that this constant was used, and says whether to nudge it."""
         self.used.add(fingerprint)
         return self._nudge is not None and fingerprint not in self._nudge.spare
+
+
+def fingerprint_of(pieces: Iterable[torch.Tensor]) -> int:
+    """The same however the tensor is cut up."""
+    sums = list(map(size_and_bits, pieces))
+    return hash((sum(size for size, _ in sums), sum(bits for _, bits in sums) % 2**64))
 
 
 def size_and_bits(wide: torch.Tensor) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stillsame.backends.protocol import Rewrite, Seen
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import view_of
+from stillsame.trace import spill
 from stillsame.trace.operators import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
 from stillsame.trace.run import Call, CallKey
 from stillsame.trace.values import Array
@@ -124,7 +125,7 @@ def _tensors(values: Any) -> Iterator[torch.Tensor]:
 def _copy(value: torch.Tensor | bool) -> Array | None:
     with private.without_modes():
         leaf = view_of(value)
-    return Array(leaf.data.copy(), leaf.dtype) if isinstance(leaf, Array) else None
+    return Array(spill.kept(leaf.data), leaf.dtype) if isinstance(leaf, Array) else None
 
 
 def _tensor(values: np.ndarray[Any, Any], like: torch.Tensor) -> torch.Tensor:

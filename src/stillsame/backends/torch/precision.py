@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.protocol import Plan
-from stillsame.backends.torch import private, shards
+from stillsame.backends.torch import private, products, shards
 from stillsame.backends.torch.constants import Constants
 from stillsame.backends.torch.widening import Widening, each, inexact_tensors
 from stillsame.trace.run import Arithmetic
@@ -27,6 +27,7 @@ _NAMED_CASTS = {
     "double": torch.float64,
 }
 _ESCAPES = frozenset({"numpy", "__array__", "__dlpack__"})
+_WEIGHT_AT = {"linear": 1, "matmul": 1, "__matmul__": 1, "mm": 1, "addmm": 2}
 _IN_PLACE = frozenset(
     {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 )
@@ -132,8 +133,17 @@ class Precision(TorchFunctionMode):
         writes_first = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         kept = [*inexact_tensors(args[:1] if writes_first else ()), *inexact_tensors(kwargs.get("out"))]
         with private.without_modes():
+            kept += self._weight_to_leave(name, args)
             args, kwargs = each(lambda v: v if any(v is k for k in kept) else self.lifted(v), (args, kwargs))
         return args, kwargs
+
+    def _weight_to_leave(self, name: str, args: Any) -> list[torch.Tensor]:
+        """A large one is widened in blocks, if the dispatcher will see a product of two matrices."""
+        if self._constants is None or torch.is_grad_enabled() or len(args) <= _WEIGHT_AT.get(name, len(args)):
+            return []
+        x, weight = args[_WEIGHT_AT[name] - 1 : _WEIGHT_AT[name] + 1]
+        left = products.takes_large_weight(x, weight) and (x.ndim == 2 or (x.ndim > 2 and x.is_contiguous()))
+        return [weight] if left else []
 
     def _native_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         unknown = self._operators.own if self._operators.was_made(tensor) else tensor.dtype

@@ -112,10 +112,10 @@ class TorchSubject(Branch):
         return self.after(lambda model: None)
 
     def in_eval_mode(self) -> Subject:
-        return self.after(partial(set_mode, training=False)) if self.training else self
+        return self.after_adjusting(partial(set_mode, training=False)) if self.training else self
 
     def in_train_mode(self) -> Subject:
-        return self if all(self.modes.values()) else self.after(partial(set_mode, training=True))
+        return self if all(self.modes.values()) else self.after_adjusting(partial(set_mode, training=True))
 
     def after_mode_switch(self) -> Subject:
         modes = self.modes
@@ -124,7 +124,7 @@ class TorchSubject(Branch):
             set_mode(model, training=not modes.get("", False))
             set_modes(model, modes)
 
-        return self.after(switch)
+        return self.after_adjusting(switch)
 
     def moved(self, how: Literal["device", "dtype"]) -> Subject:
         from stillsame.backends.torch import devices  # it builds on this class
@@ -192,13 +192,9 @@ class TorchSubject(Branch):
         return other if other.placement == self.placement else replace(other, inputs_made_for=self.placement)
 
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Subject:
-        write = checkpoints.WRITERS[how] if isinstance(how, str) else how
-        if isinstance(how, str):  # a format rarely touches the model, so first try without a copy
-            with self.visit() as visit:
-                attempt(write, self.model, path)
-            if not visit.changed:
-                return self
-        return self.after(lambda model: write(model, path))
+        if isinstance(how, str):
+            return self.after_adjusting(lambda model: checkpoints.WRITERS[how](model, path))
+        return self.after(lambda model: how(model, path))
 
     def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
         misfits: list[list[str]] = []

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from stillsame.backends.torch import private, shards
+from stillsame.backends.torch import private, products, shards
 from stillsame.backends.torch.arrays import dtype_name, is_inexact, view_of
 from stillsame.backends.torch.constants import FLOAT32_UNIT, Constants
 from stillsame.trace.values import Array
@@ -23,6 +24,7 @@ _SELECTIONS = frozenset(
 )
 _STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
 _DTYPE_QUESTIONS = frozenset({"promote_types", "can_cast"})
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _KERNEL_ROUNDINGS = 4
 
 
@@ -135,7 +137,16 @@ class Widening(private.OperatorMode):
         return self.constants.result(value, _KERNEL_ROUNDINGS * FLOAT32_UNIT)[0]
 
     def _widened(self, func: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+        matrix = None
+        if self.constants and func in _PRODUCTS and not kwargs and _has_large_weight(args):
+            with private.without_modes():
+                weight = products.Weight(matrix := args[-1], self.constants)
+            self.made(matrix, foldable=weight.nudged)
+            func = partial(products.product, weight)
+
         def change(value: Any) -> Any:
+            if value is matrix:
+                return value
             if isinstance(value, torch.dtype):
                 self.note_cast(value)
                 return self.wide(value)
@@ -170,6 +181,12 @@ class Widening(private.OperatorMode):
             result = each(lambda v: v.to(self.wide(v.dtype)) if isinstance(v, torch.Tensor) else v, result)
             self.made(result)
         return result
+
+
+def _has_large_weight(args: tuple[Any, ...]) -> bool:
+    *others, weight = args
+    plain = all(type(other) in (torch.Tensor, torch.nn.Parameter) and other is not weight for other in others)
+    return plain and products.takes_large_weight(others[-1], weight)
 
 
 def _only_draws(func: Any, name: str, operands: list[torch.Tensor]) -> bool:

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.trace import spill
+from stillsame.trace.blocks import blocks
 from stillsame.trace.gap import measure
 from stillsame.trace.operators import Operator
 from stillsame.trace.padding import Padding
@@ -33,6 +35,7 @@ def is_informative(value: Array | None) -> bool:
     flat = value.data.ravel()
     sample = flat[:: max(1, flat.size // _SAMPLES) | 1]
     sample = sample[np.abs(sample) < _FILL]
+    spill.note_read(flat.nbytes)
     return bool((sample != np.round(sample)).any()) and (flat.size < 3 or len(np.unique(sample)) > 1)
 
 
@@ -41,17 +44,27 @@ class _Bag:
 
     def __init__(self, values: Values) -> None:
         self.values = values
-        flat = np.where(np.abs(values) < _FILL, values, 0).astype(np.float64).ravel()
-        self.norm, self.mass = math.sqrt(np.einsum("i,i", flat, flat)), float(np.abs(flat).sum())
+        squares = self.mass = 0.0
+        for (block,) in blocks(values, dtype=np.float64):
+            sizes = np.abs(block)
+            if not (mass := sizes.sum()) < _FILL:
+                mass = (sizes := sizes[sizes < _FILL]).sum()
+            squares, self.mass = squares + sizes.dot(sizes), self.mass + float(mass)
+        self.norm = math.sqrt(squares)
 
     @cached_property
     def ordered(self) -> Array:
-        return Array(np.sort(self.values, axis=None), "")
+        values = spill.taken_out(self.values).ravel()
+        values.sort()
+        return Array(spill.kept(values), "")
 
     def is_near(self, other: _Bag, distance: float) -> bool:
         # Neither sum can move more than this within that distance, so most are turned away unsorted.
         if abs(self.mass - other.mass) > distance * math.sqrt(self.values.size) + 1e-14 * self.mass:
             return False
+        # Sorting can only bring them closer, and most that are near are in one order already.
+        if measure(Array(self.values.ravel(), ""), Array(other.values.ravel(), "")).distance <= distance:
+            return True
         return measure(self.ordered, other.ordered).distance <= distance
 
 
@@ -81,7 +94,7 @@ class Pool:
     def _bags_of(self, value: Array) -> Iterator[tuple[bool, _Bag]]:
         yield False, _Bag(value.data)
         if (keep := self._padding.keep(value)) is not None:
-            yield True, _Bag(value.data[np.broadcast_to(keep, value.data.shape)])
+            yield True, _Bag(spill.kept(value.data[np.broadcast_to(keep, value.data.shape)]))
 
     def find(self, values: Values, noise: float) -> list[int]:
         """The operators that gave these values, in any order, to within rounding."""

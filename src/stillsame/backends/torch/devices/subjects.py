@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NATIVE, Inputs, OnSecondDevice, Plan
+from stillsame.backends.protocol import NATIVE, Inputs, OnSecondDevice, Plan, StepFailed
 from stillsame.backends.torch.branch import Visit
 from stillsame.backends.torch.devices import moves, origins
 from stillsame.backends.torch.devices.diagnosis import diagnose
@@ -26,6 +26,7 @@ from stillsame.trace.run import Failure, Run
 from stillsame.trace.strays import Diagnosis, Origin, Stray
 
 Work = Callable[[Any], object]
+M = TypeVar("M", bound="_Moved")
 
 _KEPT_INPUT = Tag(origins=(Origin("input", "", None, None, "input"),))
 
@@ -49,6 +50,9 @@ class _Moved(TorchSubject):
     """What was done to the model after the move, such as a change of mode."""
     kept: Kept = frozenset()
 
+    def after_adjusting(self: M, work: Work) -> M:
+        return self.after(work)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Simulated(_Moved):
@@ -56,9 +60,13 @@ class Simulated(_Moved):
     simulation: Simulation | None = None
 
     def after(self, work: Work) -> Simulated:
-        return _simulated(
-            self.home, (*self.steps, work)
-        )  # a branch copies tensors, and would lose their tags
+        # Made anew: a branch copies tensors, and would lose their tags.
+        try:
+            return _simulated(self.home, (*self.steps, work))
+        except (
+            StepFailed
+        ):  # it may ask the CUDA runtime, to pick kernels for one, so it comes before the move
+            return _simulated(self.home.after_adjusting(work), self.steps)
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         def run_with(kept: Kept) -> Run:

@@ -1,20 +1,28 @@
-"""Looks for false alarms on transformers architectures, built small from their configs with random weights.
-
-Each gets `check`, and eager against fused attention in float32 and bfloat16 where it has both.
-usage: python benchmarks/architectures.py [MODEL_TYPE ...]
-"""
+"""The models that the benchmarks use: architectures built small with random weights, and pretrained ones."""
 
 import copy
 import inspect
-import sys
 import warnings
-from collections import Counter
 
 import torch
 import transformers
 
-import stillsame
+from stillsame.targets.inputs.choose import choose_inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
 
+PRETRAINED = [
+    "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "google-t5/t5-small",
+    "microsoft/resnet-50",
+    "facebook/dinov2-small",
+    "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",
+]
 FAMILIES = {
     "AutoModelForCausalLM": """
         gpt2 gpt_neo gpt_neox gptj opt bloom llama mistral qwen2 qwen3 gemma gemma2 phi phi3 falcon olmo olmo2
@@ -83,12 +91,12 @@ def build(name, attention=None):
     return head.from_config(copy.deepcopy(small_config(name)), attn_implementation=attention).eval()
 
 
-def inputs_for(model, dtype=torch.float32):
+def inputs_for(model):
     torch.manual_seed(1)
     if model.main_input_name == "pixel_values":
-        return {"pixel_values": torch.randn(2, 3, 32, 32).to(dtype)}
+        return {"pixel_values": torch.randn(2, 3, 32, 32)}
     if model.main_input_name == "input_values":
-        return {"input_values": torch.randn(2, 4000).to(dtype)}
+        return {"input_values": torch.randn(2, 4000)}
     mask = (torch.arange(12) < torch.tensor([[12], [9], [5]])).long()
     inputs = {"input_ids": torch.randint(5, 99, (3, 12)) * mask, "attention_mask": mask}
     if model.config.is_encoder_decoder:
@@ -96,46 +104,26 @@ def inputs_for(model, dtype=torch.float32):
     return inputs
 
 
-def calls(name):
-    model = build(name)
-    yield "check", lambda: stillsame.check(model, inputs_for(model))
-    try:
-        pair = build(name, "eager"), build(name, "sdpa")
-    except ValueError:  # it has no fused attention
-        return
-    for dtype in (torch.float32, torch.bfloat16):
-        a, b = (side.to(dtype) for side in pair)
-        yield (
-            str(dtype).removeprefix("torch."),
-            lambda a=a, b=b, d=dtype: stillsame.compare(a, b, inputs_for(a, d)),
-        )
+def example(name, attention=None):
+    """A model with its inputs. A pretrained one gets those that the command would make."""
+    if name in ARCHITECTURES:
+        return (model := build(name, attention)), inputs_for(model)
+    setting = f",attn_implementation={attention}" if attention else ""
+    target = load_target(parse_target(f"hf:{name}{setting}"), Trust())
+    return target.model, choose_inputs([target], None, Trust()).first
 
 
-def outcome(call):
-    try:
-        report = call()
-    except Exception as error:
-        return "crash", [f"{type(error).__name__}: {error}"]
-    remarks = [f"{f.check}: {f.kind} at {f.where}: {f.message}" for f in report.findings]
-    return report.verdict, remarks + [
-        f"{c.name}: {c.reason}" for c in report.checks if c.status == "inconclusive"
-    ]
+def cast(inputs, dtype):
+    return {name: value.to(dtype) if value.is_floating_point() else value for name, value in inputs.items()}
 
 
-def main(names):
+def quietly():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    totals = Counter()
-    for name in names:
-        for work, call in calls(name):
-            verdict, remarks = outcome(call)
-            totals[work, verdict] += 1
-            print(f"{name:<18}{work:<10}{verdict}", *(f"\n    {remark}" for remark in remarks), flush=True)
-    print(f"\n{len(names)} architectures")
-    for (work, verdict), number in sorted(totals.items()):
-        print(f"{work:<10}{verdict:<14}{number}")
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:] or list(ARCHITECTURES))
+def print_table(head, rows):
+    print(f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
