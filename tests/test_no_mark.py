@@ -3,11 +3,11 @@
 import copy
 import random
 import tempfile
-import warnings
 
 import numpy as np
 import pytest
 import torch
+from marks import of_model, of_process
 from torch import nn
 
 import stillsame
@@ -52,35 +52,14 @@ class Restless(nn.Module):
 
 
 def marks(model, x):
-    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers()), "total": model.total, "x": x}
     return {
-        "tensors": {
-            name: (id(t), type(t), t.requires_grad, t.grad is None, t.data.data_ptr(), t.data.tolist())
-            for name, t in tensors.items()
-        },
-        "modules": [
-            (id(m), type(m), m.training, list(vars(m)), list(m._forward_hooks), list(m._forward_pre_hooks))
-            for m in model.modules()
-        ],
+        **of_model(model, model.total, x),
+        **of_process(),
         "plain": (model.calls, list(model.seen), model.array.tolist()),
         "private": (
             model.generators[0].get_state().tolist(),
             model.generators[1].bit_generator.state,
             model.generators[2].getstate(),
-        ),
-        "global": (
-            torch.get_rng_state().tolist(),
-            np.random.get_state()[1].tolist(),
-            np.random.get_state()[2:],
-            random.getstate(),
-        ),
-        "process": (
-            torch.get_default_dtype(),
-            torch.is_grad_enabled(),
-            torch._C._len_torch_function_stack(),
-            torch._C._len_torch_dispatch_stack(),
-            list(warnings.filters),
-            np.geterr(),
         ),
     }
 

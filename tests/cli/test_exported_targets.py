@@ -72,7 +72,7 @@ def test_inputs_given_twice_go_to_each_side(command):
         ('{"first": "0", "act": "1", "last": "2"}', 1, "first at act"),
         ('{"absent": "0"}', 2, "absent"),
         ('["first"]', 2, "does not map names"),
-        ("{", 2, "cannot be read"),
+        ("{", 2, "is not valid JSON"),
     ],
 )
 def test_a_map_of_names(command, content, code, words):

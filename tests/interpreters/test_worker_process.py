@@ -153,9 +153,10 @@ def test_arrays_cross_the_wire_whole_and_once():
 
 def test_the_worker_keeps_to_python_3_7_and_imports_nothing_else_of_stillsame():
     folder = Path(worker.__file__).parent
-    for path in [*folder.rglob("*.py"), folder.parent / "errors.py", folder.parent / "wording.py"]:
+    shared = ("errors", "shortage", "wording")
+    for path in [*folder.rglob("*.py"), *(folder.parent / f"{name}.py" for name in shared)]:
         for node in ast.parse(path.read_text(), feature_version=(3, 7)).body:
             if isinstance(node, ast.ImportFrom):
                 assert not (node.module or "").startswith("stillsame"), path
                 leaves = node.level > len(path.relative_to(folder.parent).parts) - 1
-                assert not leaves or node.module in ("errors", "wording"), path
+                assert not leaves or node.module in shared, path

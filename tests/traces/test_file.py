@@ -1,6 +1,4 @@
-import json
 import os
-import random
 import stat
 from pathlib import Path
 
@@ -8,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from traces.trace_files import document_of, rewritten
 from traces.trace_nets import batch, stack
 
 import stillsame
@@ -15,21 +14,10 @@ from stillsame.stored import file as trace_file
 
 # Written by the first release. It is never recorded again: users' traces are not either.
 VERSION_1 = Path(__file__).with_name("version-1.trace")
-KEY = "stillsame-trace"
 
 
 def version_1_inputs():
     return {"x": batch(), "attention_mask": (torch.arange(7) < torch.tensor([[7], [5], [6]])).long()}
-
-
-def document_of(path):
-    with safetensors.safe_open(path, "numpy") as file:
-        return json.loads(file.metadata()[KEY])
-
-
-def rewritten(path, document):
-    safetensors.numpy.save_file(safetensors.numpy.load_file(VERSION_1), path, {KEY: json.dumps(document)})
-    return path
 
 
 def test_a_version_1_trace_still_judges(tmp_path):
@@ -74,30 +62,9 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
 
 def test_a_newer_version_is_refused_and_unknown_fields_are_not(tmp_path):
     document = document_of(VERSION_1)
-    assert stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {**document, "later": 1}))
+    assert stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {**document, "later": 1}, VERSION_1))
     with pytest.raises(stillsame.UsageError, match=r"version 2.*Upgrade stillsame"):
-        stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {"version": 2}))
-
-
-def places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(item, dict | list):
-            yield from places(item)
-
-
-def test_a_mangled_document_gives_a_report_or_a_clear_error(tmp_path):
-    stillsame.record(stack(eps=1e-3), version_1_inputs(), tmp_path / "changed")
-    document, draw, ends = document_of(VERSION_1), random.Random(0), set()
-    for holder, key in draw.sample(list(places(document)), 100):
-        original = holder[key]
-        holder[key] = draw.choice([None, -1, 0, 3, 10**30, 1.5, "", "weights", [], [[]], {}, True])
-        try:
-            ends.add(stillsame.diff(rewritten(tmp_path / "mangled", document), tmp_path / "changed").verdict)
-        except stillsame.UsageError:
-            ends.add("refused")
-        holder[key] = original
-    assert ends >= {"refused", "differs"}
+        stillsame.diff(VERSION_1, rewritten(tmp_path / "a", {"version": 2}, VERSION_1))
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,26 @@ from numbers import Real
 from stillsame.backends.protocol import Inputs, Subject
 from stillsame.errors import UsageError
 from stillsame.judge.side import Side
+from stillsame.limits import DEEPEST, is_too_deep
 
 
 def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:
     if inputs is None:
         raise UsageError("inputs is None. Pass an example batch, or () for a model that takes no arguments.")
     if batches is None:
-        return [Inputs.of(inputs)]
+        return [one_batch(inputs)]
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str) or hasattr(batches, "shape"):
         raise UsageError(f"batches is a {type(batches).__name__}. Pass a list of batches, each like inputs.")
-    return [Inputs.of(batch) for batch in (inputs, *batches)]
+    return [one_batch(batch) for batch in (inputs, *batches)]
+
+
+def one_batch(inputs: object) -> Inputs:
+    if is_too_deep(inputs):
+        raise UsageError(
+            f"The inputs hold themselves, or are nested over the limit of {DEEPEST} levels. "
+            "Pass the tensors alone, to a function that builds the rest and calls the model."
+        )
+    return Inputs.of(inputs)
 
 
 def require_functions(**options: object) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments, sharded
+from stillsame.api.guards import reporting, unless_short
 from stillsame.backends import subject_for
 from stillsame.backends.decoding import Request
 from stillsame.backends.environment import environment_of
@@ -72,6 +73,7 @@ def check(
     return rules.apply(run_battery(model, arguments.all_batches(inputs, batches), reset, checks, options))
 
 
+@reporting("inputs")
 def run_battery(
     model: object,
     batches: list[Inputs],
@@ -98,13 +100,14 @@ def run_battery(
     trial = Trial(sides, replace(options, generation=decoding))
     for number, name in enumerate(names):
         announce(name, number, len(names))
-        trial.results[name] = attempted(BATTERY[name], trial)
+        trial.results[name] = unless_short(attempted, BATTERY[name], trial)
     if checks is None:
         trial.results[OPT_IN[0]] = _LEFT_OUT
     report = report_of(trial.results, subject.census().layer_types)
     return replace(report, environments={"the model": environment_of(subject)})
 
 
+@reporting("generation")
 def run_generation_alone(request: Request, checks: str | Iterable[str] | None) -> Report:
     """For a model that comes with a prompt and no inputs."""
     names = _selected(checks)

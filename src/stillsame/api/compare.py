@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from stillsame.api import arguments, sharded
+from stillsame.api.guards import reporting, unless_short
 from stillsame.backends import subject_for
 from stillsame.backends.conversion import AcrossFrameworks
 from stillsame.backends.environment import environment_of
-from stillsame.backends.protocol import Inputs
 from stillsame.causes.scene import Scene
 from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.gradients import same_gradients
@@ -27,6 +27,7 @@ _SCENE = Scene("outputs", "two-models", "a", "b")
 _BACKWARD = Scene("gradients", "two-models", "a", "b", "going backward", backward=True)
 
 
+@reporting("outputs")
 def compare(
     a: object,
     b: object,
@@ -78,19 +79,14 @@ def compare(
         announce("running both models", number, len(given))
         sides = {
             "a": Side(first, batch),
-            "b": Side(second, batch if inputs_b is None else Inputs.of(inputs_b)),
+            "b": Side(second, batch if inputs_b is None else arguments.one_batch(inputs_b)),
         }
-        one_runs = any(side.native.failure is None for side in sides.values())
-        for name, side in sides.items():
-            arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and inputs_b is None)
-        outputs.append(
-            narrow_compiled(sides["a"], sides["b"], fair_contrast(sides["a"], sides["b"], _SCENE, tolerance))
-        )
-        repeats += [_drift(side, name) for name, side in sides.items()]
+        outputs.append(unless_short(_outputs, sides, tolerance, inputs_b is None))
+        repeats += [unless_short(_drift, side, name) for name, side in sides.items()]
         if gradients:
-            backward.append(_gradients(sides["a"], sides["b"], outputs[-1], tolerance))
+            backward.append(unless_short(_gradients, sides["a"], sides["b"], outputs[-1], tolerance))
         if number == 0 and (timing or timing_budget is not None):
-            cost["cost"] = attempted(timed, sides["a"], sides["b"], timing_budget)
+            cost["cost"] = unless_short(attempted, timed, sides["a"], sides["b"], timing_budget)
     results = {
         "outputs": Result.worst(outputs),
         **({"gradients": Result.worst(backward)} if backward else {}),
@@ -103,8 +99,18 @@ def compare(
         results = {"repeat": Result("differs"), **results}
     elif (drifting := Result.worst(repeats)).findings:
         results = {"repeat": drifting, **results}
+    elif drifting.status == "inconclusive" != results["outputs"].status:  # memory ran out
+        results["repeat"] = drifting
     environments = {"a": environment_of(first), "b": environment_of(second)}
     return rules.apply(replace(report_of(results), environments=environments))
+
+
+def _outputs(sides: dict[str, Side], tolerance: float | None, same_inputs: bool) -> Result:
+    one_runs = any(side.native.failure is None for side in sides.values())
+    for name, side in sides.items():
+        arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and same_inputs)
+    a, b = sides.values()
+    return narrow_compiled(a, b, fair_contrast(a, b, _SCENE, tolerance))
 
 
 def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:
@@ -117,4 +123,5 @@ def _drift(side: Side, name: str) -> Result:
     """Equal first calls say little of a model whose next call differs. Training is meant to move it."""
     if side.subject.training or side.native.failure:
         return Result("skipped")
-    return attempted(drift, side, name)
+    result = attempted(drift, side, name)
+    return result if result.findings else Result("skipped")

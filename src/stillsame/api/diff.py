@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterable
 
 from stillsame.api import arguments
+from stillsame.api.guards import guarded
 from stillsame.report import AcceptRules, Report
 from stillsame.stored.diff import diff_traces
 from stillsame.stored.file import as_path, read_trace
 
 
+@guarded
 def diff(
     path_a: str | os.PathLike[str],
     path_b: str | os.PathLike[str],

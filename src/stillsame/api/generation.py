@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from stillsame.api import arguments
+from stillsame.api.guards import reporting
 from stillsame.backends.decoding import Request
 from stillsame.checks.generation import judged
 from stillsame.checks.results import report_of
@@ -18,6 +19,7 @@ from stillsame.report import AcceptRules, Report
 _FEWEST_SAMPLES = 32
 
 
+@reporting("generation")
 def check_generation(
     model: object,
     prompt: object,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stillsame.api import arguments, sharded
+from stillsame.api.guards import guarded
 from stillsame.backends import subject_for
 from stillsame.backends.ranks import share_of
 from stillsame.judge.side import Side
@@ -15,6 +16,7 @@ from stillsame.stored.model import Trace
 from stillsame.stored.recording import trace_of
 
 
+@guarded
 def record(
     model: object,
     inputs: object,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from stillsame import seeding
 from stillsame.api import arguments
+from stillsame.api.guards import reporting
 from stillsame.backends.protocol import StepFailed
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.seeding import result_of
@@ -17,6 +18,7 @@ from stillsame.seeding.processes import InNewProcess
 from stillsame.seeding.processes import judge as judge_processes
 
 
+@reporting("seeding")
 def reproducible(
     fn: Callable[[], object],
     *,

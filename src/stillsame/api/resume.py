@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from stillsame.api.guards import reporting
 from stillsame.checks.results import report_of
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
 
 
+@reporting("resume")
 def check_resume(
     setup: Callable[[], dict[str, Any]],
     step: Callable[[Any], object],

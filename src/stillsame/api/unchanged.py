@@ -7,6 +7,7 @@ from contextlib import ContextDecorator
 from typing import Any
 
 from stillsame.api import arguments
+from stillsame.api.guards import guarded, reporting
 from stillsame.backends import subject_for
 from stillsame.checks.before_after import Before
 from stillsame.report import AcceptRules, Report
@@ -28,7 +29,7 @@ class Guard(ContextDecorator):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         before = self._entered.pop()
         if kind is None:
-            self.report = self._rules.apply(before.held_against_now())
+            self.report = self._rules.apply(reporting("outputs")(before.held_against_now)())
             self.report.assert_same()
 
 
@@ -57,6 +58,7 @@ def unchanged(
     arguments.require_tolerance(tolerance)
     subject_for(model, "model", reset)
 
+    @guarded
     def look() -> Before:
         before = Before(lambda: subject_for(model, "model", reset), given, optimizer, tolerance)
         for side in before.sides:

@@ -18,6 +18,7 @@ from typing import IO, Any, cast
 
 from stillsame.backends.protocol import NATIVE, Inputs, Plan, StepFailed, Subject
 from stillsame.errors import one_line
+from stillsame.shortage import stop_if_short
 from stillsame.trace.run import Run
 from stillsame.trace.state import Census, Slot, SlotPair
 from stillsame.trace.values import Tree
@@ -80,7 +81,8 @@ class _Channel:
             last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise StepFailed(f"the new process ended with code {code}. {last}".strip()) from None
         if error_text:
-            raise StepFailed(f"in a new process, {error_text}")
+            stop_if_short(failure := StepFailed(f"in a new process, {error_text}"))
+            raise failure
         return answer
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -27,10 +26,12 @@ from stillsame.cli.options import (
 from stillsame.cli.outputs import Outputs
 from stillsame.cli.project import check_project
 from stillsame.cli.terminal import print_result, quietly, run_and_print, run_and_print_all
-from stillsame.errors import UsageError, one_line
+from stillsame.errors import UsageError
+from stillsame.limits import LARGEST_SETTINGS
 from stillsame.report import AcceptRules, Report, summary_text
 from stillsame.report.summary import Summary
 from stillsame.targets.spec import TargetSpec, parse_target
+from stillsame.targets.text import parsed_json, read_text
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=EPILOG)
@@ -194,10 +195,7 @@ def _sides_interpreters(
 
 def _name_map(file: Path) -> dict[str, str]:
     remedy = 'Write a JSON object of module paths, as in {"encoder.0": "blocks.0"}.'
-    try:
-        names = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"--map {file} cannot be read ({one_line(error, 100)}). {remedy}") from None
+    names = parsed_json(read_text(file, LARGEST_SETTINGS, remedy), file, remedy)
     if not isinstance(names, dict) or not all(isinstance(path, str) for path in names.values()):
         raise UsageError(f"--map {file} does not map names to names. {remedy}")
     return names

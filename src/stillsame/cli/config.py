@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import sys
 from dataclasses import dataclass
@@ -10,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.errors import UsageError, one_line
+from stillsame.limits import LARGEST_SETTINGS
 from stillsame.report import AcceptRules
+from stillsame.targets.text import read_text
 from stillsame.wording import listing
 
 if sys.version_info >= (3, 11):
@@ -20,7 +21,6 @@ else:
 
 _EXAMPLE = 'as in targets = ["model.py:build"]'
 _SHARED = ("checks", "accept")
-_LARGEST_FILE = 2**22
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,13 @@ def find_models() -> tuple[Path, list[Configured]]:
 
 
 def _table(file: Path) -> Any:
+    text = read_text(file, LARGEST_SETTINGS, "Give a TARGET instead.")
     try:
-        if file.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is over 4 MiB")
-        data = file.read_bytes()
-        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        tool = tomllib.loads(data.decode(encoding)).get("tool")
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{file} cannot be read ({one_line(error, 120)}). Mend it, and save it as UTF-8."
-        ) from None
+        tool = tomllib.loads(text).get("tool")
+    except ValueError as error:
+        raise UsageError(f"{file} cannot be read ({one_line(error, 120)}). Mend that line.") from None
+    except RecursionError:
+        raise UsageError(f"{file} is nested too deeply to be read. Flatten it, or give a TARGET.") from None
     return tool.get("stillsame") if isinstance(tool, dict) else None
 
 

@@ -7,12 +7,14 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
 from stillsame.cli import bisect, traces
 from stillsame.cli.commands import commands
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 from stillsame.targets.user_code import user_frames
 from stillsame.wording import printable
 
@@ -40,10 +42,8 @@ def _run(arguments: list[str]) -> int:
     if not arguments:
         click.echo(commands.get_help(click.Context(commands, info_name="stillsame")), err=True)
         return USER_MISTAKE
-    # Not commands.main(): it ends a Ctrl-C or a closed pipe with code 1, which here means `differs`.
     try:
-        with commands.make_context("stillsame", arguments) as context:
-            return int(commands.invoke(context))
+        return _invoke(arguments)
     except click.exceptions.Exit as done:
         return done.exit_code
     except click.UsageError as error:
@@ -67,5 +67,16 @@ def _run(arguments: list[str]) -> int:
         return OUR_FAULT
 
 
+def _invoke(arguments: list[str]) -> int:
+    # Not commands.main(): it ends a Ctrl-C or a closed pipe with code 1, which here means `differs`.
+    try:
+        with commands.make_context("stillsame", arguments) as context:
+            return int(commands.invoke(context))
+    except Exception as error:
+        stop_if_short(error)
+        raise
+
+
 def _say(message: str) -> None:
-    click.echo("\n".join(printable(line) for line in message.rstrip().split("\n")), err=True)
+    with suppress(OSError):  # with nowhere to say it, the exit code must still be right
+        click.echo("\n".join(printable(line) for line in message.rstrip().split("\n")), err=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from stillsame.errors import UsageError, one_line
+from stillsame.drafts import drafted
+from stillsame.errors import UsageError
 from stillsame.report import junit
 from stillsame.report.project import Entry
 from stillsame.wording import printable
@@ -81,8 +82,5 @@ def _write_repro(folder: Path, entries: Sequence[Entry]) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written ({one_line(error)}). Name another path.") from None
+    with drafted(path) as draft:
+        draft.write_bytes(content)

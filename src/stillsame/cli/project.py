@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stillsame.api.guards import guarded
 from stillsame.cli.config import Configured, find_models
 from stillsame.errors import UsageError, one_line
 from stillsame.report import Report
@@ -42,7 +43,7 @@ def _checked(model: Configured, folder: Path, prepare: Prepare, options: dict[st
         "pythons": options["pythons"] or ((model.python,) if model.python else ()),
     }
     try:
-        return Entry(model.target, prepare(model.target, {**options, **own})())
+        return Entry(model.target, guarded(prepare(model.target, {**options, **own}))())
     except UsageError as error:
         return Entry(model.target, None, str(error))
     except SystemExit as error:

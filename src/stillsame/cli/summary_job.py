@@ -7,9 +7,9 @@ from pathlib import Path
 
 import stillsame
 from stillsame import progress
+from stillsame.api.arguments import one_batch
 from stillsame.backends import Opened
 from stillsame.backends.foreign.summary import summarise
-from stillsame.backends.protocol import Inputs
 from stillsame.errors import UsageError
 from stillsame.report.summary import Flag, Summary
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
@@ -38,7 +38,7 @@ def summarise_target(
             target.reset(target.model)
     progress.announce("listing the layers")
     if isinstance(target.model, Likeness):
-        given = None if inputs.first is None else Inputs.of(inputs.first)
+        given = None if inputs.first is None else one_batch(inputs.first)
         summary = replace(summarise(target.model.subject, given), depth=depth)
     else:
         summary = stillsame.summary(target.model, inputs.first, depth=depth)

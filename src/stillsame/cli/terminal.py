@@ -17,9 +17,12 @@ from rich.text import Text
 
 from stillsame import progress
 from stillsame.cli.outputs import Outputs
+from stillsame.errors import one_line
+from stillsame.interrupts import orderly_interrupts
 from stillsame.report import Report, markdown, project
 from stillsame.report.project import Entry
 from stillsame.report.text import render, render_project
+from stillsame.shortage import Shortage
 from stillsame.wording import printable
 
 Result = TypeVar("Result")
@@ -45,7 +48,7 @@ def _finish(entries: list[Entry], data: object, text: Text, outputs: Outputs) ->
         _write(markdown.render(entries))
     else:
         print_result(data, text, as_json=outputs.as_json)
-    with _quiet_libraries():
+    with orderly_interrupts(), _quiet_libraries():
         outputs.write_files(entries)
     return (
         _OUR_FAULT if any(entry.our_fault for entry in entries) else _EXIT_CODES[project.verdict_of(entries)]
@@ -53,7 +56,7 @@ def _finish(entries: list[Entry], data: object, text: Text, outputs: Outputs) ->
 
 
 def quietly(work: Callable[[], Result]) -> Result:
-    with _prints_to_stderr(), _quiet_libraries(), _progress_bar():
+    with orderly_interrupts(), _prints_to_stderr(), _quiet_libraries(), _progress_bar():
         return work()
 
 
@@ -73,9 +76,14 @@ def _write(text: str) -> None:
     try:
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would raise again as it flushes at exit.
+    except OSError as error:
+        # Python would raise again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # then the reader, such as `head`, has had enough
+            raise Shortage(
+                f"The report could not be written to standard output ({one_line(error, 120)}). "
+                "Free some space, or send it elsewhere."
+            ) from None
 
 
 @contextmanager

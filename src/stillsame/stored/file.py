@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.numpy
 
+from stillsame.drafts import drafted
 from stillsame.errors import UsageError, one_line
+from stillsame.limits import LARGEST_HEADER
 from stillsame.stored.decoding import decoded
 from stillsame.stored.encoding import VERSION, encoded
 from stillsame.stored.model import Trace
-
-# About a hundred thousand layer calls. safetensors itself stops at 100 MB.
-LARGEST_HEADER = 64 * 2**20
 
 _KEY = "stillsame-trace"
 _OPENING = b'{"__metadata__":{"%s"' % _KEY.encode()
@@ -57,28 +55,14 @@ def is_trace(path: Path) -> bool:
 def write_trace(trace: Trace, path: Path) -> None:
     document, arrays = encoded(trace)
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-    target = path.resolve()  # through a link, not over it
-    draft = target.with_name(f".stillsame-{uuid.uuid4().hex}.tmp")
-    try:
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
+    with drafted(path, (safetensors.SafetensorError,)) as draft:
         safetensors.numpy.save_file(arrays, draft, metadata={_KEY: text})
-        with draft.open("rb+") as file:
+        with draft.open("rb") as file:
             if int.from_bytes(file.read(8), "little") > LARGEST_HEADER:
                 raise UsageError(
                     f"The list of layer calls for {path} is over {LARGEST_HEADER >> 20} MiB. "
                     "Record fewer batches, or a part of the model."
                 )
-            os.fsync(file.fileno())
-        draft.chmod(mode)  # newer safetensors write files that only their owner can read
-        draft.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(
-            f"{path} could not be written ({one_line(error, 120)}), and is as it was. "
-            "Check the folder's permissions and free space."
-        ) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_trace(path: Path) -> Trace:

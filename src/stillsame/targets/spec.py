@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from stillsame.backends.formats import format_of
 from stillsame.errors import UsageError
+from stillsame.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 
 Kind = Literal["file", "module", "pretrained", "exported"]
 
@@ -39,6 +40,11 @@ class TargetSpec:
 
 
 def parse_target(text: str) -> TargetSpec:
+    if len(text) > LONGEST_TARGET:
+        raise UsageError(
+            f"The target has {len(text):,} characters, over the limit of {LONGEST_TARGET:,}. "
+            "Put its arguments into a function that builds the model."
+        )
     head = next((part for part in _comma_prefixes(text) if _names_a_path(part)), text.partition(",")[0])
     kind, location, function = _locate(head)
     arguments = _parse_arguments(text[len(head) + 1 :])
@@ -121,11 +127,17 @@ def _first_value(name: str, text: str) -> tuple[str, Any]:
     for written in candidates[:-1]:
         if _exists(_expanded(written)):
             return written, written
-    for written in reversed(candidates):
-        try:
-            return written, json.loads(written)
-        except ValueError:
-            continue
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+        too_deep = is_too_deep(value)
+    except ValueError:
+        value, end, too_deep = None, 0, False
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise UsageError(f"The value of {name} is nested over the limit of {DEEPEST} levels. Flatten it.")
+    if end and not (rest := text[end:].partition(",")[0]).strip():
+        return text[:end] + rest, value
     if text.startswith(("[", "{")):
         raise UsageError(
             f"The value of {name} is not valid JSON. Close its brackets, put text in double quotes, "

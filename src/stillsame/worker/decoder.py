@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..shortage import stop_if_short
 from . import pretrained, reachable, sources
 from .constants import Constants
 from .inventory import placement, size_of
@@ -94,6 +95,7 @@ class Decoder:
                 last_logits(form, self._prompt)
                 break
             except Exception as error:
+                stop_if_short(error)
                 errors.append(sources.told(error))
         else:
             raise UsageError(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import UsageError, one_line
-
-_DISK_TROUBLE = re.compile(r"No space left|write failed|unexpected pos|quota|I/O error", re.IGNORECASE)
+from ..shortage import stop_if_short
 
 
 class NotServed(Exception):
@@ -17,11 +15,12 @@ class NotServed(Exception):
 
 @contextmanager
 def refusal_skips(what: str) -> Iterator[None]:
-    """Many healthy models do not fit a format. A full disk is another matter."""
+    """Many healthy models do not fit a format. A failing disk is another matter."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, (OSError, MemoryError)) or _DISK_TROUBLE.search(str(error)):
+        stop_if_short(error)
+        if isinstance(error, OSError) or "I/O error" in str(error):
             raise
         raise NotServed(f"{what} refuses the model ({one_line(error, 160)})") from error
 

@@ -20,6 +20,8 @@ from typing import Any
 from stillsame import worker
 from stillsame.backends.protocol import NotApplicable, StepFailed
 from stillsame.errors import UsageError, one_line
+from stillsame.interrupts import uninterrupted
+from stillsame.shortage import stop_if_short
 from stillsame.worker import wire
 from stillsame.worker.nested import is_standard_file
 
@@ -52,6 +54,12 @@ class Process:
         self.dropped: list[int] = []
         """What the worker need hold no longer. It goes with the next request."""
         self._timeout, self._late = _timeout(), False
+        self._start()
+        with self._watched("starting"):
+            self._await_greeting()
+
+    @uninterrupted
+    def _start(self) -> None:
         descriptor, name = tempfile.mkstemp(prefix="stillsame-")
         os.close(descriptor)
         self._last_words = Path(name)
@@ -66,11 +74,9 @@ class Process:
         except OSError as error:
             self._last_words.unlink()
             raise UsageError(
-                f"--python {python} cannot be run ({one_line(error)}). Check the path."
+                f"--python {self.python} cannot be run ({one_line(error)}). Check the path."
             ) from None
         self.close = weakref.finalize(self, _close, self._child, self._last_words)
-        with self._watched("starting"):
-            self._await_greeting()
 
     def _await_greeting(self) -> None:
         assert self._child.stdout
@@ -89,7 +95,8 @@ class Process:
             wire.send(self._child.stdin, request)
             outcome, answer = wire.receive(self._child.stdout)
         if outcome != "done":
-            raise _ERRORS[outcome](answer)
+            stop_if_short(error := _ERRORS[outcome](answer))
+            raise error
         return answer
 
     @contextmanager
@@ -172,6 +179,7 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
             child.kill()
 
 
+@uninterrupted
 def _close(child: subprocess.Popen[bytes], last_words: Path) -> None:
     _kill(child)
     child.wait()

@@ -18,6 +18,7 @@ from stillsame.backends.protocol import Inputs, Plan, StepFailed
 from stillsame.backends.torch import private
 from stillsame.backends.torch.operator_log import OperatorLog
 from stillsame.backends.torch.precision import Precision
+from stillsame.shortage import stop_if_short
 from stillsame.trace.run import Call
 
 
@@ -74,6 +75,7 @@ class TorchEngine:
             try:
                 output = staged(held, inputs)
             except Exception as error:
+                stop_if_short(error)
                 raise StepFailed(f"torch.compile fails on the model: {compiler.failure or error}") from error
             if not compiler.graphs:
                 raise NothingCompiled("torch.compile compiled nothing")

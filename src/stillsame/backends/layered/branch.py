@@ -85,15 +85,13 @@ class Branch:
 
     def after(self: B, work: Callable[[Model], object]) -> B:
         """The branch that `work` leads to."""
-        with self._surroundings():
+        with self._surroundings(), ExitStack() as stack:
             found = State(self.model)
-            try:
-                for tensor in found.objects.tensors:  # unlike JAX's arrays, torch's are written in place
-                    tensor.data = tensor.data.clone()
-                attempt(work, self.model)
-                return replace(self, state=State(self.model))
-            finally:
-                found.restore()
+            stack.callback(found.restore)
+            for tensor in found.objects.tensors:  # unlike JAX's arrays, torch's are written in place
+                tensor.data = tensor.data.clone()
+            attempt(work, self.model)
+            return replace(self, state=State(self.model))
 
     @contextmanager
     def _surroundings(self) -> Iterator[None]:

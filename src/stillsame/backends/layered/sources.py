@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stillsame.errors import one_line
+from stillsame.shortage import stop_if_short
 from stillsame.trace.run import Call, Failure
 
 _LIBRARIES = frozenset({"stillsame", "jax", "jaxlib", "flax", "keras", "torch", "numpy", "optree"})
@@ -63,6 +64,7 @@ def told(frame: FrameType) -> tuple[str, str, int]:
 
 
 def failure_of(error: BaseException, call: Call) -> Failure:
+    stop_if_short(error)
     walked = traceback.walk_tb(error.__traceback__)
     frames = [(frame.f_code, line) for frame, line in walked if _is_users(frame.f_code.co_filename)]
     return Failure(

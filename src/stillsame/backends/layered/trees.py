@@ -15,6 +15,7 @@ from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.private import without_modes
 from stillsame.trace import spill
+from stillsame.limits import DEEPEST
 from stillsame.trace.values import Array, Opaque, Tree, join
 
 
@@ -28,7 +29,9 @@ def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or is_jax_array(value)
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
+def _children(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
+    if id(value) in parents or len(parents) > 2 * DEEPEST:  # twice, as the deepest inputs get wrapped
+        return None
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
@@ -42,23 +45,28 @@ def _extended(path: str, key: object) -> str:
     return join(path, key if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
 
 
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    children = _children(value)
+def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    children = _children(value, _parents)
     if children is None:
         yield path, value
         return
     # jit returns a dict sorted, so the order of its keys must not matter.
     by_name = isinstance(value, dict) and all(isinstance(key, str) for key in children)
     for key in sorted(children) if by_name else children:
-        yield from leaves(children[key], _extended(path, key))
+        yield from leaves(children[key], _extended(path, key), (*_parents, id(value)))
 
 
-def mapped(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
+def mapped(
+    change: Callable[[str, Any], Any], value: Any, path: str = "", _parents: tuple[int, ...] = ()
+) -> Any:
     """A copy of the structure with `change(path, leaf)` in place of each leaf."""
-    children = _children(value)
+    children = _children(value, _parents)
     if children is None:
         return change(path, value)
-    new = {key: mapped(change, item, _extended(path, key)) for key, item in children.items()}
+    new = {
+        key: mapped(change, item, _extended(path, key), (*_parents, id(value)))
+        for key, item in children.items()
+    }
     if isinstance(value, tuple):
         return type(value)(*new.values()) if hasattr(value, "_fields") else tuple(new.values())
     if isinstance(value, list):

@@ -19,6 +19,7 @@ from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.files import ExportedSubject
 from stillsame.backends.torch.subject import TorchSubject
+from stillsame.shortage import stop_if_short
 from stillsame.trace.inventory import TensorFacts
 from stillsame.trace.run import ROOT, Call, Failure, Run
 from stillsame.trace.state import Census
@@ -71,6 +72,7 @@ class OnnxSubject:
         try:
             outputs, operators = self.runner.run(feeds, plan)
         except Exception as error:  # whatever the graph raises is a finding about the graph
+            stop_if_short(error)
             return Run(root, self._failure(error))
         root.outputs = Copier().tree(OrderedDict(outputs))  # a plain dict would be sorted
         return Run(root, arithmetic=self.runner.arithmetic(plan), operators=operators)

@@ -25,6 +25,7 @@ from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
 from stillsame.backends.torch.stopwatch import time_call
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 from stillsame.trace.values import within
 
 T = TypeVar("T")
@@ -167,6 +168,7 @@ def attempt(work: Callable[..., T], *arguments: object) -> T:
     except (UsageError, NotApplicable):
         raise
     except Exception as error:
+        stop_if_short(error)
         raise StepFailed(one_line(error)) from error
 
 

@@ -14,6 +14,7 @@ from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import replaced
 from stillsame.backends.torch.lookups import BAD_INDICES
+from stillsame.shortage import Shortage
 from stillsame.trace.values import Tree
 from stillsame.wording import count, listing
 
@@ -76,9 +77,8 @@ def wrong_rank(model: Any, inputs: Inputs, error: str, runs: Callable[[Inputs], 
             tried = [change(value) if i in chosen else value for i, value in enumerate(given)]
             changed = [i for i in chosen if tried[i].ndim != given[i].ndim]
             split = len(inputs.args)
-            if changed and runs(
-                Inputs(tuple(tried[:split]), dict(zip(inputs.kwargs, tried[split:], strict=True)))
-            ):
+            other = Inputs(tuple(tried[:split]), dict(zip(inputs.kwargs, tried[split:], strict=True)))
+            if changed and _runs_in_memory(runs, other):
                 first = changed[0]
                 return (
                     f"the input {names[first]!r} has shape {list(given[first].shape)}, "
@@ -86,6 +86,13 @@ def wrong_rank(model: Any, inputs: Inputs, error: str, runs: Callable[[Inputs], 
                     f"It runs with shape {list(tried[first].shape)}: check the batch axis."
                 )
     return None
+
+
+def _runs_in_memory(runs: Callable[[Inputs], bool], inputs: Inputs) -> bool:
+    try:
+        return runs(inputs)
+    except Shortage:  # an axis too many can broadcast to any size
+        return False
 
 
 def _rank_changes() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:

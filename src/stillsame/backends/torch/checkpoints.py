@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +20,9 @@ from stillsame.backends.torch.fresh import is_pretrained_model, saved_tensors
 from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.private import storage_key
 from stillsame.errors import one_line
+from stillsame.shortage import stop_if_short
 
 Misfits = tuple[list[str], list[str]]
-
-_DISK_TROUBLE = re.compile(r"No space left|write failed|unexpected pos|quota|I/O error", re.IGNORECASE)
 
 
 # A mapped file is no further copy of the weights in memory, but Windows cannot delete one.
@@ -33,11 +31,12 @@ _MAPS_FILES = os.name != "nt"
 
 @contextmanager
 def refusal_skips(what: str) -> Iterator[None]:
-    """Many healthy models do not fit a format. A full disk is another matter."""
+    """Many healthy models do not fit a format. A failing disk is another matter."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError | MemoryError) or _DISK_TROUBLE.search(str(error)):
+        stop_if_short(error)
+        if isinstance(error, OSError) or "I/O error" in str(error):
             raise
         raise NotApplicable(f"{what} refuses the model ({one_line(error, 160)})") from error
 

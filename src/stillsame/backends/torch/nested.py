@@ -68,6 +68,10 @@ def tensors(value: Any) -> dict[str, torch.Tensor]:
 
 
 def _flatten(value: Any, path: str) -> tuple[list[tuple[str, Any]], optree.PyTreeSpec]:
+    try:
+        optree.tree_structure(value)  # without paths, which would take much memory before they fail
+    except RecursionError:  # it holds itself or is too deep, and `_fields` knows where to stop
+        return [(path, value)], optree.treespec_leaf(none_is_leaf=True)
     keys, found, structure = optree.tree_flatten_with_path(value, none_is_leaf=True)
     return [(_extended(path, *key), leaf) for key, leaf in zip(keys, found, strict=True)], structure
 
@@ -106,7 +110,7 @@ def has_user_fields(value: Any) -> bool:
 
 def _rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(original, list | tuple):
-        return type(original)(fields.values())
+        return getattr(original, "_make", type(original))(fields.values())
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return fields
     rebuilt = copy.copy(original)

@@ -209,8 +209,10 @@ class KeptValues:
         return _WriteWatch(self._keep) if self._watched else nullcontext()
 
     def _keep(self, written: torch.Tensor) -> None:
-        for data in self._watched.pop(private.storage_key(written), []):
-            self._copies.append((data, data.clone()))
+        if (key := private.storage_key(written)) in self._watched:
+            # Watched until it is copied: a model may catch a shortage of memory here, and write again.
+            self._copies += [(data, data.clone()) for data in self._watched[key]]
+            del self._watched[key]
 
     def written(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor whose values have changed, with those that it had."""

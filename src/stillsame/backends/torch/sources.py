@@ -16,6 +16,7 @@ from torch import nn
 from stillsame.backends.torch.census import layer_type
 from stillsame.backends.torch.lookups import BAD_INDICES, OutsideTable
 from stillsame.errors import one_line
+from stillsame.shortage import stop_if_short
 from stillsame.trace.run import Failure
 
 _OURS = str(Path(__file__).parents[2])
@@ -57,6 +58,12 @@ def call_site(outermost: FrameType) -> str | None:
 
 
 def failure_of(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
+    """For an exception that will be held against the model."""
+    stop_if_short(error)
+    return described(error, modules)
+
+
+def described(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
     """An exception as plain data: the innermost module that was running, and the user's frames."""
     paths = {id(module): path for path, module in modules.items()}
     where, frames = None, []

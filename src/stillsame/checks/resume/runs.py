@@ -17,6 +17,7 @@ from stillsame.backends.torch.training_state import (
     weight_identities,
 )
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 from stillsame.trace.training_state import Part, Sort
 from stillsame.trace.values import Opaque, Tree, same_tree
 
@@ -109,6 +110,7 @@ class Loop:
             except UsageError:
                 raise
             except Exception as error:  # it ran unbroken, so the checkpoint is at fault
+                stop_if_short(error)
                 run.error = doing, one_line(error)
         return run
 

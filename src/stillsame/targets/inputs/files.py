@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +13,17 @@ import safetensors.torch
 import torch
 
 from stillsame.errors import UsageError, one_line
+from stillsame.limits import LARGEST_TEXT
+from stillsame.shortage import stop_if_short
 from stillsame.stored.file import is_trace, read_trace
 from stillsame.stored.replay import rebuilt
+from stillsame.targets.inputs.numpy_files import read_arrays, require_small
 from stillsame.targets.target import Trust
+from stillsame.targets.text import parsed_json, read_text
 from stillsame.trace.values import Array
 from stillsame.wording import listing
+
+_BEYOND_TORCH = {"g": np.dtype("float64"), "G": np.dtype("complex128")}  # long doubles
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ def read_inputs(path: Path, trust: Trust) -> Content:
         raise
     # NumPy, zipfile and safetensors share no exception type for a damaged file.
     except Exception as error:
+        stop_if_short(error)
         raise UsageError(
             f"{path} could not be read as {path.suffix} ({one_line(error, 120)}). Save it again."
         ) from None
@@ -60,23 +66,7 @@ def read_inputs(path: Path, trust: Trust) -> Content:
 
 
 def _read_numpy(path: Path, trust: Trust) -> Content:
-    with path.open("rb") as file:
-        # np.load takes whatever it does not recognise for a pickle.
-        if not file.read(6).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
-            raise UsageError(f"{path} is not a NumPy file. Write it with numpy.save or numpy.savez.")
-        file.seek(0)
-        try:
-            loaded = np.load(file, allow_pickle=trust.pickle)
-            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except ValueError as error:
-            if "allow_pickle" not in str(error):
-                raise
-            raise UsageError(
-                f"{path} holds Python objects, and unpickling them could run code. "
-                "Save arrays of numbers with numpy.savez, or pass --trust-pickle if you trust the file."
-            ) from None
-    if isinstance(loaded, np.ndarray) and loaded.shape == () and isinstance(loaded.item(), dict):
-        arrays = loaded.item()
+    arrays = read_arrays(path, trust_pickle=trust.pickle)
     unnamed = [f"arr_{index}" for index in range(len(arrays))]
     if set(arrays) == set(unnamed):
         return tuple(_tensor(arrays[name], str(path)) for name in unnamed)
@@ -84,7 +74,11 @@ def _read_numpy(path: Path, trust: Trust) -> Content:
 
 
 def _read_safetensors(path: Path, trust: Trust) -> Content:
-    return safetensors.torch.load_file(path)
+    require_small(path.stat().st_size, path)
+    tensors = safetensors.torch.load_file(path)
+    for name, tensor in tensors.items():
+        _require_values(tensor.numel(), f"{name!r} in {path}")
+    return tensors
 
 
 def _read_trace(path: Path, trust: Trust) -> Content:
@@ -106,19 +100,7 @@ def _read_trace(path: Path, trust: Trust) -> Content:
 
 
 def _read_json(path: Path, trust: Trust) -> Content:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise UsageError(f"{path} gives {repeated[0]!r} twice. Remove one.")
-        return dict(pairs)
-
-    try:
-        data = json.loads(_text(path), object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
-            "Give one array, or one object of arrays by argument name."
-        ) from None
+    data = parsed_json(_text(path), path, "Give one array, or one object of arrays by argument name.")
     if isinstance(data, dict):
         return {
             name: _tensor(value, f"{name!r} in {path}") if isinstance(value, list) else value
@@ -138,15 +120,7 @@ def _read_prompts(path: Path, trust: Trust) -> Content:
 
 
 def _text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        # The standard library's detector knows UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path} is not UTF-8 text (see line {line}). Save it as UTF-8.") from None
-    # Joined files carry a byte-order mark in the middle, and `copy` on Windows ends them with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a")
+    return read_text(path, LARGEST_TEXT, "Keep a few rows of it, or save arrays with numpy.savez.")
 
 
 def _tensor(value: Any, label: str) -> torch.Tensor:
@@ -154,15 +128,22 @@ def _tensor(value: Any, label: str) -> torch.Tensor:
         array = np.asarray(value)
         if array.dtype == object:
             array = np.array(array.tolist())
-    except ValueError:
+    except ValueError as error:
+        if "maximum number of dimension" in str(error):
+            raise UsageError(f"{label} has more axes than an array can. Remove the spare brackets.") from None
         raise UsageError(
             f"{label} has rows of unequal length. Pad them to one length, and give the model its mask."
         ) from None
-    if array.size == 0:
-        raise UsageError(f"{label} is an empty array, which holds no inputs. Give at least one row.")
+    _require_values(array.size, label)
     if array.dtype.kind not in "biufc":
         raise UsageError(f"{label} holds something other than numbers. Give arrays of numbers alone.")
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    dtype = _BEYOND_TORCH.get(array.dtype.char, array.dtype.newbyteorder("="))
+    return torch.from_numpy(array.astype(dtype, order="C"))
+
+
+def _require_values(size: int, label: str) -> None:
+    if size == 0:
+        raise UsageError(f"{label} is an empty array, which holds no inputs. Give at least one row.")
 
 
 _READERS: dict[str, Callable[[Path, Trust], Content]] = {

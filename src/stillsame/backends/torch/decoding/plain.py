@@ -14,6 +14,7 @@ from stillsame.backends.decoding import Request, Tokens
 from stillsame.backends.torch.decoding.values import logits_in, tokens_in
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 
 _NEW_TOKENS = 12
 _OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -52,6 +53,7 @@ class PlainModel:
                 tried(form, self.prompt)
                 break
             except Exception as error:
+                stop_if_short(error)
                 errors.append(error)
         else:
             raise UsageError(
@@ -67,8 +69,8 @@ class PlainModel:
         try:
             if not errors and self.root is not None and not reads_context(form):
                 form = self._column if reads_context(self._column) else form
-        except Exception:  # it has no such layout
-            pass
+        except Exception as error:  # it has no such layout
+            stop_if_short(error)
         self._form = form
 
     def forward(self, texts: Sequence[Tokens]) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ from torch import nn
 from stillsame.backends.decoding import Request, Tokens
 from stillsame.backends.protocol import Inputs, NotApplicable
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 
 _NEW_TOKENS = 16
 _FEW_TOKENS = 4
@@ -107,6 +108,7 @@ class PretrainedModel:
                 self._encoded = self.root.get_encoder()(**self._signals, return_dict=True)
             self.forward([self.prompt])
         except Exception as error:
+            stop_if_short(error)
             if self._prompt_is_made:
                 raise NotApplicable(f"it cannot score a prompt alone ({one_line(error, 100)})") from error
             raise UsageError(

@@ -21,6 +21,7 @@ from stillsame.backends.torch.draws.watch import Orders, Watch
 from stillsame.backends.torch.draws.workers import Workers
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
+from stillsame.shortage import stop_if_short
 
 Call = Callable[[], object]
 
@@ -97,6 +98,7 @@ def _attempted(call: Call) -> object:
     except UsageError:
         raise
     except Exception as error:
+        stop_if_short(error)
         raise StepFailed(one_line(error)) from error
 
 

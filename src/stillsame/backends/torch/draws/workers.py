@@ -17,6 +17,7 @@ from stillsame.backends.draws import Event
 from stillsame.backends.torch import generators, private
 from stillsame.backends.torch.draws.journal import Memory
 from stillsame.backends.torch.draws.watch import Orders, Watch
+from stillsame.interrupts import uninterrupted
 
 
 class Workers:
@@ -26,6 +27,7 @@ class Workers:
         self._logs: dict[Path, BaseProcess] = {}
         self.unwatched = False
 
+    @uninterrupted
     def starting(self, process: object) -> None:
         if not isinstance(process, BaseProcess):
             return
@@ -40,6 +42,7 @@ class Workers:
         orders = replace(self._orders, steps=False)
         private.set_process_target(process, _Watched(target, orders, number, log, self._memory, self._paths))
 
+    @uninterrupted
     def finish(self) -> list[Event]:
         """A worker that lives on finds its log gone, and ends its watch."""
         alive = active_children()

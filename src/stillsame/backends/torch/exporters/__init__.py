@@ -21,6 +21,7 @@ from stillsame.backends.torch.exporters.flat import Flat, Unflattened, input_ten
 from stillsame.backends.torch.exporters.noise import quiet, reason_of
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.errors import UsageError
+from stillsame.shortage import stop_if_short
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class TorchConverter:
                 with quiet(), torch.no_grad(), dynamo.forgotten_afterwards(), Compiler({}).installed(bare):
                     exporter.write(flat[0], example, [axes.get(name, ()) for name in tensors], path)
             except Exception as error:  # exporters raise anything at all
+                stop_if_short(error)
                 refusals.append(f"{exporter.name} refuses the model: {reason_of(error)}")
             fakes.extend(lasting_fakes(model, lambda: self.subject.call(inputs)))
 
@@ -84,6 +86,7 @@ class TorchConverter:
             with quiet():
                 opened = subject_for(path, "the exported file").fitted_to(self.subject)
         except (UsageError, StepFailed) as error:
+            stop_if_short(error)
             why = str(error).replace(str(path), path.name)
             return Export(afterwards, fakes, None, f"what {exporter.name} wrote does not load: {why}")
         return Export(

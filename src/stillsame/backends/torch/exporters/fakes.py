@@ -11,6 +11,7 @@ from stillsame.backends.torch import nested
 from stillsame.backends.torch.exporters.dynamo import is_fake
 from stillsame.backends.torch.exporters.noise import quiet
 from stillsame.backends.torch.reachable import attributes, everything, named_modules
+from stillsame.shortage import stop_if_short
 from stillsame.trace.values import join
 
 
@@ -22,7 +23,8 @@ def lasting_fakes(model: Any, call: Callable[[], object]) -> list[str]:
     try:
         with quiet(), torch.no_grad():
             outputs = nested.tensors(call())
-    except Exception:  # it tripped over them
+    except Exception as error:  # it tripped over them
+        stop_if_short(error)
         return found
     return found if any(map(is_fake, outputs.values())) else _fakes(model)
 

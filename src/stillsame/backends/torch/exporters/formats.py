@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,12 @@ def _shapes(axes: AxesByInput) -> Any:
     return (tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes),) if any(axes) else None
 
 
+def _save(save: Callable[[Any, io.BytesIO], object], program: object, path: Path) -> None:
+    """Through memory: on a full disk, torch's archive writer aborts the process."""
+    save(program, content := io.BytesIO())
+    path.write_bytes(content.getbuffer())
+
+
 def _write_program(model: nn.Module, example: Example, axes: AxesByInput, path: Path) -> None:
     # It takes a size of 1 for a constant.
     example = tuple(
@@ -44,12 +51,16 @@ def _write_program(model: nn.Module, example: Example, axes: AxesByInput, path: 
         else tensor
         for tensor, own in zip(example, axes, strict=True)
     )
-    torch.export.save(torch.export.export(model, example, dynamic_shapes=_shapes(axes), strict=False), path)
+    _save(
+        torch.export.save,
+        torch.export.export(model, example, dynamic_shapes=_shapes(axes), strict=False),
+        path,
+    )
 
 
 def _write_trace(model: nn.Module, example: Example, axes: AxesByInput, path: Path) -> None:
     # A trace takes any size. Its own check would only run the same inputs again.
-    torch.jit.save(torch.jit.trace(model, example, check_trace=False), str(path))
+    _save(torch.jit.save, torch.jit.trace(model, example, check_trace=False), path)
 
 
 def _write_onnx(model: nn.Module, example: Example, axes: AxesByInput, path: Path) -> None:

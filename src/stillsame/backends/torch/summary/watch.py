@@ -98,7 +98,7 @@ def watch(
             with within:
                 model(*inputs.args, **inputs.kwargs)
         except Exception as error:  # it becomes a note, or the reason for a real run
-            seen.failure = sources.failure_of(error, modules)
+            seen.failure = sources.described(error, modules)
     now = held_in(modules)
     seen.built = {p: now[p].numel() for p in lazy if p in now and not nn.parameter.is_lazy(now[p])}
     scripts = [module for module in modules.values() if isinstance(module, torch.jit.ScriptModule)]

@@ -1,0 +1,1 @@
+from targets.target_fixtures import workspace  # noqa: F401
