@@ -1,45 +1,96 @@
-"""Set up .venv, then run the demo, the tests or the linters. Needs only Python.
+"""Set up an environment, then run the demo, the tests or the linters. Needs only Python.
 
-usage: python scripts/dev.py demo | test [PYTEST ARGUMENTS] | lint
+usage: python scripts/dev.py demo | test [PYTEST ARGUMENTS] | lint | core TORCH_VERSION [PYTEST ARGUMENTS]
+
+All but `core` use .venv. `core` runs the tests that need no extra, on that version of torch, in an
+environment under $STILLSAME_CORE or else ~/.cache/stillsame/core. If this Python has that torch, it is used.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-STAMP = VENV / "installed.sha256"
 OLDEST_PYTHON = (3, 10)
 
 DEMO = ("compare", "hf:distilbert/distilgpt2", "hf:distilbert/distilgpt2,activation_function=gelu")
 
 
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    packages: tuple[str, ...]
+    """Arguments for `pip install`."""
+    inherits: bool = False
+    """It also sees the packages of the Python that runs this script."""
+
+    @property
+    def python(self) -> Path:
+        return self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+    def install(self) -> None:
+        # The folder counts too: an editable install points at it, and it may have been moved.
+        wanted, stamp = hashlib.sha256(os.fsencode(ROOT)), self.folder / "installed.sha256"
+        for name in ("pyproject.toml", "constraints.txt"):
+            wanted.update((ROOT / name).read_bytes())
+        if self.python.exists() and stamp.exists() and stamp.read_text() == wanted.hexdigest():
+            return
+        if sys.version_info < OLDEST_PYTHON:
+            sys.exit(f"error: stillsame needs Python 3.10 or newer, and this is {sys.version.split()[0]}.")
+        # With no stamp, an earlier set-up was cut short and may have left no pip.
+        if not (self.python.exists() and stamp.exists()):
+            self._create()
+        print(f"Installing into {self.folder}. The first time takes a few minutes.", file=sys.stderr)
+        if self.run("pip", "install", "--quiet", *self.packages):
+            sys.exit("error: pip could not install the dependencies. Its messages above say why.")
+        stamp.write_text(wanted.hexdigest())
+
+    def _create(self) -> None:
+        try:
+            venv.create(self.folder, self.inherits, with_pip=True, symlinks=os.name != "nt")
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(
+                f"error: could not create {self.folder} ({error}). On Debian or Ubuntu, install python3-venv."
+            )
+
+    def run(self, module: str, *arguments: str) -> int:
+        print("$", module, *arguments, file=sys.stderr, flush=True)
+        code = subprocess.run([str(self.python), "-m", module, *arguments], cwd=ROOT, check=False).returncode
+        return code if code >= 0 else 128 - code  # as a shell reports a signal
+
+
+FULL = Environment(ROOT / ".venv", ("--constraint", "constraints.txt", "--editable", ".[dev]"))
+
+
 def main(arguments: list[str]) -> int:
     command, *rest = arguments or [""]
+    if command == "core" and rest and re.fullmatch(r"\d+\.\d+\.\d+", rest[0]):
+        return core(*rest)
     if command not in ("demo", "test", "lint") or (rest and command != "test"):
         print(__doc__, file=sys.stderr)
+        if command == "core":
+            print("error: give torch's version in full, as in: core 2.4.0", file=sys.stderr)
         return 0 if command in ("-h", "--help") else 2
-    install()
+    FULL.install()
     if command == "demo":
         return demo()
     if command == "test":
-        # One thread a worker, and huge pages: copying weights is mostly page faults otherwise.
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        return run("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
+        return test(FULL, "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
     # All three run, so that one pass shows everything there is to mend.
-    return max(run("ruff", "check", "."), run("ruff", "format", "--check", "."), run("mypy", "--strict"))
+    linters = (("ruff", "check", "."), ("ruff", "format", "--check", "."), ("mypy", "--strict"))
+    return max(FULL.run(*linter) for linter in linters)
 
 
 def demo() -> int:
-    code = run("stillsame", *DEMO)
+    code = FULL.run("stillsame", *DEMO)
     if code != 1:
         print(f"error: the two models should differ (exit code 1), but the code was {code}.", file=sys.stderr)
         return code or 1
@@ -47,31 +98,31 @@ def demo() -> int:
     return 0
 
 
-def install() -> None:
-    # The folder counts too: an editable install points at it, and it may have been moved.
-    wanted = hashlib.sha256(os.fsencode(ROOT))
-    for name in ("pyproject.toml", "constraints.txt"):
-        wanted.update((ROOT / name).read_bytes())
-    if PYTHON.exists() and STAMP.exists() and STAMP.read_text() == wanted.hexdigest():
-        return
-    if sys.version_info < OLDEST_PYTHON:
-        sys.exit(f"error: stillsame needs Python 3.10 or newer, and this is {sys.version.split()[0]}.")
-    # With no stamp, an earlier set-up was cut short and may have left no pip.
-    if not (PYTHON.exists() and STAMP.exists()):
-        try:
-            venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
-        except (OSError, subprocess.CalledProcessError) as error:
-            sys.exit(f"error: could not create {VENV} ({error}). On Debian or Ubuntu, install python3-venv.")
-    print("Installing into .venv. The first time takes a few minutes.", file=sys.stderr)
-    if run("pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", ".[dev]"):
-        sys.exit("error: pip could not install the dependencies. Its messages above say why.")
-    STAMP.write_text(wanted.hexdigest())
+def test(environment: Environment, *arguments: str) -> int:
+    # One thread a worker, and huge pages: copying weights is mostly page faults otherwise.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    return environment.run("pytest", *arguments)
 
 
-def run(module: str, *arguments: str) -> int:
-    print("$", module, *arguments, file=sys.stderr, flush=True)
-    code = subprocess.run([str(PYTHON), "-m", module, *arguments], cwd=ROOT, check=False).returncode
-    return code if code >= 0 else 128 - code  # as a shell reports a signal
+def core(version: str, *arguments: str) -> int:
+    root = Path(os.environ.get("STILLSAME_CORE") or Path.home() / ".cache" / "stillsame" / "core")
+    folder = root.absolute() / f"torch-{version}-python-{sys.version_info[0]}.{sys.version_info[1]}"
+    own = own_torch(version)
+    # Not constraints.txt, which pins another torch and what goes with that.
+    environment = Environment(folder, (f"torch=={own or version}", "pytest", "--editable", "."), bool(own))
+    environment.install()
+    return test(environment, "-m", "not slow and not hub", *arguments)
+
+
+def own_torch(version: str) -> str | None:
+    """This Python's build of that release, such as conda's 2.4.0.post101. A venv cannot pass on its own."""
+    try:
+        found = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
+    matches = re.match(rf"{re.escape(version)}(?!\d)", found)
+    return found if matches and sys.prefix == sys.base_prefix else None
 
 
 if __name__ == "__main__":

@@ -124,8 +124,7 @@ def test_a_model_steered_by_values_runs_for_real_and_says_so(steer):
 @pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "LlamaForCausalLM", "RobertaForMaskedLM"])
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_transformers_masks_need_no_real_run(architecture, device):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     kind = getattr(transformers, architecture)
     config = kind.config_class(**TINY_MODELS[architecture])
     inputs = {

@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-import transformers
 from nets import convnet, images, only_finding, statuses, tokens
 from torch import nn
 from torch.nn.utils import prune
@@ -185,6 +184,7 @@ def test_it_leaves_what_the_block_did_and_nothing_else():
 
 
 def test_hooks_that_transformers_installs_by_itself_are_no_damage():
+    transformers = pytest.importorskip("transformers")
     model = transformers.BertModel(
         transformers.BertConfig(vocab_size=50, hidden_size=24, num_hidden_layers=1)
     ).eval()

@@ -1,10 +1,14 @@
 """A torch model against its ports: `same` when right, and located and named when a default was kept."""
 
+import pytest
+
+pytest.importorskip("flax")
+pytest.importorskip("keras")
+
 import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
-import pytest
 import torch
 from backends import ports
 from backends.ports import IMAGES, TOKENS

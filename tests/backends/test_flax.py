@@ -2,10 +2,13 @@
 
 from functools import partial
 
+import pytest
+
+pytest.importorskip("flax")
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from backends import ports
 from backends.contract import X
 from flax import linen, nnx

@@ -1,3 +1,7 @@
+import pytest
+
+pytest.importorskip("flax")
+
 import jax.numpy as jnp
 from backends import contract
 from flax import linen, nnx

@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
+pytest.importorskip("keras")
+pytest.importorskip("jax")
+
 import keras
 import numpy as np
-import pytest
 import torch
 from backends.contract import X, weights
 from torch import nn

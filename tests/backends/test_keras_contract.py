@@ -1,3 +1,7 @@
+import pytest
+
+pytest.importorskip("keras")
+
 import keras
 from backends import contract
 

@@ -5,10 +5,8 @@ import threading
 import types
 import warnings
 
-import peft
 import pytest
 import torch
-import transformers
 from nets import Decoder, convnet, gist, images, mlp, only_finding, reason, rows, statuses, tokens
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -223,6 +221,7 @@ def test_a_tie_through_storage_breaks_once_moved_and_trained():
 
 
 def small_gpt2():
+    transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(
         vocab_size=50, n_embd=16, n_layer=2, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0
     )
@@ -230,10 +229,15 @@ def small_gpt2():
 
 
 def with_adapter(base, **settings):
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
         r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, **settings
     )
     return peft.get_peft_model(copy.deepcopy(base), config).eval()
+
+
+def with_saved_adapter(base, path):
+    return pytest.importorskip("peft").PeftModel.from_pretrained(copy.deepcopy(base), path)
 
 
 def test_a_peft_adapter_is_sound():
@@ -243,7 +247,7 @@ def test_a_peft_adapter_is_sound():
         {"input_ids": tokens()},
         fresh=lambda: with_adapter(small_gpt2()),
         save=lambda model, path: model.save_pretrained(path),
-        load=lambda path: peft.PeftModel.from_pretrained(copy.deepcopy(base), path),
+        load=lambda path: with_saved_adapter(base, path),
     )
     assert (report.verdict, statuses(report)["checkpoint"]) == ("same", "identical")
 
@@ -269,7 +273,7 @@ def test_an_adapter_checkpoint_leaves_out_a_norm_that_was_unfrozen():
         model,
         {"input_ids": tokens()},
         save=lambda model, path: model.save_pretrained(path),
-        load=lambda path: peft.PeftModel.from_pretrained(copy.deepcopy(base), path),
+        load=lambda path: with_saved_adapter(base, path),
     )
     assert gist(report) == ("not-restored", "base_model.model.transformer.ln_f.weight", True)
     assert report.findings[0].check == "training"

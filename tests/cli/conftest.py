@@ -16,7 +16,16 @@ class Outcome:
 
     @property
     def report(self):
+        assert self.out, self.err
         return json.loads(self.out)
+
+    @property
+    def findings(self):
+        return [(f["kind"], f["where"], f["confirmed"]) for f in self.report["findings"]]
+
+    @property
+    def statuses(self):
+        return {check["name"]: check["status"] for check in self.report["checks"]}
 
 
 @pytest.fixture

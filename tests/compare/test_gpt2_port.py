@@ -4,6 +4,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 from nets import gist

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from nets import (
     Apply,
     Block,
@@ -153,6 +152,8 @@ def test_parameters_with_other_names_and_layouts_are_matched_by_value():
 
 
 def test_eager_and_fused_attention_with_padding_and_checkpointing():
+    transformers = pytest.importorskip("transformers")
+
     def llama(attention):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}

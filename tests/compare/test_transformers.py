@@ -3,6 +3,9 @@
 import copy
 
 import pytest
+
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 from nets import gist, only_finding, statuses

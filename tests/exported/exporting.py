@@ -2,9 +2,8 @@
 
 import warnings
 
-import onnx
+import pytest
 import torch
-from onnx import helper, numpy_helper
 from torch import nn
 
 
@@ -28,6 +27,7 @@ def block_inputs(rows=4):
 
 
 def to_onnx(model, args, path, *, dynamo=False, **options):
+    pytest.importorskip("onnxruntime")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(model, args, str(path), dynamo=dynamo, verbose=False, **options)
@@ -49,6 +49,8 @@ def to_script(model, args, path):
 
 def write_graph(path, nodes, inputs, outputs, weights=None, domains=()):
     """`inputs` and `outputs` map a name to an ONNX dtype and a shape."""
+    onnx = pytest.importorskip("onnx")
+    helper, numpy_helper = onnx.helper, onnx.numpy_helper
     declared = [
         [helper.make_tensor_value_info(n, *form) for n, form in part.items()] for part in (inputs, outputs)
     ]

@@ -7,9 +7,12 @@ from fractions import Fraction
 from io import BytesIO
 from pathlib import Path
 
+import pytest
+
+pytest.importorskip("onnxruntime")
+
 import numpy as np
 import onnx
-import pytest
 import safetensors.torch
 import torch
 from exported.exporting import Block, block_inputs, to_onnx, to_program, to_script, write_graph

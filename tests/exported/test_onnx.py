@@ -1,8 +1,11 @@
 """ONNX files on ONNX Runtime, each fault beside a sound twin."""
 
+import pytest
+
+pytest.importorskip("onnxruntime")
+
 import numpy as np
 import onnx
-import pytest
 import torch
 from exported.exporting import Block, block_inputs, to_onnx, write_graph
 from onnx import TensorProto, helper

@@ -1,8 +1,11 @@
 """Pretrained models against their ONNX files. Each is exported once."""
 
+import pytest
+
+pytest.importorskip("onnxruntime")
+
 import numpy as np
 import onnxruntime
-import pytest
 import torch
 from exported.exporting import to_onnx
 

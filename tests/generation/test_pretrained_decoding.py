@@ -1,6 +1,9 @@
 """transformers models, with their own generate and generation config."""
 
 import pytest
+
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 

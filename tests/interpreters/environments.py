@@ -1,16 +1,15 @@
 """Second interpreters that have no stillsame in them, and the command run against one."""
 
 import functools
-import json
+import site
 import sys
-import sysconfig
 import venv
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 from backends import contract
+from cli.conftest import Outcome
 
 from stillsame.backends.protocol import Inputs
 from stillsame.cli import main
@@ -25,30 +24,12 @@ def environment(folder, wanted):
     """A virtual environment with links to those of this one's packages that `wanted` accepts."""
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python{sys.version_info[0]}.{sys.version_info[1]}" / "site-packages"
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+    # Those that it inherits come first, so that its own win.
+    sites = filter(Path.is_dir, map(Path, reversed(site.getsitepackages())))
+    for entry in {entry.name: entry for folder in sites for entry in folder.iterdir()}.values():
         if wanted(entry.name) and "stillsame" not in entry.name and entry.name != "__pycache__":
             (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
-
-
-@dataclass
-class Outcome:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def report(self):
-        assert self.out, self.err
-        return json.loads(self.out)
-
-    @property
-    def findings(self):
-        return [(f["kind"], f["where"], f["confirmed"]) for f in self.report["findings"]]
-
-    @property
-    def statuses(self):
-        return {check["name"]: check["status"] for check in self.report["checks"]}
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def workspace(tmp_path, monkeypatch):
 @pytest.fixture
 def save_tiny(workspace):
     """Saves a small transformers model with random weights and no tokenizer, and gives its folder."""
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     def save(architecture="GPT2LMHeadModel", dtype=torch.float32):
         model_class = getattr(transformers, architecture)

@@ -1,6 +1,10 @@
 """Traces of one model in torch, Flax and Keras."""
 
 import pytest
+
+pytest.importorskip("flax")
+pytest.importorskip("keras")
+
 from backends import ports
 from traces.trace_nets import diffed
 

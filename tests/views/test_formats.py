@@ -6,9 +6,6 @@ import sys
 from importlib.resources import files
 from xml.etree import ElementTree
 
-import jsonschema
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 import torch
@@ -67,6 +64,7 @@ def test_junit_is_green_only_for_same():
 
 
 def test_reports_fit_the_schema_and_a_broken_one_does_not():
+    jsonschema = pytest.importorskip("jsonschema")
     overflow = stillsame.compare(*mlps(Apply(torch.sin), Apply(torch.log)), rows())
     reports = [gelu_report(), hostile_report(), overflow, stillsame.check(mlp(), rows(), checks="repeat")]
     for report in reports:
@@ -107,6 +105,7 @@ def test_a_diff_of_traces_has_a_plot_too(tmp_path):
 
 
 def test_a_notebook_shows_reports_and_summaries_inline():
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     cells = [
         "import torch, stillsame\nfrom torch.nn import GELU, Sequential\nx = torch.randn(4, 8)",
         "stillsame.compare(Sequential(GELU()), Sequential(GELU('tanh')), x)",

@@ -4,6 +4,9 @@ import shutil
 from dataclasses import replace
 
 import pytest
+
+pytest.importorskip("playwright")
+
 from nets import mlp, rows
 from playwright.sync_api import sync_playwright
 from views.reports import gelu_report, hostile_report

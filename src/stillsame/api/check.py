@@ -10,15 +10,15 @@ from typing import Any
 
 from stillsame.api import arguments, sharded
 from stillsame.api.guards import reporting, unless_short
+from stillsame.api.first_run import report_if_it_raises
 from stillsame.backends import subject_for
 from stillsame.backends.decoding import Request
 from stillsame.backends.environment import environment_of
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.protocol import Inputs, Unsupported
 from stillsame.backends.ranks import share_of
 from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.exports.probes import declared_axes
-from stillsame.checks.inputs import on_one_batch
-from stillsame.checks.results import Result, report_of
+from stillsame.checks.results import Result, all_skipped, report_of
 from stillsame.checks.trial import Options, Trial, attempted
 from stillsame.errors import UsageError
 from stillsame.judge.side import Side
@@ -83,16 +83,28 @@ def run_battery(
 ) -> Report:
     names = _selected(checks)
     _require_sound(options, reset)
+    try:
+        return _run_checks(model, batches, reset, names, options, by_default=checks is None)
+    except Unsupported as lack:
+        return all_skipped(names, lack)
+
+
+def _run_checks(
+    model: object,
+    batches: list[Inputs],
+    reset: Callable[[Any], object] | None,
+    names: list[str],
+    options: Options,
+    *,
+    by_default: bool,
+) -> Report:
     subject = subject_for(model, "model", reset)
     if (share := share_of(subject)) is not None:
         return sharded.check(share, batches, names, options)
     announce("running the model", 0, len(names))
     sides = [Side(subject, batch) for batch in batches]
-    for side in sides:
-        arguments.require_fitting_inputs(side, "the model")
-        if side.native.failure:
-            blocked = Result("inconclusive", "the model does not run on these inputs")
-            return report_of({"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}})
+    if (failed := report_if_it_raises(sides, names)) is not None:
+        return failed
     declared_axes(sides[0], options.dynamic_axes)  # a mistake in them should not wait for the slow checks
     if (ready := subject.initialised(batches[0])) is not subject:
         sides = [Side(ready, batch) for batch in batches]
@@ -101,7 +113,7 @@ def run_battery(
     for number, name in enumerate(names):
         announce(name, number, len(names))
         trial.results[name] = unless_short(attempted, BATTERY[name], trial)
-    if checks is None:
+    if by_default:
         trial.results[OPT_IN[0]] = _LEFT_OUT
     report = report_of(trial.results, subject.census().layer_types)
     return replace(report, environments={"the model": environment_of(subject)})

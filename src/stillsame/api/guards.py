@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from stillsame.checks.results import Result, report_of
+from stillsame.backends.protocol import Unsupported
+from stillsame.checks.results import Result, all_skipped, report_of
 from stillsame.interrupts import orderly_interrupts
 from stillsame.report import Report
 from stillsame.shortage import Shortage, shortage_behind, stop_if_short
@@ -29,7 +30,7 @@ def guarded(call: Callable[P, T]) -> Callable[P, T]:
 
 
 def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]]:
-    """For a call that owes a report: a shortage leaves this check undecided."""
+    """For a call that owes a report: a shortage leaves this check undecided, and an unfit torch skips it."""
 
     def decorate(call: Callable[P, Report]) -> Callable[P, Report]:
         safely = guarded(call)
@@ -40,6 +41,8 @@ def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]
                 return safely(*args, **kwargs)
             except Shortage as shortage:
                 return report_of({check: Result("inconclusive", str(shortage))})
+            except Unsupported as lack:
+                return all_skipped([check], lack)
 
         return guard
 

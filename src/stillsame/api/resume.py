@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api.guards import reporting
+from stillsame.backends import require_torch_basics
 from stillsame.checks.results import report_of
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
@@ -39,6 +40,7 @@ def check_resume(
         raise UsageError(
             f"steps is {steps!r}. Give 2 or more, so that there is a step on each side of the save."
         )
+    require_torch_basics()
     from stillsame.checks import resume  # it loads torch
     from stillsame.checks.resume.runs import Loop
 

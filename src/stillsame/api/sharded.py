@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from stillsame.api import arguments
+from stillsame.api.first_run import report_if_it_raises
 from stillsame.backends.protocol import Inputs, Subject
 from stillsame.backends.ranks import requests, share_of
 from stillsame.backends.ranks.backward import Trainable
@@ -17,7 +18,6 @@ from stillsame.backends.ranks.team import Held, Team, together
 from stillsame.causes.scene import Scene
 from stillsame.checks import BATTERY, sharded
 from stillsame.checks.gradients import same_gradients
-from stillsame.checks.inputs import on_one_batch
 from stillsame.checks.repeat import drift
 from stillsame.checks.results import Result, report_of
 from stillsame.checks.sharded.gradients import judged
@@ -104,13 +104,8 @@ def check(share: Share, batches: list[Inputs], names: list[str], options: Option
     def lead(team: Team, roles: list[Role]) -> Report:
         subject = Spread(team, roles, Joiner([tuple(team.ranks)], side_by_side))
         sides = [Side(subject.as_subject, batch) for batch in _batches_of_all(team)]
-        for side in sides:
-            arguments.require_fitting_inputs(side, "the model")
-            if side.native.failure:
-                blocked = Result("inconclusive", "the model does not run on these inputs")
-                return report_of(
-                    {"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}}
-                )
+        if (failed := report_if_it_raises(sides, names)) is not None:
+            return failed
         trial = Trial(sides, replace(options, new_process=None))
         for number, name in enumerate(names):
             announce(name, number, len(names))

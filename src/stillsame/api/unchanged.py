@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, suppress
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded, reporting
 from stillsame.backends import subject_for
+from stillsame.backends.protocol import Unsupported
 from stillsame.checks.before_after import Before
 from stillsame.report import AcceptRules, Report
 
@@ -19,18 +20,28 @@ class Guard(ContextDecorator):
 
     def __init__(self, look: Callable[[], Before], rules: AcceptRules) -> None:
         self._look, self._rules = look, rules
-        self._entered: list[Before] = []
+        self._entered: list[Before | Unsupported] = []
 
     def __enter__(self) -> Guard:
         self.report = None
-        self._entered.append(self._look())
+        try:
+            self._entered.append(self._look())
+        except Unsupported as lack:
+            self._entered.append(lack)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         before = self._entered.pop()
         if kind is None:
-            self.report = self._rules.apply(reporting("outputs")(before.held_against_now)())
+            self.report = self._rules.apply(_report_since(before))
             self.report.assert_same()
+
+
+@reporting("outputs")
+def _report_since(before: Before | Unsupported) -> Report:
+    if isinstance(before, Unsupported):
+        raise before
+    return before.held_against_now()
 
 
 def unchanged(
@@ -56,7 +67,8 @@ def unchanged(
     rules, given = AcceptRules(accept), arguments.all_batches(inputs, batches)
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
-    subject_for(model, "model", reset)
+    with suppress(Unsupported):  # the block's report says so
+        subject_for(model, "model", reset)
 
     @guarded
     def look() -> Before:

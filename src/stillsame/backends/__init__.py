@@ -32,9 +32,12 @@ class Elsewhere:
 
 def subject_for(model: object, name: str, reset: Callable[[Any], object] | None = None) -> Subject:
     """`reset` is for live models: it is not called with a file or an exported program."""
+    if isinstance(model, Elsewhere):
+        return model.subject
+    require_torch_basics()  # the other frameworks' back ends use them too
     if isinstance(model, str | PurePath):
         model = open_file(Path(model))
-    if isinstance(model, Opened | Elsewhere):
+    if isinstance(model, Opened):
         return model.subject
     if isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
         from stillsame.backends.torch.files import of_program
@@ -55,6 +58,12 @@ def subject_for(model: object, name: str, reset: Callable[[Any], object] | None 
     from stillsame.backends.torch.subject import TorchSubject
 
     return TorchSubject.of(model, reset)
+
+
+def require_torch_basics() -> None:
+    from stillsame.backends.torch import private
+
+    private.require_basics()
 
 
 def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:

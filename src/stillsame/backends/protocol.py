@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from stillsame.backends.draws import Sampler
+from stillsame.errors import UsageError
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.operators import OperatorKey
 from stillsame.trace.run import Call, CallKey, Run
@@ -212,3 +213,10 @@ class StepFailed(Exception):
 
 class NotApplicable(Exception):
     """A step makes no sense for this model. The message says why."""
+
+
+class Unsupported(NotApplicable, UsageError):
+    """This version of the framework lacks what a step needs. The message names the version.
+
+    The check is skipped. A call that gives no report, such as `record`, raises it as a `UsageError`.
+    """

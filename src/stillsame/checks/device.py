@@ -88,7 +88,7 @@ def _on_second_device(trial: Trial) -> Iterator[Result]:
     try:
         elsewhere, real = trial.subject.on_second_device()
     except NotApplicable as reason:
-        yield Result("skipped", str(reason))
+        yield Result.skipped(reason)
         return
     reported: set[tuple[str, str | None]] = set()
     try:

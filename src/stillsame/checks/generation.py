@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from stillsame.backends.decoding import Request, opened
-from stillsame.backends.protocol import NotApplicable, StepFailed
 from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.checks.trial import Trial, attempted
 from stillsame.generation.examination import Examination
 
 
@@ -18,11 +17,9 @@ def run(trial: Trial) -> Result:
 def judged(
     request: Request, *, samples: int | None = None, seed: int = 0, tolerance: float | None = None
 ) -> Result:
-    try:
+    def examined() -> Result:
         with opened(request) as decoder:
             outcome = Examination(decoder, request.settings, samples, seed, tolerance).outcome()
-    except NotApplicable as reason:
-        return Result("skipped", str(reason))
-    except StepFailed as failure:
-        return Result("inconclusive", f"it could not be carried out: {failure}")
-    return Result(outcome.status, outcome.reason, outcome.findings, outcome.notes)
+        return Result(outcome.status, outcome.reason, outcome.findings, outcome.notes)
+
+    return attempted(examined)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
+from stillsame.backends.protocol import NotApplicable, Unsupported
 from stillsame.causes import finding_for
 from stillsame.causes.scene import Scene
 from stillsame.judge.fault import Outcome
 from stillsame.report import CheckResult, Finding, Report, Status
+from stillsame.wording import listing
 
 # An undecided part outranks a finding, which may yet be accepted.
 _SEVERITY: tuple[Status, ...] = ("skipped", "identical", "rounding", "differs", "inconclusive")
@@ -20,6 +22,12 @@ class Result:
     reason: str | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unsupported: bool = False
+    """It applies, but all or part of it cannot run on this version of torch."""
+
+    @classmethod
+    def skipped(cls, reason: NotApplicable) -> Result:
+        return cls("skipped", str(reason), unsupported=isinstance(reason, Unsupported))
 
     @classmethod
     def of(cls, outcome: Outcome, scene: Scene) -> Result:
@@ -32,7 +40,11 @@ class Result:
         parts = list(results)
         worst = max(parts, key=lambda result: _SEVERITY.index(result.status))
         findings = [finding for part in parts for finding in part.findings]
-        return cls(worst.status, worst.reason, findings, [note for part in parts for note in part.notes])
+        notes = [note for part in parts for note in part.notes]
+        lacking = [part for part in parts if part.unsupported]
+        if lacking and worst.status not in ("differs", "inconclusive"):
+            worst = lacking[0]
+        return cls(worst.status, worst.reason, findings, notes, bool(lacking))
 
 
 def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:
@@ -61,8 +73,17 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
                 findings[index] = replace(
                     findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
                 )
+    checks = [CheckResult(name, result.status, result.reason) for name, result in results.items()]
+    # Skipped checks do not bear on the verdict, but these apply, so the model may not pass without them.
+    if lacking := [name for name, result in results.items() if result.unsupported]:
+        reason = f"{listing(lacking)} cannot run on this version of torch"
+        checks.append(CheckResult("coverage", "inconclusive", reason))
     return Report(
-        [CheckResult(name, result.status, result.reason) for name, result in results.items()],
+        checks,
         findings,
         list(dict.fromkeys(note for result in results.values() for note in result.notes)),
     )
+
+
+def all_skipped(names: Iterable[str], lack: Unsupported) -> Report:
+    return report_of({name: Result.skipped(lack) for name in names})

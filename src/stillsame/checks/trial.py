@@ -112,7 +112,7 @@ def attempted(check: Callable[..., Result], *arguments: object) -> Result:
     try:
         return check(*arguments)
     except NotApplicable as reason:
-        return Result("skipped", str(reason))
+        return Result.skipped(reason)
     except StepFailed as failure:
         return Result("inconclusive", f"it could not be carried out: {failure}")
 

@@ -15,10 +15,15 @@ class OutsideTable(IndexError):
         place, number = np.argwhere(outside)[0].tolist(), int(outside.sum())
         value = int(indices[tuple(place)])
         self.stillsame_evidence = {"count": number, "value": value, "index": place, "rows": rows}
-        super().__init__(
-            f"{number:,} of {count(indices.size, 'index', 'indices')} {'lies' if number == 1 else 'lie'} "
-            f"outside a table of {count(rows, 'row')}; the first is {value}, at {place}"
-        )
+        super().__init__(in_words(self.stillsame_evidence, indices.size))
+
+
+def in_words(evidence: dict[str, Any], indices: int) -> str:
+    number = evidence["count"]
+    return (
+        f"{number:,} of {count(indices, 'index', 'indices')} {'lies' if number == 1 else 'lie'} outside a "
+        f"table of {count(evidence['rows'], 'row')}; the first is {evidence['value']}, at {evidence['index']}"
+    )
 
 
 def checked(framework: Framework, module: Any, args: tuple[Any, ...], *, mend: bool) -> tuple[Any, ...]:

@@ -40,6 +40,10 @@ def generation_config(model: Any) -> dict[str, Any] | None:
     config = getattr(model, "generation_config", None) if is_pretrained_model(model) else None
     if config is None or model.config.is_encoder_decoder or not model.can_generate():
         return None
+    return effective_settings(config)
+
+
+def effective_settings(config: Any) -> dict[str, Any]:
     # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
     defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
@@ -164,8 +168,11 @@ def from_config(model: Any) -> Any:
     except (TypeError, ValueError):  # a subclass with a constructor of its own
         return None
     ours, theirs = ({key: t.shape for key, t in m.state_dict().items()} for m in (model, built))
-    if ours != theirs:
-        return None
+    return placed_like(model, built) if ours == theirs else None
+
+
+def placed_like(model: Any, built: Any) -> Any:
+    """`built`, with each tensor on the device and in the dtype of its namesake in the model."""
     originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     for name, tensor in (*built.named_parameters(), *built.named_buffers()):
         if name in originals:

@@ -12,7 +12,7 @@ from torch import nn
 
 from stillsame.backends.foreign.subject import ForeignSubject
 from stillsame.backends.protocol import Inputs, Plan
-from stillsame.backends.torch import calling
+from stillsame.backends.torch import calling, private
 from stillsame.backends.torch.summary import listed
 from stillsame.backends.torch.summary.fitting import Fit
 from stillsame.backends.torch.summary.watch import Seen
@@ -44,6 +44,7 @@ class _Other(_Placed, torch.Tensor):  # type: ignore[override]
 
 
 def summarise(subject: ForeignSubject, inputs: Inputs | None) -> Summary:
+    private.require_basics()
     outline, forms = subject.ask("listing the layers", "outline", inputs=inputs and subject.link.sent(inputs))
     modules = _skeleton(outline)
     arguments = {path: _tensor(form) for path, form in forms.items()}
@@ -94,7 +95,7 @@ def _tensor(form: dict[str, Any], kind: Any = _Other, *, trainable: bool = False
     if form["dtype"] == "numpy":
         return np.broadcast_to(0, form["shape"])
     data = torch.zeros((), dtype=getattr(torch, form["dtype"], torch.uint8)).expand(form["shape"])
-    tensor: Any = torch.Tensor._make_subclass(kind, data, trainable and data.is_floating_point())
+    tensor: Any = private.as_subclass(kind, data, trainable and data.is_floating_point())
     tensor.place = torch.device(form["device"])
     return tensor
 
@@ -105,7 +106,7 @@ def _skeleton(outline: dict[str, Any]) -> dict[str, nn.Module]:
     for path, layer in outline.items():
         module = modules[path]
         module.training = layer["training"]
-        module._modules.update({name: modules[child] for name, child in layer["children"].items()})
+        private.table_of_children(module).update({name: modules[c] for name, c in layer["children"].items()})
         for name, held in layer["held"].items():
             form, is_parameter = held["tensor"], held["role"] == "parameter"
             if form is None:
@@ -115,9 +116,7 @@ def _skeleton(outline: dict[str, Any]) -> dict[str, nn.Module]:
             else:
                 new = _tensor(form, _Weight if is_parameter else _Other, trainable=held["trainable"])
                 tensor = made.setdefault(form["memory"], new)
-            (module._parameters if is_parameter else module._buffers)[name] = tensor
-            if not held["saved"]:
-                module._non_persistent_buffers_set.add(name)
+            private.register(module, name, tensor, parameter=is_parameter, saved=held["saved"])
     for path, layer in outline.items():
         for name, forms in layer["loose"].items():
             if forms:

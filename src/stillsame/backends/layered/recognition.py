@@ -17,6 +17,7 @@ from stillsame.backends.layered.function import Function
 from stillsame.backends.layered.model import Model
 from stillsame.backends.torch import reachable
 from stillsame.errors import UsageError
+from stillsame.worker.reachable import closure_of
 
 _DEEPEST_WRAPPER = 3
 _LONGEST_CONTAINER = 64
@@ -106,7 +107,7 @@ def _references(value: Any) -> list[Any]:
         return [*(value.values() if isinstance(value, dict) else value)][:_LONGEST_CONTAINER]
     if isinstance(value, FunctionType) and _package(value) not in ("jax", "flax", "keras", "torch", "numpy"):
         used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-        return [*reachable.closure_of(value).values(), *(value.__defaults__ or ()), *used]
+        return [*closure_of(value).values(), *(value.__defaults__ or ()), *used]
     if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # what jax.jit returns
         return [wrapped, type(value)] if callable(wrapped) else []
     if reachable.is_plain_object(value) and not trees.is_array(value) and callable(value):

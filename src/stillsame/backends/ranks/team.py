@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from stillsame.backends.protocol import NotApplicable, StepFailed
+from stillsame.backends.protocol import NotApplicable, StepFailed, Unsupported
 from stillsame.backends.ranks.protocol import Post
 from stillsame.errors import UsageError, one_line
 from stillsame.wording import listing
@@ -19,7 +19,7 @@ Held = dict[Any, Any]
 """What one rank keeps between requests, under keys that are the same on all."""
 
 TIMEOUT_VARIABLE = "STILLSAME_RANK_TIMEOUT"
-_EXPECTED = (UsageError, NotApplicable, StepFailed)
+_EXPECTED = (Unsupported, UsageError, NotApplicable, StepFailed)
 _LEFT_WAITING = re.compile(
     r"Timed out waiting|operation timeout|Connection (closed|reset) by peer|pair closure"
 )

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
+from stillsame.backends.torch import private
 from stillsame.errors import UsageError, one_line
 
-_LOADER_LOGS = ("torch.export", "torch._export.serde.serialize", "torch.export.pt2_archive._package")
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, OSError, ValueError, EOFError, RuntimeError)
 # Size expressions and guards are stored as Python, and evaluated.
 _SIZE_ATTRIBUTES = {"size", "stride", "storage_offset", "shape", "floor", "ceil", "trunc", "sqrt"}
@@ -109,7 +109,7 @@ def _is_harmless(node: ast.AST) -> bool:
 @contextmanager
 def silenced() -> Iterator[None]:
     """The loaders warn of deprecations, and log tracebacks of errors that they then raise."""
-    logs = [logging.getLogger(name) for name in _LOADER_LOGS]
+    logs = [logging.getLogger(name) for name in private.LOADER_LOGS]
     for log in logs:
         log.addFilter(_drop)
     try:

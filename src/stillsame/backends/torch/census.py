@@ -18,6 +18,7 @@ from stillsame.backends.torch import generators, nested, private, reachable, sha
 from stillsame.backends.torch.arrays import rounded, view_of
 from stillsame.trace.state import Census, Role, Slot, SlotPair
 from stillsame.trace.values import Label, Opaque, Tree, join
+from stillsame.worker.reachable import closure_of
 
 _DEEPEST_OBJECT = 2
 
@@ -132,7 +133,7 @@ def callable_parts(function: Any) -> tuple[str, dict[str, Any]]:
         name = function.__qualname__.rpartition("<locals>.")[2]
         if name == "<lambda>":
             name = f"a lambda from line {function.__code__.co_firstlineno}"
-        return name, reachable.closure_of(function)
+        return name, closure_of(function)
     fields = dict(vars(function)) if reachable.is_plain_object(function) else {}
     return getattr(function, "__name__", type(function).__name__), fields
 

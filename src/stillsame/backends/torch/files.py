@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import nn
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 
 from stillsame.backends.protocol import Inputs, NotApplicable, Subject
+from stillsame.backends.torch import private
 from stillsame.backends.torch.archives import require_intact, require_plain_data, silenced
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.errors import UsageError, one_line
@@ -121,7 +121,7 @@ def _cause(path: Path, error: BaseException) -> BaseException:
     if "check the warnings" in str(error):
         try:
             with silenced(), path.open("rb") as file:
-                importlib.import_module("torch.export.pt2_archive._package").load_pt2(file)
+                private.load_with_inner_loader(file)
         except Exception as inner:
             error = inner
     while error.__cause__ is not None:
@@ -139,7 +139,7 @@ def of_program(program: Any) -> ExportedSubject:
         ) from None
     for part in module.modules():
         part.training = False  # the flag has no effect on a graph, and its eval() raises
-    if hasattr(module, "_guards_fn"):  # it holds the same limits, without SymPy objects that defy copying
+    if private.has_guard_function(module):  # with the same limits, and no SymPy objects that defy copying
         vars(module)["range_constraints"] = {}
     specs = program.graph_signature.input_specs
     leaves = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +9,12 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch.placement import Placement
-from stillsame.backends.torch.private import is_freed
+from stillsame.backends.torch.private import built_from_config, is_freed
 from stillsame.backends.torch.reachable import everything
 from stillsame.backends.torch.shards import local
 from stillsame.errors import UsageError, one_line
+from stillsame.worker.pretrained import is_pretrained_model as is_pretrained_model
+from stillsame.worker.pretrained import placed_like
 
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -22,29 +22,15 @@ def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {key: local(t) for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
 
 
-def is_pretrained_model(model: object) -> bool:
-    transformers = sys.modules.get("transformers")
-    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
-
-
 def from_config(model: Any) -> nn.Module | None:
     """None unless the model has a config that describes it as it is now."""
     if not is_pretrained_model(model):
         return None
-    try:
-        built: nn.Module = type(model)._from_config(
-            copy.deepcopy(model.config), dtype=Placement.of(model.modules()).dtype
-        )
-    except (TypeError, ValueError):  # a subclass with a constructor of its own
+    built = built_from_config(model, Placement.of(model.modules()).dtype)
+    if built is None:
         return None
     ours, theirs = ({key: t.shape for key, t in saved_tensors(m).items()} for m in (model, built))
-    if ours != theirs:
-        return None
-    originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    for name, tensor in (*built.named_parameters(), *built.named_buffers()):
-        if name in originals:
-            tensor.data = tensor.data.to(originals[name].device, originals[name].dtype)
-    return built
+    return placed_like(model, built) if ours == theirs else None
 
 
 def same_weights(a: nn.Module, b: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import private
-from stillsame.wording import count
+from stillsame.worker.lookups import in_words
 
 BAD_INDICES = re.compile(
     r"index out of range in self|is out of bounds|outside a table|is out of range|Expected idx"
@@ -26,11 +26,7 @@ class OutsideTable(IndexError):
             "index": place,
             "rows": rows,
         }
-        super().__init__(
-            f"{self.evidence['count']:,} of {count(indices.numel(), 'index', 'indices')} "
-            f"{'lies' if self.evidence['count'] == 1 else 'lie'} outside a table of {count(rows, 'row')}; "
-            f"the first is {self.evidence['value']}, at {place}"
-        )
+        super().__init__(in_words(self.evidence, indices.numel()))
 
 
 class BoundsCheck(private.WatchingMode):

@@ -6,7 +6,7 @@ import enum
 import functools
 import inspect
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ from stillsame.backends.torch import private
 from stillsame.backends.torch.generators import is_generator
 from stillsame.backends.torch.nested import has_user_fields
 from stillsame.trace.values import join
+from stillsame.worker.reachable import closure_of
 
 # A model may refer to its trainer, and that to a whole data set. Neither is the model's state.
 _DEEPEST_OBJECT = 4
@@ -122,16 +123,6 @@ def _references(value: object) -> dict[str, Any]:
         }
         return {**used, **defaults, **closure_of(value)}
     return dict(vars(value)) if is_plain_object(value) else {}
-
-
-def closure_of(function: Callable[..., Any]) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    return found
 
 
 def everything(roots: Iterable[object]) -> list[Any]:

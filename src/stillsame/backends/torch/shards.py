@@ -7,33 +7,23 @@ from typing import Any
 
 import torch
 
+from stillsame.backends.torch.private import is_collective, is_sharded, local, pieces
 from stillsame.trace.pieces import Spot
 
-_COLLECTIVES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"})
-
-
-def is_sharded(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+__all__ = [
+    "gathered",
+    "is_collective",
+    "is_fully_sharded",
+    "is_sharded",
+    "local",
+    "overwrite",
+    "sharded_like",
+    "spot_of",
+]
 
 
 def is_fully_sharded(module: object) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
-
-
-def is_collective(operator: Any) -> bool:
-    return getattr(operator, "namespace", None) in _COLLECTIVES
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """The plain tensor that this rank holds, sharing its memory."""
-    if type(tensor) is not torch.Tensor:
-        tensor = tensor._local_tensor if is_sharded(tensor) else tensor
-        collectives = sys.modules.get("torch.distributed._functional_collectives")
-        pending: bool = isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
-        if pending:
-            tensor = tensor.trigger_wait()
-    plain: torch.Tensor = tensor
-    return plain
 
 
 def gathered(tensor: Any) -> torch.Tensor:
@@ -64,7 +54,7 @@ def _own(whole: torch.Tensor, like: Any, only_axis: int | None = None) -> torch.
     mesh = like.device_mesh
     for axis, (placement, here) in enumerate(zip(like.placements, mesh.get_coordinate(), strict=True)):
         if hasattr(placement, "dim") and only_axis in (None, placement.dim):
-            whole = placement._split_tensor(whole, mesh.size(axis), with_padding=False)[0][here]
+            whole = pieces(whole, placement, mesh.size(axis))[here]
     return whole
 
 

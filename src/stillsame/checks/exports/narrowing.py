@@ -12,7 +12,7 @@ from stillsame.backends.conversion import (
     OneStepCompiler,
     Stage,
 )
-from stillsame.backends.protocol import Plan, StepFailed
+from stillsame.backends.protocol import Plan, StepFailed, Unsupported
 from stillsame.checks.results import Result
 from stillsame.judge.contrast import contrast
 from stillsame.judge.side import Side
@@ -41,6 +41,13 @@ _STAGES: dict[Stage, tuple[str, str]] = {
 
 def narrow_compiled(a: Side, b: Side, result: Result) -> Result:
     """Gives a `fused-path` finding its stage and module, if a side came compiled."""
+    try:
+        return _narrow_compiled(a, b, result)
+    except Unsupported as lack:  # the finding stands as it is
+        return replace(result, notes=[*result.notes, f"The compiled code was not searched: {lack}"])
+
+
+def _narrow_compiled(a: Side, b: Side, result: Result) -> Result:
     fused = [finding for finding in result.findings if finding.kind == "fused-path"]
     for side in (b, a) if fused else ():
         converter = side.subject.converter() if isinstance(side.subject, Convertible) else None

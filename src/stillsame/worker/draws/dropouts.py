@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,34 +14,24 @@ from ..framework import Framework
 from ..generators import seed_all
 from ..snapshot import Snapshot
 from ..values import Copier, Tree, same_tree
+from .rates import rate_as_dropout, rates_in
 
-_DROPOUT_CLASS = re.compile(r"drop(out|path|block|connect)|stochasticdepth", re.IGNORECASE)
-_OWN_RATE = re.compile(r"_?(p|rate|prob|probability|drop_\w+)")
 _RATE = re.compile(r"(\w*_)?(dropout|p_?drop|drop_(p|prob|rate|path))(_(p|prob|rate))?")
 # With this many drops due, tries that all agree by chance come once in 10^8.
 _DROPS_DUE = 20
 _FEWEST_TRIES, _MOST_TRIES = 3, 64
 
 
-def _rates(framework: Framework, module: Any, name: Any) -> Iterator[tuple[str, float]]:
-    for setting, value in framework.attributes(module).items():
-        # A rate of 1 gives zeros without a draw.
-        if isinstance(value, float) and 0 < value < 1 and name.fullmatch(setting):
-            yield setting, value
-
-
 def own_rate(framework: Framework, module: Any) -> tuple[str, float] | None:
     """For a layer that is a dropout and nothing else."""
-    if not any(_DROPOUT_CLASS.search(kind.__name__) for kind in type(module).__mro__):
-        return None
-    return next(_rates(framework, module, _OWN_RATE), None) or next(_rates(framework, module, _RATE), None)
+    return rate_as_dropout(module, framework.attributes(module), _RATE)
 
 
 def rate_of(framework: Framework, module: Any) -> tuple[str, float] | None:
     """Also for a layer whose forward reads a rate. Many keep one only to hand it to their parts."""
     names = getattr(getattr(inspect.unwrap(framework.forward(module)), "__code__", None), "co_names", ())
     recurrent = framework.stacked_layers(module) is not None
-    read = (rate for rate in _rates(framework, module, _RATE) if recurrent or rate[0] in names)
+    read = (rate for rate in rates_in(framework.attributes(module), _RATE) if recurrent or rate[0] in names)
     return own_rate(framework, module) or next(read, None)
 
 

@@ -37,6 +37,7 @@ from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.precision import Precision
 from stillsame.backends.torch.snapshot import restored
 from stillsame.errors import UsageError
+from stillsame.worker.reachable import closure_of
 
 _TOKENS_A_BATCH = 256
 
@@ -45,6 +46,7 @@ _TOKENS_A_BATCH = 256
 def open_decoder(request: Request) -> Iterator[Decoder]:
     if isinstance(request.prompt, Inputs) and generating_part(request.model) is None:
         raise NotApplicable("the model is not a transformers model that generates; see check_generation")
+    private.require_basics()
     # One visit for all texts: a sampler's private generator has to run on from each to the next.
     # The partial is never called; it lets the visit reach the modules behind both.
     both = Branch(partial(print, request.model, request.generate))
@@ -251,5 +253,5 @@ def _generators_behind(function: object) -> list[Any]:
                 if "site-packages" in inner.__code__.co_filename and value is not function:
                     continue
                 named = (inner.__globals__.get(name) for name in inner.__code__.co_names)
-                pending += [*reachable.closure_of(inner).values(), *named, *(inner.__defaults__ or ())]
+                pending += [*closure_of(inner).values(), *named, *(inner.__defaults__ or ())]
     return found

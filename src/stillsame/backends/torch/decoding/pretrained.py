@@ -17,6 +17,7 @@ from stillsame.backends.decoding import Request, Tokens
 from stillsame.backends.protocol import Inputs, NotApplicable
 from stillsame.errors import UsageError, one_line
 from stillsame.shortage import stop_if_short
+from stillsame.worker.pretrained import effective_settings
 
 _NEW_TOKENS = 16
 _FEW_TOKENS = 4
@@ -58,7 +59,7 @@ class PretrainedModel:
         self._model, self._device, self._settings = request.model, device, dict(request.settings)
         self.root = generating_part(request.model)
         self.notes: list[str] = []
-        self.config = _effective_config(request.model.generation_config)
+        self.config = effective_settings(request.model.generation_config)
         self._two_parts = bool(self.root.config.is_encoder_decoder)
         self._signals: dict[str, Any] = {}
         self._encoded: Any = None
@@ -210,12 +211,6 @@ class PretrainedModel:
 
 def _same_shape(mask: torch.Tensor | None, ids: torch.Tensor) -> bool:
     return mask is not None and mask.shape == ids.shape
-
-
-def _effective_config(config: Any) -> dict[str, Any]:
-    # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
-    defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
-    return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
 
 
 @contextmanager

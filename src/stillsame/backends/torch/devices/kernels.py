@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from stillsame.backends.torch import private
-from stillsame.backends.torch.devices.private import named_arguments
 from stillsame.backends.torch.devices.tags import key_of, tensors_in
 
 _READS_A_NUMBER = frozenset({"_local_scalar_dense", "item", "is_nonzero", "is_same_size"})
@@ -73,7 +72,7 @@ class Kernels(private.OperatorMode):
         computes = name not in _READS_A_NUMBER and not private.is_view(func)
         if self._uses is not None and computes:
             written = private.written_tensors(func, args, kwargs)
-            for argument, value in named_arguments(func, args, kwargs).items():
+            for argument, value in private.named_arguments(func, args, kwargs).items():
                 for tensor in tensors_in(value):
                     use = Use(name, argument, any(tensor is other for other in written))
                     self._uses.setdefault(key_of(tensor), []).append(use)

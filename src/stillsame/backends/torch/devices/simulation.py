@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from stillsame.backends.torch import private
 from stillsame.backends.torch.devices.kernels import Kernels, binds_to_device, may_stay_on_cpu
 from stillsame.backends.torch.devices.origins import Whereabouts
-from stillsame.backends.torch.devices.private import memory_of, without_cudnn
 from stillsame.backends.torch.devices.requests import DEVICE, Request, request_of
 from stillsame.backends.torch.devices.tags import ANYWHERE, ON_DEVICE, Tag, Tags, key_of, tensors_in
 from stillsame.trace.strays import Nature, Origin, Stray
@@ -53,7 +52,13 @@ class Simulation(TorchFunctionMode):
     @contextmanager
     def active(self, modules: dict[str, nn.Module]) -> Iterator[None]:
         self._whereabouts = Whereabouts(modules)
-        with warnings.catch_warnings(), without_cudnn(), private.without_compilation(), self._kernels, self:
+        with (
+            warnings.catch_warnings(),
+            private.without_cudnn(),
+            private.without_compilation(),
+            self._kernels,
+            self,
+        ):
             warnings.simplefilter("ignore")  # autocast, for one, warns that there is no GPU
             yield
 
@@ -67,7 +72,7 @@ class Simulation(TorchFunctionMode):
         if name in _ONLY_PARSES:
             return func(*args, **kwargs)
         if name == "__set__":
-            if asked == "data" and memory_of(args[0]) is None:  # sparse, so tagged by identity
+            if asked == "data" and private.memory_of(args[0]) is None:  # sparse, so tagged by identity
                 self.tags.set(args[0], self._tag(args[1]))
             return func(*args, **kwargs)
         if asked in self._answers and self._claims_device(args[0]):
@@ -84,7 +89,7 @@ class Simulation(TorchFunctionMode):
     def _tag(self, tensor: torch.Tensor) -> Tag:
         tag = self.tags.get(tensor)
         if tag is None:
-            tag = self._from_here("outside") if memory_of(tensor) else ANYWHERE
+            tag = self._from_here("outside") if private.memory_of(tensor) else ANYWHERE
             self.tags.set(tensor, tag)
         return ON_DEVICE if any(origin in self._placed for origin in tag.origins) else tag
 

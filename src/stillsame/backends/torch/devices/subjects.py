@@ -15,11 +15,10 @@ from stillsame.backends.torch.branch import Visit
 from stillsame.backends.torch.devices import moves, origins
 from stillsame.backends.torch.devices.diagnosis import diagnose
 from stillsame.backends.torch.devices.inputs import Kept, choices, distributed
-from stillsame.backends.torch.devices.private import without_tf32
 from stillsame.backends.torch.devices.requests import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import ON_DEVICE, Tag, Tags
-from stillsame.backends.torch.private import without_modes
+from stillsame.backends.torch.private import without_modes, without_tf32
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Failure, Run

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stillsame.backends.torch.devices.private import memory_of
+from stillsame.backends.torch.private import SIMULATION, memory_of
 from stillsame.trace.strays import Origin
 
 
@@ -34,6 +34,7 @@ class Tags:
     """Tags go with memory, so that views, `.data` and `nn.Parameter(...)` need no rule of their own."""
 
     def __init__(self, start: Tags | None = None) -> None:
+        SIMULATION.require()
         self._tags: dict[int, tuple[Tag, object]] = dict(start._tags) if start else {}
 
     def get(self, tensor: torch.Tensor) -> Tag | None:

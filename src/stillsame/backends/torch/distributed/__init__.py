@@ -12,6 +12,10 @@ from stillsame.backends.torch.subject import TorchSubject
 
 
 def torch_share(subject: Subject) -> Share | None:
-    if type(subject) is not TorchSubject or not Wrappers.of(subject.model).distributed:
+    if type(subject) is not TorchSubject:
+        return None
+    wrappers = Wrappers.of(subject.model)
+    wrappers.require_support()
+    if not wrappers.distributed:
         return None
     return TorchShare(**{part.name: getattr(subject, part.name) for part in fields(subject)})

@@ -1,4 +1,4 @@
-"""Messages through the process group's store, and a limit on how long its collectives wait."""
+"""Messages through the process group's store."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from stillsame.backends.ranks.team import TIMEOUT_VARIABLE
+from stillsame.backends.torch import private
 from stillsame.errors import UsageError
 
 _TIMEOUT = 60.0
@@ -26,7 +23,7 @@ class StorePost:
 
     def __init__(self) -> None:
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), _timeout()
-        self._store: Any = dist.distributed_c10d._get_default_store()
+        self._store = private.default_store()
         self._call = self._store.add(f"stillsame/calls/{self.rank}", 1)
         self._messages: Counter[tuple[int, int]] = Counter()
 
@@ -62,15 +59,3 @@ def _timeout() -> float:
     except ValueError:
         pass
     raise UsageError(f"{TIMEOUT_VARIABLE} is {given!r}. Give a number of seconds, such as 300.")
-
-
-@contextmanager
-def limited_waits(seconds: float) -> Iterator[None]:
-    """A rank that raises leaves the others in a collective, by default for half an hour."""
-    groups: Any = list(dist.distributed_c10d._world.pg_map)
-    with ExitStack() as stack:
-        for backend in (group._get_backend(device) for group in groups for device in group._device_types):
-            if hasattr(backend, "_set_default_timeout"):
-                stack.callback(backend._set_default_timeout, backend.options._timeout)
-                backend._set_default_timeout(timedelta(seconds=seconds))
-        yield

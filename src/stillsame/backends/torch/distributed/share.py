@@ -24,7 +24,7 @@ from stillsame.backends.torch.branch import Visit, attempt, set_modes
 from stillsame.backends.torch.census import detached, take_census
 from stillsame.backends.torch.constants import size_and_bits
 from stillsame.backends.torch.distributed import checkpoint
-from stillsame.backends.torch.distributed.post import StorePost, limited_waits
+from stillsame.backends.torch.distributed.post import StorePost
 from stillsame.backends.torch.distributed.wrappers import Wrappers
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.backends.torch.subject import BUILD_SEED, TorchSubject
@@ -64,7 +64,7 @@ class TorchShare(TorchSubject):
     @contextmanager
     def connected(self) -> Iterator[Post]:
         post = StorePost()
-        with limited_waits(post.timeout):
+        with private.limited_waits(post.timeout):
             yield post
 
     def at_rest(self) -> AbstractContextManager[None]:

@@ -38,19 +38,27 @@ class Wrappers:
         return (
             bool(self.fsdp)
             or any(wrapper.process_group.size() > 1 for wrapper in self.ddp)
-            or any(shards.is_sharded(t) for module in self.modules for t in module.parameters(recurse=False))
+            or any(map(shards.is_sharded, self.parameters))
         )
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for module in self.modules for parameter in module.parameters(recurse=False)]
+
+    def require_support(self) -> None:
+        """Before torch 2.6, these classes lived elsewhere. Unrecognised, a shard would pass for the whole."""
+        for value in (*self.modules, *self.parameters):
+            kinds = {kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("torch.")}
+            known = shards.is_sharded(value) or shards.is_fully_sharded(value)
+            if not known and (sharding := kinds & {"DTensor", "FSDPModule"}):
+                raise private.unsupported("a sharded model", f"{min(sharding)} is public from torch 2.6 on")
+        if self.distributed:
+            private.require_distributed(self.ddp, self.fsdp, filter(shards.is_sharded, self.parameters))
 
     @property
     def groups(self) -> list[Any]:
         """FSDP's groups of parameters."""
-        states = (module._get_fsdp_state() for module in self.fsdp)
-        return [
-            group
-            for state in states
-            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            if group is not None
-        ]
+        return private.parameter_groups(self.fsdp)
 
     @property
     def replica(self) -> int:
@@ -69,7 +77,7 @@ class Wrappers:
     @property
     def graph_is_open(self) -> bool:
         """The next backward pass fixes DDP's static graph, in C++ where no snapshot could undo that."""
-        return any(w.static_graph and not w._static_graph_delay_allreduce_enqueued for w in self.ddp)
+        return any(map(private.graph_is_open, self.ddp))
 
     def reshard(self) -> None:
         for module in self.fsdp:
@@ -96,7 +104,7 @@ class Wrappers:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Around anything that may call the model."""
-        steps = [(wrapper, "_sync_buffers") for wrapper in self.ddp]
+        steps = [(wrapper, private.BUFFER_SYNC) for wrapper in self.ddp]
         steps += [(group, name) for group in self.groups for name in ("unshard", "wait_for_unshard")]
         for holder, name in steps:  # they only copy weights, into buffers that must keep their dtype
             vars(holder)[name] = private.without_modes()(getattr(holder, name))
@@ -104,18 +112,10 @@ class Wrappers:
             for holder, name in steps:
                 stack.callback(vars(holder).pop, name, None)
             for wrapper in self.ddp:
-                stack.callback(_abandon_reduction, wrapper.reducer)
+                stack.callback(private.abandon_reduction, wrapper)
             stack.callback(self._free_gathered)
             yield
 
     def _free_gathered(self) -> None:
         for parameter in (parameter for group in self.groups for parameter in group.fsdp_params):
             parameter.free_unsharded_param()
-
-
-def _abandon_reduction(reducer: Any) -> None:
-    """After a backward pass that left parameters out, DDP would refuse the user's next call."""
-    try:
-        reducer._check_reducer_finalized()
-    except RuntimeError:
-        reducer._reset_state()

@@ -14,12 +14,10 @@ from typing import Any
 import torch
 
 from stillsame.backends.draws import Compilation, Site
-from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch import private
 from stillsame.backends.torch.census import layer_type
 from stillsame.backends.torch.draws.sites import Sites
-from stillsame.backends.torch.exporters import dynamo
-from stillsame.backends.torch.exporters.noise import quiet
+from stillsame.backends.torch.noise import quiet
 
 
 def counted(
@@ -29,7 +27,8 @@ def counted(
     modules: Mapping[str, torch.nn.Module],
 ) -> list[list[Compilation]]:
     if not hasattr(torch.compiler, "set_stance"):
-        raise NotApplicable("counting compilations needs torch 2.6 or later")
+        raise private.unsupported("counting compilations", "torch.compiler.set_stance came with 2.6")
+    private.COMPILATIONS.require()
     found: list[list[Compilation]] = []
     paths = {id(module): path for path, module in modules.items()}
     sites = Sites(sys._getframe(), paths)
@@ -47,10 +46,10 @@ def counted(
         return graph.forward
 
     with (
-        dynamo.forgotten_afterwards(),
+        private.forgotten_afterwards(),
         _with_own_code(codes),
         quiet(),
-        dynamo.never_quietly_eager(),
+        private.never_quietly_eager(),
         torch.compiler.set_stance("default", force_backend=counting),
     ):
         while len(found) < calls and all(found):

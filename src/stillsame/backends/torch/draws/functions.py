@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.torch import generators, reachable
+from stillsame.backends.torch import generators, private, reachable
 from stillsame.backends.torch.draws.journal import Memory
 from stillsame.backends.torch.draws.sampler import TorchSampler
 from stillsame.backends.torch.draws.watch import Orders, Watch
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
+from stillsame.worker.reachable import closure_of
 
 _DEEPEST_CALL = 3
 _HOLDERS = (*reachable.CONTAINERS, *generators.GENERATORS, torch.Tensor, np.ndarray)
@@ -32,6 +33,7 @@ _SWITCHES = (
 
 @contextmanager
 def of_function(fn: Callable[[], object], seed: Callable[[int], object] | None) -> Iterator[TorchSampler]:
+    private.require_basics()
     roots = list(_behind(fn))
     snapshot, memory = Snapshot(roots), Memory(numpy=generators.all_of_numpy())
     values = KeptValues(snapshot)
@@ -70,7 +72,7 @@ def _behind(value: Any, depth: int = 0) -> Iterator[object]:
         named = (value.__globals__.get(name) for name in _names(value.__code__))
         inner = [
             *(v for v in named if not isinstance(v, FunctionType) or v.__globals__ is value.__globals__),
-            *reachable.closure_of(value).values(),
+            *closure_of(value).values(),
             *(value.__defaults__ or ()),
         ]
     else:

@@ -13,8 +13,9 @@ from torch import nn
 
 from stillsame.backends.draws import Compilation, Event, Sample, Take
 from stillsame.backends.protocol import Inputs, StepFailed
-from stillsame.backends.torch import generators
+from stillsame.backends.torch import generators, private
 from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.draws.compilations import counted
 from stillsame.backends.torch.draws.journal import Memory
 from stillsame.backends.torch.draws.stand_ins import clock_readings
 from stillsame.backends.torch.draws.watch import Orders, Watch
@@ -37,6 +38,8 @@ class TorchSampler:
         modules: Mapping[str, nn.Module],
         memory: Memory,
     ) -> None:
+        if private.compiler_is_loaded():
+            private.COMPILED_CALLS.require()
         self._prepare, self._seed, self._roots = prepare, seed, list(roots)
         self._modules, self._memory = modules, memory
         self._paths = {id(module): path for path, module in modules.items()}
@@ -86,8 +89,6 @@ class TorchSampler:
         return Sample(Copier().tree(result), events, watch.dropouts.found, steps, bool(watch.compiled), blind)
 
     def compilations(self, calls: int) -> list[list[Compilation]]:
-        from stillsame.backends.torch.draws.compilations import counted  # the exporters build on subjects
-
         return counted(lambda: _attempted(self._prepare()), calls, self._compiled.values(), self._modules)
 
 

@@ -13,12 +13,12 @@ import torch
 from stillsame.backends import subject_for
 from stillsame.backends.conversion import Axes, Compilation, Export, Format
 from stillsame.backends.protocol import Inputs, StepFailed, Subject
-from stillsame.backends.torch import calling, nested
+from stillsame.backends.torch import calling, nested, private
 from stillsame.backends.torch.exporters import dynamo, formats
 from stillsame.backends.torch.exporters.compiling import Compiled, Compiler
 from stillsame.backends.torch.exporters.fakes import lasting_fakes
 from stillsame.backends.torch.exporters.flat import Flat, Unflattened, input_tensors
-from stillsame.backends.torch.exporters.noise import quiet, reason_of
+from stillsame.backends.torch.noise import quiet, reason_of
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.errors import UsageError
 from stillsame.shortage import stop_if_short
@@ -27,6 +27,9 @@ from stillsame.shortage import stop_if_short
 @dataclass(frozen=True)
 class TorchConverter:
     subject: TorchSubject
+
+    def __post_init__(self) -> None:
+        private.WRAPPERS.require()
 
     @property
     def is_compiled(self) -> bool:
@@ -46,7 +49,7 @@ class TorchConverter:
             parts = {how.only: dynamo.settings_at(how.only, parts)}
         if how.last_stage is not None:
             parts = {path: dynamo.Settings(how.last_stage, s.dynamic) for path, s in parts.items()}
-        with dynamo.forgotten_afterwards():
+        with private.forgotten_afterwards():
             yield Compiled.like(self.subject, Compiler(parts, how.without))
 
     def after_compiled_call(self, compiled: Subject, inputs: Inputs) -> Subject:
@@ -62,6 +65,7 @@ class TorchConverter:
     def exported(self, file_format: Format, inputs: Inputs, axes: Axes, folder: Path) -> Export:
         exporter = formats.EXPORTERS[file_format]
         exporter.require_packages()
+        private.FAKES.require()
         path, flat, refusals = folder / exporter.file_name, [], []
         fakes: list[str] = []
 
@@ -72,7 +76,7 @@ class TorchConverter:
             tensors = input_tensors(bare, given)
             example = tuple(tensor.detach().clone() for tensor in tensors.values())
             try:
-                with quiet(), torch.no_grad(), dynamo.forgotten_afterwards(), Compiler({}).installed(bare):
+                with quiet(), torch.no_grad(), private.forgotten_afterwards(), Compiler({}).installed(bare):
                     exporter.write(flat[0], example, [axes.get(name, ()) for name in tensors], path)
             except Exception as error:  # exporters raise anything at all
                 stop_if_short(error)

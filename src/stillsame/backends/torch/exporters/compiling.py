@@ -13,8 +13,9 @@ from torch import nn
 
 from stillsame.backends.conversion import NothingCompiled
 from stillsame.backends.protocol import NATIVE, Inputs, Plan, StepFailed
+from stillsame.backends.torch import private
 from stillsame.backends.torch.exporters import dynamo
-from stillsame.backends.torch.exporters.noise import quiet, reason_of
+from stillsame.backends.torch.noise import quiet, reason_of
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run
@@ -39,7 +40,7 @@ class Compiler:
                     forward = self._uncompiled(path, module.forward)
                     changes.enter_context(dynamo.entry(vars(module), "forward", forward))
                 elif path in self.parts and (path or module is model):
-                    call = self.compiled(path, dynamo.plain_call(module))
+                    call = self.compiled(path, private.plain_call(module))
                     changes.enter_context(dynamo.called_through(module, call))
             yield
 
@@ -53,7 +54,8 @@ class Compiler:
         return self._functions[path]
 
     def _compile(self, function: Callable[..., Any], settings: dynamo.Settings) -> Callable[..., Any]:
-        backend = dynamo.backend_of(settings)
+        private.BACKENDS.require()
+        backend = private.compiler_backend(settings.backend, settings.dynamic)
 
         def counting(graph: Any, example: Any) -> Any:
             self.graphs += 1
@@ -68,10 +70,10 @@ class Compiler:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                with quiet(), dynamo.never_quietly_eager():
+                with quiet(), private.never_quietly_eager():
                     return compiled(*args, **kwargs)
             except Exception as error:
-                if dynamo.is_compilers_error(error):
+                if private.is_compilers_error(error):
                     self.failure = reason_of(error)
                 raise
 

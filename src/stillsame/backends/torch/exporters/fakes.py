@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import nested
-from stillsame.backends.torch.exporters.dynamo import is_fake
-from stillsame.backends.torch.exporters.noise import quiet
+from stillsame.backends.torch.noise import quiet
+from stillsame.backends.torch.private import is_fake
 from stillsame.backends.torch.reachable import attributes, everything, named_modules
 from stillsame.shortage import stop_if_short
 from stillsame.trace.values import join

@@ -12,7 +12,7 @@ from torch import nn
 from stillsame.backends.protocol import NATIVE, Inputs, Plan, Subject
 from stillsame.backends.torch import calling, nested
 from stillsame.backends.torch.arrays import Copier
-from stillsame.backends.torch.exporters.noise import quiet
+from stillsame.backends.torch.noise import quiet
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.subject import TorchSubject
 from stillsame.trace.run import Run

@@ -29,18 +29,7 @@ class NeedsValues(RuntimeError):
     """The model asked for values that only real arithmetic gives."""
 
 
-class Hollow(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        hollow = torch.Tensor._make_wrapper_subclass(
-            Hollow, tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=torch.device("cpu")
-        )
-        # An extension that writes to its memory then raises, where it would crash the process.
-        torch._C._set_throw_on_mutable_data_ptr(hollow)
-        return hollow
-
+class Hollow(private.Valueless):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 

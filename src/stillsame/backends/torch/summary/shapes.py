@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.protocol import Inputs, Unsupported
 from stillsame.backends.torch import calling, nested, private
 from stillsame.backends.torch.generators import seeded
 from stillsame.backends.torch.snapshot import restored
@@ -80,6 +80,10 @@ def _attempt(
 
 
 def _infer(subject: TorchSubject, inputs: Inputs, gradients: bool) -> Seen:
+    try:
+        private.VALUELESS.require()
+    except Unsupported as lack:
+        return Seen("inferred", failure=Failure(f"NeedsValues: {lack}", None, None, None, []))
     # Not a visit, which may copy the weights: nothing here can write into them.
     with (
         torch.inference_mode(False),

@@ -1,4 +1,4 @@
-"""The APIs that torch keeps private and that only the second device needs."""
+"""What only the second device needs."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from stillsame.backends.torch import private
+from stillsame.backends.torch.private.modes import probing, without_functions
+from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.backends.torch.private.tensors import storage_key
+
+_DEEPEST_TRANSFORM = 64
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[int, object] | None:
     """A key that views share, and a weak handle that stops the key from being used again."""
-    with private.without_functions():
-        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside vmap or grad
+    with without_functions():
+        for _ in range(_DEEPEST_TRANSFORM):  # inside vmap or grad
+            if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                break
             tensor = torch._C._functorch.get_unwrapped(tensor)
-        key = private.storage_key(tensor)
-        return None if key is None else (key, StorageWeakRef(tensor.untyped_storage()))
-
-
-def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = getattr(operator, "_schema", None)
-    names = [argument.name for argument in schema.arguments] if schema else map(str, range(len(args)))
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+        key = storage_key(tensor)
+        if key is None:
+            return None
+        return key, torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
 
 
 @contextmanager
@@ -56,3 +57,19 @@ def without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(before)
+
+
+def _probe() -> None:
+    with probing() as tensor, without_cudnn():
+        expect(not torch.backends.cudnn.enabled, "_set_cudnn_enabled")
+        found = [memory_of(tensor)]
+
+        def note(row: torch.Tensor) -> torch.Tensor:
+            found.append(memory_of(row))
+            return row
+
+        torch.vmap(note)(tensor)
+        expect({memory and memory[0] for memory in found} == {storage_key(tensor)}, "get_unwrapped")
+
+
+SIMULATION = Need("simulating a second device", _probe)

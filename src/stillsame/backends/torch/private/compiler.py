@@ -1,0 +1,136 @@
+"""The wrappers, back ends and caches of `torch.compile`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from stillsame.backends.torch.noise import quiet
+from stillsame.backends.torch.private.modules import COMPILED_CALL, COMPILED_CHILD, COMPILED_FUNCTION
+from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.worker.reachable import closure_of
+
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_MOST_RECOMPILES = 1024
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def without_compilation() -> AbstractContextManager[Any]:
+    if compiler_is_loaded() and hasattr(torch.compiler, "set_stance"):
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    return nullcontext()
+
+
+def compiled_with(function: Any) -> tuple[Callable[..., Any], bool | None] | None:
+    """The `backend` and `dynamic` that `torch.compile` was given, if it made this function."""
+    if not (inspect.isfunction(function) and hasattr(function, COMPILED_FUNCTION)):
+        return None
+    context = closure_of(function).get("self")
+    backend = getattr(context, "callback", None)
+    if not callable(backend):  # `torch.compiler.disable` wraps functions too
+        return None
+    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, COMPILED_FUNCTION, None)):
+        backend = inner
+    return backend, getattr(context, "_dynamic", None)
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    call: Callable[..., Any] = module._call_impl
+    return call
+
+
+def compiler_backend(name: str | Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+    if name == "inductor":
+        default: Any = torch._TorchCompileInductorWrapper
+        return default(None, None, dynamic)  # type: ignore[no-any-return]
+    backend: Callable[..., Any] = torch._dynamo.lookup_backend(name)
+    return backend
+
+
+def never_quietly_eager() -> AbstractContextManager[Any]:
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        cache_size_limit=_MOST_RECOMPILES,
+        accumulated_cache_size_limit=_MOST_RECOMPILES,
+        suppress_errors=False,
+    )
+    return patch
+
+
+def is_compilers_error(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+@contextmanager
+def forgotten_afterwards() -> Iterator[None]:
+    """Drops what is compiled in here, and what is learned of sizes. `reset()` would drop the user's too."""
+    with _cache_variable_kept():
+        with quiet():
+            from torch._dynamo import convert_frame, eval_frame
+
+        tracker: Any = convert_frame.input_codes
+        profile: dict[Any, Any] = torch._dynamo.pgo.get_code_state() if hasattr(torch._dynamo, "pgo") else {}
+        known, backends, sizes = len(tracker.seen), set(eval_frame.cached_backends), dict(profile)
+        profile.clear()
+        try:
+            yield
+        finally:
+            for code in filter(None, (reference() for reference in tracker.seen[known:])):
+                torch._C._dynamo.eval_frame.reset_code(code)
+                tracker.seen_ids.discard(id(code))
+            del tracker.seen[known:]
+            for key in eval_frame.cached_backends.keys() - backends:
+                del eval_frame.cached_backends[key]
+            profile.clear()
+            profile.update(sizes)
+
+
+@contextmanager
+def _cache_variable_kept() -> Iterator[None]:
+    """The compiler sets it as it is imported, or first used."""
+    was_set = _CACHE_VARIABLE in os.environ
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_CACHE_VARIABLE, None)
+
+
+def _probe_wrappers() -> None:
+    def backend(graph: Any, example: Any) -> Any:
+        """Never called."""
+
+    with forgotten_afterwards(), quiet():
+        code = compile("None", "<probe>", "eval")
+        torch._dynamo.convert_frame.input_codes.add(code)  # so that there is something to forget
+        module = torch.nn.Identity()
+        plain_call(module)
+        wrapper: Any = torch.compile(module, backend=backend, dynamic=True)
+        if wrapper is module:  # the compiler is turned off
+            return
+        expect(getattr(wrapper, COMPILED_CHILD) is module, "OptimizedModule")
+        module.compile(backend=backend, dynamic=True)
+        for function in (wrapper.forward, getattr(module, COMPILED_CALL)):
+            found = compiled_with(function)
+            expect(found and found[1] is True, "the wrapper of torch.compile")
+            expect(found and backend in (found[0], getattr(found[0], "compiler_fn", None)), "its back end")
+
+
+def _probe_backends() -> None:
+    with forgotten_afterwards(), quiet(), never_quietly_eager():
+        for name in ("eager", "aot_eager", "inductor"):
+            expect(callable(compiler_backend(name, None)), f"the back end {name}")
+        expect(not is_compilers_error(RuntimeError()), "TorchDynamoException")
+
+
+WRAPPERS = Need("compiling or exporting without leaving a mark", _probe_wrappers)
+BACKENDS = Need("compiling", _probe_backends)

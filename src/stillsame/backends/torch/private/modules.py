@@ -1,0 +1,106 @@
+"""The tables in which a module keeps its tensors, children and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch.private.modes import probing
+from stillsame.backends.torch.private.needs import Need, expect, expect_names, unsupported
+
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute that `Module.compile` sets."""
+COMPILED_CHILD = "_orig_mod"
+"""The one child of the wrapper that `torch.compile` puts round a module."""
+COMPILED_FUNCTION = "_torchdynamo_orig_callable"
+"""The attribute under which its wrapper round a function keeps that function."""
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {COMPILED_CALL}
+
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOK_KINDS = {
+    "_forward_pre_hooks": "forward pre-hook",
+    "_forward_hooks": "forward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+    "_backward_hooks": "backward hook",
+    "_post_accumulate_grad_hooks": "gradient hook",
+    "_state_dict_pre_hooks": "state-dict hook",
+    "_state_dict_hooks": "state-dict hook",
+    "_load_state_dict_pre_hooks": "load hook",
+    "_load_state_dict_post_hooks": "load hook",
+}
+
+
+def registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """A module's own parameters and buffers, empty ones too, and the buffers that are not saved."""
+    unsaved: set[str] = getattr(module, "_non_persistent_buffers_set", set())
+    return dict(module._parameters.items()), dict(module._buffers.items()), unsaved
+
+
+def register(module: nn.Module, name: str, tensor: Any, *, parameter: bool, saved: bool) -> None:
+    """Under any name, even one that the public methods refuse."""
+    (module._parameters if parameter else module._buffers)[name] = tensor
+    if not saved:
+        module._non_persistent_buffers_set.add(name)
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def table_of_children(module: nn.Module) -> dict[str, Any]:
+    """The module's own, so that what is put there passes no hook and no check."""
+    return module._modules
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside a wrapper that changes how it runs but not what it is."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    if COMPILED_CHILD in module._modules and (wrapped := module._modules[COMPILED_CHILD]) is not None:
+        return unwrapped(wrapped)
+    if type(module).__module__ == "torch._dynamo.eval_frame":
+        raise unsupported("looking into a compiled module", f"its wrapper has no {COMPILED_CHILD}")
+    return module
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        COMPILED_CHILD in module._modules
+        or vars(module).get(COMPILED_CALL) is not None
+        or hasattr(vars(module).get("forward"), COMPILED_FUNCTION)
+    )
+
+
+def hooks_of(holder: nn.Module | torch.Tensor) -> Iterator[tuple[str, int, Any]]:
+    for name, kind in _HOOK_KINDS.items():
+        for key, function in (getattr(holder, name, None) or {}).items():
+            yield kind, key, function
+
+
+def _probe() -> None:
+    def hook(*_: object) -> None:
+        """Never called."""
+
+    module = nn.Module()
+    expect_names(module, "_apply")
+    with probing() as tensor:
+        weight = nn.Parameter(tensor)
+        weight.register_hook(hook)
+        weight.register_post_accumulate_grad_hook(hook)
+        expect(len(list(hooks_of(weight))) == 2, "a tensor's tables of hooks")
+    module.register_parameter("weight", weight)
+    module.register_buffer("cache", tensor, persistent=False)
+    module.add_module("child", nn.Module())
+    tables = [list(table) for table in (*registered(module), submodules(module))]
+    expect(tables == [["weight"], ["cache"], ["cache"], ["child"]], "a module's tables of tensors")
+    kinds = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
+    kinds += ["state_dict_pre", "load_state_dict_post"]
+    for kind in kinds:
+        getattr(module, f"register_{kind}_hook")(hook)
+    expect(len(list(hooks_of(module))) == len(kinds), "a module's tables of hooks")
+
+
+MODULES = Need("looking into modules", _probe)
