@@ -1,6 +1,6 @@
 """Looks for false alarms: `check`, and eager against fused attention in float32 and bfloat16.
 
-usage: python benchmarks/false_alarms.py [MODEL_TYPE or PRETRAINED_NAME ...]
+usage: python scripts/dev.py bench false_alarms [MODEL_TYPE or PRETRAINED_NAME ...]
 """
 
 import sys

@@ -2,7 +2,7 @@
 
 In each dtype, each architecture gets one fault in a layer's code and one in its weights, of a size between
 1e-5 and 1e-1.
-usage: python benchmarks/planted.py [MODEL_TYPE ...]
+usage: python scripts/dev.py bench planted [MODEL_TYPE ...]
 """
 
 import copy

@@ -1,7 +1,7 @@
-"""Peak memory, and how it and time grow with the tokens, the layers and the parameters. Linux only.
+"""Peak memory, and how it and time grow with the tokens, the layers and the parameters. Linux with glibc.
 
 Each model is measured in a process of its own.
-usage: python benchmarks/scaling.py [NAME ...]
+usage: python scripts/dev.py bench scaling [NAME ...]
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import multiprocessing
 import re
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -66,6 +66,29 @@ def cost(work):
     return time.process_time() - start, 1024 * int(peak[1])
 
 
+class HeapUse(ctypes.Structure):
+    _fields_ = [(f"field{n}", ctypes.c_size_t) for n in range(10)]
+
+
+def most_allocated(work):
+    """Bytes beyond those at the start. Resident memory would also count what was freed and not handed back."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = HeapUse
+
+    def allocated():
+        use = ask()
+        return use.field4 + use.field7  # in mappings, and in the heap
+
+    gc.collect()
+    start = peak = allocated()
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work)
+        while not wait([done], 0.02).done:
+            peak = max(peak, allocated())
+        done.result()
+    return peak - start
+
+
 def measured(name):
     quietly()
     build, length, with_check = MODELS[name]
@@ -87,7 +110,7 @@ def measured(name):
     matrices[len(matrices) // 2].data.mul_(1.001)
     add("differs")
     weights = sum(parameter.nbytes for parameter in a.parameters())
-    copies = f"{(cost(lambda: stillsame.check(a, tokens))[1] - held) / weights:.1f}" if with_check else ""
+    copies = f"{most_allocated(lambda: stillsame.check(a, tokens)) / weights:.1f}" if with_check else ""
     return [name, f"{weights / 4e6:.0f}M", *cells, copies]
 
 

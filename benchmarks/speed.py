@@ -1,7 +1,7 @@
 """What each call costs, in plain forward passes of distilgpt2 on 1 x 128 tokens.
 
 The calls take turns, each between two forward passes, and the median of the rounds is given.
-usage: python benchmarks/speed.py [ROUNDS]
+usage: python scripts/dev.py bench speed [ROUNDS]
 """
 
 import copy

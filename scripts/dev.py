@@ -1,9 +1,14 @@
-"""Set up an environment, then run the demo, the tests or the linters. Needs only Python.
+"""Set up an environment, then run the demo, the tests, the linters or the benchmarks. Needs only Python.
 
-usage: python scripts/dev.py demo | test [PYTEST ARGUMENTS] | lint | core TORCH_VERSION [PYTEST ARGUMENTS]
+usage: python scripts/dev.py demo
+       python scripts/dev.py test [PYTEST ARGUMENTS]
+       python scripts/dev.py lint
+       python scripts/dev.py bench [false_alarms | planted | speed | scaling [ARGUMENTS]]
+       python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
-All but `core` use .venv. `core` runs the tests that need no extra, on that version of torch, in an
-environment under $STILLSAME_CORE or else ~/.cache/stillsame/core. If this Python has that torch, it is used.
+The first three use .venv. `bench` runs one benchmark, or all four. `core` runs the tests that need no extra,
+on that version of torch; if this Python has that torch, it is used. These two keep their environments under
+$STILLSAME_CACHE, or else ~/.cache/stillsame.
 """
 
 from __future__ import annotations
@@ -49,7 +54,7 @@ class Environment:
         if not (self.python.exists() and stamp.exists()):
             self._create()
         print(f"Installing into {self.folder}. The first time takes a few minutes.", file=sys.stderr)
-        if self.run("pip", "install", "--quiet", *self.packages):
+        if self.run("pip", "install", "--quiet", "--no-compile", *self.packages):
             sys.exit("error: pip could not install the dependencies. Its messages above say why.")
         stamp.write_text(wanted.hexdigest())
 
@@ -68,12 +73,20 @@ class Environment:
 
 
 FULL = Environment(ROOT / ".venv", ("--constraint", "constraints.txt", "--editable", ".[dev]"))
+OTHERS = Path(os.environ.get("STILLSAME_CACHE") or Path.home() / ".cache" / "stillsame").absolute()
+# Apart from .venv: one of the tools that it is compared with is a pytest plugin.
+BENCH = Environment(OTHERS / "bench", ("--constraint", "constraints.txt", "--editable", ".[bench]"))
+BENCHMARKS = ("false_alarms", "planted", "speed", "scaling")
 
 
 def main(arguments: list[str]) -> int:
+    # Most installed modules are never imported, so pip compiles none and the rest are cached on first use.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     command, *rest = arguments or [""]
     if command == "core" and rest and re.fullmatch(r"\d+\.\d+\.\d+", rest[0]):
         return core(*rest)
+    if command == "bench" and (not rest or rest[0] in BENCHMARKS):
+        return bench(rest)
     if command not in ("demo", "test", "lint") or (rest and command != "test"):
         print(__doc__, file=sys.stderr)
         if command == "core":
@@ -105,9 +118,15 @@ def test(environment: Environment, *arguments: str) -> int:
     return environment.run("pytest", *arguments)
 
 
+def bench(arguments: list[str]) -> int:
+    BENCH.install()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ["PYTHONPATH"] = str(ROOT / "benchmarks")
+    return max(BENCH.run(*chosen) for chosen in ([arguments] if arguments else zip(BENCHMARKS)))
+
+
 def core(version: str, *arguments: str) -> int:
-    root = Path(os.environ.get("STILLSAME_CORE") or Path.home() / ".cache" / "stillsame" / "core")
-    folder = root.absolute() / f"torch-{version}-python-{sys.version_info[0]}.{sys.version_info[1]}"
+    folder = OTHERS / f"torch-{version}-python-{sys.version_info[0]}.{sys.version_info[1]}"
     own = own_torch(version)
     # Not constraints.txt, which pins another torch and what goes with that.
     environment = Environment(folder, (f"torch=={own or version}", "pytest", "--editable", "."), bool(own))

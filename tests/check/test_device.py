@@ -450,3 +450,14 @@ def test_a_move_there_and_back_gives_each_tensor_memory_of_its_own():
     assert torch.equal(model[1].weight, before)
     assert model[1].bias is model[0].bias
     assert model(rows()).shape == (16, 4)
+
+
+class PicksKernels(nn.Linear):
+    def train(self, mode=True):
+        if self.weight.is_cuda:
+            self.capability = torch.cuda.get_device_capability()
+        return super().train(mode)
+
+
+def test_a_mode_switch_may_ask_the_cuda_runtime():
+    assert_sound(PicksKernels(8, 8).eval(), rows())

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments, sharded
-from stillsame.api.guards import reporting, unless_short
 from stillsame.api.first_run import report_if_it_raises
+from stillsame.api.guards import reporting, unless_short
 from stillsame.backends import subject_for
 from stillsame.backends.decoding import Request
 from stillsame.backends.environment import environment_of

@@ -14,8 +14,8 @@ import torch
 from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.private import without_modes
-from stillsame.trace import spill
 from stillsame.limits import DEEPEST
+from stillsame.trace import spill
 from stillsame.trace.values import Array, Opaque, Tree, join
 
 

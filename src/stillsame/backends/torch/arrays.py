@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from stillsame.backends.torch import nested, shards
+from stillsame.shortage import stop_if_short
 from stillsame.trace import spill
 from stillsame.trace.pieces import Piece
 from stillsame.trace.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
@@ -118,7 +119,8 @@ def _tensor_leaves(tensor: torch.Tensor) -> Tree:
             tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
         # Through DLPack, because `.numpy()` marks the user's storage as never to be resized.
         return {"": Array(np.from_dlpack(tensor.cpu().resolve_conj().resolve_neg()), name)}
-    except (RuntimeError, TypeError, ValueError, BufferError):
+    except (RuntimeError, TypeError, ValueError, BufferError) as error:
+        stop_if_short(error)
         return {"": Opaque(f"{type(tensor).__name__} with no readable values")}
 
 

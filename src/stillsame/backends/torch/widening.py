@@ -14,6 +14,7 @@ import torch
 from stillsame.backends.torch import private, products, shards
 from stillsame.backends.torch.arrays import dtype_name, is_inexact, view_of
 from stillsame.backends.torch.constants import FLOAT32_UNIT, Constants
+from stillsame.shortage import stop_if_short
 from stillsame.trace.values import Array
 
 # These only move values, so widening their result spares a wide copy of a whole table.
@@ -119,7 +120,8 @@ class Widening(private.OperatorMode):
             return self._at(self.native_dtype, func, args, kwargs, written)
         try:
             return self._widened(func, args, kwargs, written)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError) as error:
+            stop_if_short(error)
             if self.target != torch.float64:
                 raise
         # No float64 kernel: float32 must do, and its result counts as a constant with that rounding.

@@ -62,9 +62,8 @@ class Simulated(_Moved):
         # Made anew: a branch copies tensors, and would lose their tags.
         try:
             return _simulated(self.home, (*self.steps, work))
-        except (
-            StepFailed
-        ):  # it may ask the CUDA runtime, to pick kernels for one, so it comes before the move
+        except StepFailed:
+            # The work may ask the CUDA runtime, to pick kernels for one, so it comes before the move.
             return _simulated(self.home.after_adjusting(work), self.steps)
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:

@@ -109,11 +109,12 @@ class TorchShare(TorchSubject):
             written = tuple((tensor, tensor.clone()) for tensor, _ in kept.written())
             return replace(self, branch=Snapshot(self._roots()), values=self.values + written)
 
+    after_adjusting = after
+
     def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor, own = super()._taking(tensor), self.placement.device
-        return (
-            tensor.to(own) if own and tensor.device.type == own.type else tensor
-        )  # it came from another rank
+        # It may have come from another rank.
+        return tensor.to(own) if own and tensor.device.type == own.type else tensor
 
     def census(self) -> Census:
         """Without hooks: they are what makes the model distributed, so none may be swapped out."""
