@@ -71,7 +71,7 @@ class HeapUse(ctypes.Structure):
 
 
 def most_allocated(work):
-    """Bytes beyond those at the start. Resident memory would also count what was freed and not handed back."""
+    """Bytes beyond those at the start. Resident memory would also count heap that is free again."""
     ask = ctypes.CDLL(None).mallinfo2
     ask.restype = HeapUse
 

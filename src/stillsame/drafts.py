@@ -15,6 +15,7 @@ from stillsame.shortage import Shortage, shortage_behind
 @contextmanager
 def drafted(path: Path, errors: tuple[type[Exception], ...] = ()) -> Iterator[Path]:
     """Gives a file to write, which then takes the place of `path`. `errors` are those of the writer."""
+    failures: tuple[type[Exception], ...] = (OSError, *errors)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             yield path
@@ -32,7 +33,7 @@ def drafted(path: Path, errors: tuple[type[Exception], ...] = ()) -> Iterator[Pa
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except (OSError, *errors) as error:
+    except failures as error:
         problem = f"{path} could not be written ({one_line(error, 120)}), and is as it was."
         if shortage_behind(error):
             raise Shortage(f"{problem} Free some space, or name a path on another disk.") from None

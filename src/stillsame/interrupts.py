@@ -101,7 +101,8 @@ class _Handler:
     def remove(self) -> None:
         with self._lock:
             self._ending = True
-        if signal.getsignal(signal.SIGINT) is self:  # one that the user's code has set stays
+        present: object = signal.getsignal(signal.SIGINT)
+        if present is self:  # one that the user's code has set stays
             signal.signal(signal.SIGINT, self._previous)
         self.active, self._tries = False, {}
         if self._waiting:

@@ -28,7 +28,7 @@ class Valueless(torch.Tensor):
 def _probe_valueless() -> None:
     class Probe(Valueless):
         @classmethod
-        def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(cls, *_: Any) -> Any:
             return NotImplemented
 
     expect(Probe.__torch_function__ is torch._C._disabled_torch_function_impl, "__torch_function__")
