@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stillsame.backends.draws import Sampler
 from stillsame.errors import UsageError
+from stillsame.refusals import NotApplicable as NotApplicable
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.operators import OperatorKey
 from stillsame.trace.run import Call, CallKey, Run
@@ -209,10 +210,6 @@ class OnSecondDevice(Subject, Protocol):
 
 class StepFailed(Exception):
     """A step other than a forward pass raised, in the model's own code or its framework's."""
-
-
-class NotApplicable(Exception):
-    """A step makes no sense for this model. The message says why."""
 
 
 class Unsupported(NotApplicable, UsageError):

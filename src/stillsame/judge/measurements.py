@@ -15,6 +15,7 @@ from stillsame.judge.predictions import effect_on_predictions, logits_path
 from stillsame.judge.side import Side
 from stillsame.judge.yardstick import Yardstick, roots
 from stillsame.progress import announce
+from stillsame.report.prose import sizes
 from stillsame.trace.alignment import CallPair
 from stillsame.trace.gap import Gap
 from stillsame.trace.padding import Padding
@@ -134,11 +135,7 @@ class Measurements:
 
     def in_words(self, *, exact: bool = True) -> str:
         evidence = self.evidence(exact=exact)
-        parts = [f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"]
-        if "rounding" in evidence:
-            parts[0] += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
-        if "float64_gap" in evidence:
-            parts.append(f"{scientific(evidence['float64_gap'])} in float64")
+        parts = list(sizes(evidence))
         if effect := evidence.get("predictions"):
             changed = f"{effect['changed']} of {count(effect['total'], 'top-1 prediction')} changed"
             parts.append(f"{changed}, KL divergence {scientific(effect['kl'])}")

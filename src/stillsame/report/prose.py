@@ -51,7 +51,7 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "cause", f"{finding.message} [{finding.kind}]"
     if "also_at" in evidence:
         yield "also at", listing(evidence["also_at"], limit=3)
-    if size := "; ".join(_sizes(evidence)):
+    if size := "; ".join(sizes(_measured(evidence))):
         yield "size", size
     if predictions := evidence.get("predictions"):
         yield (
@@ -66,16 +66,21 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "fix", finding.fix
 
 
-def _sizes(evidence: dict[str, Any]) -> Iterator[str]:
-    def measured(key: str) -> bool:
-        return evidence.get(key) is not None and math.isfinite(evidence[key])
-
-    if measured("gap"):
+def sizes(evidence: dict[str, Any]) -> Iterator[str]:
+    if "gap" in evidence:
         size = f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"
-        if measured("rounding"):
+        if "rounding" in evidence:
             size += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
         yield size
-    if measured("float64_gap"):
-        yield f"{scientific(evidence['float64_gap'])} in float64"
-    if measured("layer_gap"):
+    if "float64_gap" in evidence:
+        yield f"{scientific(evidence['float64_gap']) if evidence['float64_gap'] else 'no gap'} in float64"
+    if "layer_gap" in evidence:
         yield f"{scientific(evidence['layer_gap'])} at this layer"
+
+
+def _measured(evidence: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in evidence.items()
+        if value is not None and (not isinstance(value, float) or math.isfinite(value))
+    }

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..refusals import NotApplicable
 from ..shortage import stop_if_short
 from . import pretrained, reachable, sources
 from .constants import Constants
 from .inventory import placement, size_of
-from .refusals import NotServed
 from .running import in_float64
 from .snapshot import Snapshot
 from .stage import State, Subject, set_mode
@@ -35,7 +35,7 @@ class Decoder:
         self._generate = subject.stage.target.get("generate")
         self._config = pretrained.generation_config(model)
         if self._generate is None and self._config is None:
-            raise NotServed(
+            raise NotApplicable(
                 "with --python, it needs the target's `generate` or a decoder-only transformers model"
             )
         self._dtype, self._device = placement(framework, self._modules)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .refusals import NotServed
+from ..refusals import NotApplicable
 
 if TYPE_CHECKING:
     from .constants import Constants
@@ -208,7 +208,7 @@ class Framework:
 
     def compile(self, modules: list[Any], active: bool) -> int:
         """Just these modules. Gives how many of them can be compiled."""
-        raise NotServed("with --python, only Gluon models are compiled")
+        raise NotApplicable("with --python, only Gluon models are compiled")
 
 
 def direction(shape: Any) -> Any:

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError
+from ..refusals import users_mistake
 from ..wording import listing
-from .refusals import users_mistake
 
 FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")
 _KEYS = ("model", "inputs", "prompt", "settings", *FUNCTION_KEYS)

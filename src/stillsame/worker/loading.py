@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError, one_line
+from ..refusals import users_mistake
 from . import functions, parcels, pretrained
 from .framework import Framework
 from .generators import seed_all
 from .inventory import placement
 from .reachable import named_modules
-from .refusals import users_mistake
 from .running import Inputs
 from .stage import Stage
 from .values import map_arrays, tensors_in

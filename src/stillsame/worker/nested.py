@@ -36,7 +36,7 @@ def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterat
         yield path, value
         return
     for key, field in fields.items():
-        yield from leaves(field, _extended(path, key), (*_parents, id(value)))
+        yield from leaves(field, extended(path, key), (*_parents, id(value)))
 
 
 def mapped(
@@ -47,11 +47,13 @@ def mapped(
     if fields is None:
         return change(path, value)
     parents = (*_parents, id(value))
-    return _rebuilt(value, {k: mapped(change, v, _extended(path, k), parents) for k, v in fields.items()})
+    return rebuilt(value, {k: mapped(change, v, extended(path, k), parents) for k, v in fields.items()})
 
 
-def _extended(path: str, key: Any) -> str:
-    return join(path, key if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
+def extended(path: str, *keys: Any) -> str:
+    for key in keys:
+        path = join(path, key if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
+    return path
 
 
 def _fields(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
@@ -64,6 +66,10 @@ def _fields(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
     # Modules are callable, and the tensors of every framework have a dtype and a shape.
     if callable(value) or (hasattr(type(value), "dtype") and hasattr(type(value), "shape")):
         return None
+    return object_fields(value)
+
+
+def object_fields(value: Any) -> dict[str, Any] | None:
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     if not has_user_fields(value):
@@ -81,6 +87,8 @@ def has_user_fields(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _is_standard(package: str) -> bool:
+    if hasattr(sys, "stdlib_module_names"):  # from Python 3.10 on
+        return package != "__main__" and package in sys.stdlib_module_names
     file = getattr(sys.modules.get(package), "__file__", None)
     return package in sys.builtin_module_names or (file is not None and is_standard_file(file))
 
@@ -93,7 +101,7 @@ def is_installed_file(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
-def _rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
+def rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
     kind: Any = type(original)
     if isinstance(original, deque):
         return kind(fields.values(), original.maxlen)
@@ -101,12 +109,12 @@ def _rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
         return getattr(kind, "_make", kind)(list(fields.values()))
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return fields
-    rebuilt = copy.copy(original)
+    made = copy.copy(original)
     for key, value in fields.items():
-        if isinstance(rebuilt, MutableMapping):
-            rebuilt[key] = value
-        elif key in getattr(rebuilt, "__dict__", ()):
-            vars(rebuilt)[key] = value
+        if isinstance(made, MutableMapping):
+            made[key] = value
+        elif key in getattr(made, "__dict__", ()):
+            vars(made)[key] = value
         else:
-            object.__setattr__(rebuilt, key, value)
-    return rebuilt
+            object.__setattr__(made, key, value)
+    return made

@@ -6,7 +6,7 @@ import enum
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,8 +17,8 @@ from .nested import has_user_fields, join
 from .values import is_array
 
 # A model may refer to its trainer, and that to a whole data set. Neither is the model's state.
-_DEEPEST_OBJECT = 4
-_LONGEST_CONTAINER = 10_000
+DEEPEST_OBJECT = 4
+LONGEST_CONTAINER = 10_000
 _DEEPEST_WRAPPER = 3
 
 CONTAINERS = (dict, list, tuple, set, deque)
@@ -53,7 +53,9 @@ def named_modules(framework: Framework, model: object) -> dict[str, Any]:
             for entry in registered_modules(framework, root, path):
                 found.setdefault(id(entry[1]), entry)
 
-    roots = {"": model} if isinstance(model, framework.module_type) else _modules_behind(framework, model)
+    roots = {"": model}
+    if not isinstance(model, framework.module_type):
+        roots = modules_behind(framework.module_type, functools.partial(is_plain_object, framework), model)
     for name, root in roots.items():
         register(name if len(roots) > 1 else "", root)
     done = 0
@@ -61,7 +63,7 @@ def named_modules(framework: Framework, model: object) -> dict[str, Any]:
         pending, done = list(found.values())[done:], len(found)
         for path, module in pending:
             for name, value in framework.attributes(module).items():
-                for inner_path, inner in _modules_in(framework, join(path, name), value):
+                for inner_path, inner in modules_in(framework.module_type, join(path, name), value):
                     register(inner_path, inner)
     return dict(found.values())
 
@@ -72,31 +74,34 @@ def held_in(framework: Framework, modules: dict[str, Any]) -> dict[str, Held]:
     return {path: held for path, held in found if held.tensor is not None}
 
 
-def _modules_in(framework: Framework, path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, framework.module_type):
+def modules_in(module_type: type, path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, module_type):
         yield path, value
     elif (
-        isinstance(value, (dict, list, tuple))
-        and len(value) <= _LONGEST_CONTAINER
-        and depth < _DEEPEST_OBJECT
+        isinstance(value, (dict, list, tuple)) and len(value) <= LONGEST_CONTAINER and depth < DEEPEST_OBJECT
     ):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if type(item) not in _ATOMS:
-                yield from _modules_in(framework, f"{path}[{key!r}]", item, depth + 1)
+                yield from modules_in(module_type, f"{path}[{key!r}]", item, depth + 1)
 
 
-def _modules_behind(framework: Framework, function: object, depth: int = 0) -> dict[str, Any]:
+def modules_behind(
+    module_type: type, is_plain: Callable[[object], bool], function: object, depth: int = 0
+) -> dict[str, Any]:
     """The modules that a plain callable refers to, such as `model` in `lambda x: model(x).logits`."""
     found: dict[str, Any] = {}
-    for name, value in _references(framework, function).items():
-        inner = dict(_modules_in(framework, name, value))
-        if not inner and depth < _DEEPEST_WRAPPER and (callable(value) or is_plain_object(framework, value)):
-            inner = _modules_behind(framework, value, depth + 1)
-        found.update({path: m for path, m in inner.items() if not any(m is f for f in found.values())})
+    for name, value in (references(function) or (vars(function) if is_plain(function) else {})).items():
+        inner = dict(modules_in(module_type, name, value))
+        if not inner and depth < _DEEPEST_WRAPPER and (callable(value) or is_plain(value)):
+            inner = modules_behind(module_type, is_plain, value, depth + 1)
+        for path, module in inner.items():
+            if not any(module is other for other in found.values()):
+                found[path] = module
     return found
 
 
-def _references(framework: Framework, value: Any) -> dict[str, Any]:
+def references(value: object) -> dict[str, Any]:
+    """What a function, a method or a partial has captured or names."""
     if isinstance(value, functools.partial):
         return {
             "func": value.func,
@@ -106,13 +111,11 @@ def _references(framework: Framework, value: Any) -> dict[str, Any]:
     if isinstance(value, MethodType):
         return {"self": value.__self__}
     if isinstance(value, FunctionType):
-        code = value.__code__
-        defaults = dict(
-            zip(reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()))
-        )
+        code, given = value.__code__, value.__defaults__ or ()
+        defaults = dict(zip(code.co_varnames[code.co_argcount - len(given) :], given))
         used = {name: value.__globals__[name] for name in code.co_names if name in value.__globals__}
         return {**used, **defaults, **(value.__kwdefaults__ or {}), **closure_of(value)}
-    return dict(vars(value)) if is_plain_object(framework, value) else {}
+    return {}
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
@@ -144,17 +147,17 @@ def everything(
                 *(h.tensor for h in framework.held(value).values()),
             ]
             inner += [framework.forward(value)] * through_functions
-        if isinstance(value, CONTAINERS) and len(value) <= _LONGEST_CONTAINER:
+        if isinstance(value, CONTAINERS) and len(value) <= LONGEST_CONTAINER:
             inner += value.values() if isinstance(value, dict) else value
         if isinstance(value, (functools.partial, MethodType)):
-            inner += [*_references(framework, value).values(), getattr(value, "__func__", None)]
+            inner += [*references(value).values(), getattr(value, "__func__", None)]
         elif isinstance(value, weakref.ref):
             inner += [value()] * through_functions
         elif isinstance(value, FunctionType):
             if through_functions and depth < _DEEPEST_WRAPPER:
-                inner += _references(framework, value).values()
+                inner += references(value).values()
                 depth += 1
-        elif is_plain_object(framework, value) and depth < _DEEPEST_OBJECT:
+        elif is_plain_object(framework, value) and depth < DEEPEST_OBJECT:
             inner.append(vars(value))
             depth += 1
         found[id(value)] = value

@@ -11,9 +11,9 @@ import warnings
 from typing import IO, Any
 
 from ..errors import UsageError
+from ..refusals import NotApplicable
 from . import sources, wire
 from .loading import load_target
-from .refusals import NotServed
 from .stage import Stage, Subject
 from .steps import STEPS
 
@@ -63,7 +63,7 @@ class _Server:
         except UsageError as error:
             frames = sources.user_frames(error.__cause__) if error.__cause__ else []
             return ["mistake", "\n".join([str(error), *frames])]
-        except NotServed as reason:
+        except NotApplicable as reason:
             return ["skipped", str(reason)]
         except SystemExit as error:
             return [

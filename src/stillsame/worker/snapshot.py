@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import operator
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import generators, reachable
+from .containers import remember_array, remember_dict, remember_items
 from .framework import Framework, Kept
-from .values import Copier, same_bits, same_leaf
+from .values import Copier, same_leaf
 
 
 class Snapshot:
@@ -39,61 +39,15 @@ class Snapshot:
 
 def _remember(framework: Framework, value: Any) -> Iterator[Callable[[], bool]]:
     if isinstance(value, dict):
-        yield _remember_dict(value)
+        yield remember_dict(value)
     elif isinstance(value, (list, set, deque)):
-        yield _remember_items(value)
+        yield remember_items(value)
     elif isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
-        yield _remember_array(value)
+        yield remember_array(value)
     elif generators.is_generator(framework, value):
         yield _remember_generator(framework, value)
     elif isinstance(value, framework.module_type):
         yield _remember_module(value)
-
-
-def _identical(now: Iterable[Any], before: list[Any]) -> bool:
-    now = list(now)
-    return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
-def _remember_dict(value: dict[Any, Any]) -> Callable[[], bool]:
-    keys, items = list(value.keys()), list(value.values())
-    # The base class does it, since a subclass may refuse `clear` or count in `update`.
-    base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
-
-    def put_back() -> bool:
-        if _identical(value.keys(), keys) and _identical(value.values(), items):
-            return False
-        base.clear(value)
-        for key, item in zip(keys, items):
-            base.__setitem__(value, key, item)
-        return True
-
-    return put_back
-
-
-def _remember_items(value: Any) -> Callable[[], bool]:
-    items = list(value)
-
-    def put_back() -> bool:
-        if _identical(value, items):
-            return False
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(items)
-        return True
-
-    return put_back
-
-
-def _remember_array(array: Any) -> Callable[[], bool]:
-    kept = array.copy()
-
-    def put_back() -> bool:
-        changed = not same_bits(array, kept)
-        if changed:
-            array[...] = kept
-        return changed
-
-    return put_back
 
 
 def _remember_generator(framework: Framework, generator: Any) -> Callable[[], bool]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..refusals import users_mistake
 from . import parcels
 from .framework import Framework
 from .generators import seed_all
 from .inventory import placement
 from .nested import within
 from .reachable import named_modules
-from .refusals import users_mistake
 from .running import Inputs
 from .snapshot import Snapshot
 from .values import map_arrays

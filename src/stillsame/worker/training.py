@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..refusals import NotApplicable
 from .framework import Framework, is_float
 from .reachable import held_in, named_modules
-from .refusals import NotServed
 from .values import tensors_in
 
 # Each step moves each weight by this share of its tensor's size: plain in bfloat16, and safe.
@@ -25,7 +25,7 @@ def train(
     held = held_in(framework, named_modules(framework, model)).values()
     weights = _floats(framework, (item.tensor for item in held if item.trainable))
     if not weights:
-        raise NotServed("the model has no trainable parameters")
+        raise NotApplicable("the model has no trainable parameters")
     for _ in range(steps):
         if gradients:
             directions = framework.gradients(weights, lambda: list(tensors_in(framework, forward()).values()))

@@ -19,7 +19,7 @@ from stillsame.backends.jax.engine import JaxEngine
 from stillsame.backends.layered import trees
 from stillsame.backends.layered.model import STATE_FORMAT, Around, Misfits, Model, Weight
 from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch.checkpoints import refusal_skips
+from stillsame.refusals import refusal_skips
 from stillsame.trace.values import join
 
 _NODES = (nnx.Module, nnx.Rngs, nnx.RngStream)

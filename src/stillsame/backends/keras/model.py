@@ -18,8 +18,8 @@ from stillsame.backends.layered import trees
 from stillsame.backends.layered.engine import Engine
 from stillsame.backends.layered.model import STATE_FORMAT, Around, Misfits, Model, Weight
 from stillsame.backends.protocol import Inputs, NotApplicable
-from stillsame.backends.torch.checkpoints import refusal_skips
 from stillsame.errors import UsageError
+from stillsame.refusals import refusal_skips
 from stillsame.trace.values import join
 
 _CALLS = ("call", "quantized_call")

@@ -21,7 +21,8 @@ from stillsame.backends.layered.sampler import LayeredSampler
 from stillsame.backends.protocol import NATIVE, Inputs, Loaded, NotApplicable, Plan, Subject
 from stillsame.backends.torch import calling
 from stillsame.backends.torch.branch import attempt
-from stillsame.errors import UsageError, one_line
+from stillsame.errors import UsageError
+from stillsame.refusals import users_mistake
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import ROOT, Call, Run
 from stillsame.trace.state import Census, Slot
@@ -213,14 +214,8 @@ class LayeredSubject(Branch):
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Subject, bool]:
         with replace(self, seed=_BUILD_SEED).visit():
-            try:
+            with users_mistake("fresh()", "It must build a model with no arguments."):
                 made = self.model.rebuilt() if build is None else build()
-            except UsageError:
-                raise
-            except Exception as error:
-                raise UsageError(
-                    f"fresh() raised {one_line(error)}. It must build a model with no arguments."
-                ) from error
             new = None if made is None and build is None else self._other(made, "fresh()")
             is_new = new is not None and not weights.same_weights(self.model, new.model)
         if new is not None and is_new:

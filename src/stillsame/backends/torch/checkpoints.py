@@ -19,26 +19,13 @@ from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.fresh import is_pretrained_model, saved_tensors
 from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.private import storage_key
-from stillsame.errors import one_line
-from stillsame.shortage import stop_if_short
+from stillsame.refusals import refusal_skips
 
 Misfits = tuple[list[str], list[str]]
 
 
 # A mapped file is no further copy of the weights in memory, but Windows cannot delete one.
 _MAPS_FILES = os.name != "nt"
-
-
-@contextmanager
-def refusal_skips(what: str) -> Iterator[None]:
-    """Many healthy models do not fit a format. A failing disk is another matter."""
-    try:
-        yield
-    except Exception as error:
-        stop_if_short(error)
-        if isinstance(error, OSError) or "I/O error" in str(error):
-            raise
-        raise NotApplicable(f"{what} refuses the model ({one_line(error, 160)})") from error
 
 
 def _load_state(model: nn.Module, state: dict[str, Any]) -> Misfits:

@@ -12,7 +12,8 @@ from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.private import built_from_config, is_freed
 from stillsame.backends.torch.reachable import everything
 from stillsame.backends.torch.shards import local
-from stillsame.errors import UsageError, one_line
+from stillsame.errors import UsageError
+from stillsame.refusals import users_mistake
 from stillsame.worker.pretrained import is_pretrained_model as is_pretrained_model
 from stillsame.worker.pretrained import placed_like
 
@@ -48,14 +49,8 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def built(build: Callable[[], object], placement: Placement) -> nn.Module:
-    try:
+    with users_mistake("fresh()", "It must build a model with no arguments."):
         model = build()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"fresh() raised {one_line(error)}. It must build a model with no arguments."
-        ) from error
     if not isinstance(model, nn.Module):
         raise UsageError(f"fresh() returned a {type(model).__name__}. It must return a new torch.nn.Module.")
     elsewhere = placement.device not in (None, Placement.of(model.modules()).device)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Iterable
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,17 @@ from torch import nn
 
 from stillsame.backends.torch import private
 from stillsame.backends.torch.generators import is_generator
-from stillsame.backends.torch.nested import has_user_fields
 from stillsame.trace.values import join
-from stillsame.worker.reachable import closure_of
+from stillsame.worker.nested import has_user_fields
+from stillsame.worker.reachable import CONTAINERS as CONTAINERS
+from stillsame.worker.reachable import (
+    DEEPEST_OBJECT,
+    LONGEST_CONTAINER,
+    modules_behind,
+    modules_in,
+    references,
+)
 
-# A model may refer to its trainer, and that to a whole data set. Neither is the model's state.
-_DEEPEST_OBJECT = 4
-_LONGEST_CONTAINER = 10_000
-_DEEPEST_WRAPPER = 3
-
-CONTAINERS = (dict, list, tuple, set, deque)
 _TABLES = frozenset({dict, OrderedDict, set})
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, torch.Size})
 
@@ -53,7 +53,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 def outermost_modules(model: object) -> dict[str, nn.Module]:
     """With any wrappers still on."""
-    return {"": model} if isinstance(model, nn.Module) else _modules_behind(model)
+    return {"": model} if isinstance(model, nn.Module) else modules_behind(nn.Module, is_plain_object, model)
 
 
 def named_modules(model: object) -> dict[str, nn.Module]:
@@ -77,52 +77,9 @@ def named_modules(model: object) -> dict[str, nn.Module]:
         pending, done = list(found.items())[done:], len(found)
         for path, module in pending:
             for name, value in attributes(module).items():
-                for inner_path, inner in _modules_in(join(path, name), value):
+                for inner_path, inner in modules_in(nn.Module, join(path, name), value):
                     register(inner_path, inner)
     return found
-
-
-def _modules_in(path: str, value: object, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(value, nn.Module):
-        yield path, value
-    elif (
-        isinstance(value, dict | list | tuple)
-        and len(value) <= _LONGEST_CONTAINER
-        and depth < _DEEPEST_OBJECT
-    ):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in _ATOMS:
-                yield from _modules_in(f"{path}[{key!r}]", item, depth + 1)
-
-
-def _modules_behind(function: object, depth: int = 0) -> dict[str, nn.Module]:
-    """The modules that a plain callable refers to, such as `model` in `lambda x: model(x).logits`."""
-    found: dict[str, nn.Module] = {}
-    for name, value in _references(function).items():
-        inner = dict(_modules_in(name, value))
-        if not inner and depth < _DEEPEST_WRAPPER and (callable(value) or is_plain_object(value)):
-            inner = _modules_behind(value, depth + 1)
-        found.update((path, module) for path, module in inner.items() if module not in found.values())
-    return found
-
-
-def _references(value: object) -> dict[str, Any]:
-    if isinstance(value, functools.partial):
-        return {
-            "func": value.func,
-            **{f"args[{i}]": arg for i, arg in enumerate(value.args)},
-            **value.keywords,
-        }
-    if isinstance(value, MethodType):
-        return {"self": value.__self__}
-    if isinstance(value, FunctionType):
-        parameters = inspect.signature(value, follow_wrapped=False).parameters
-        defaults = {name: parameter.default for name, parameter in parameters.items()}
-        used = {
-            name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__
-        }
-        return {**used, **defaults, **closure_of(value)}
-    return dict(vars(value)) if is_plain_object(value) else {}
 
 
 def everything(roots: Iterable[object]) -> list[Any]:
@@ -139,13 +96,13 @@ def everything(roots: Iterable[object]) -> list[Any]:
         if isinstance(value, nn.Module):
             depth = 0
         inner: list[Any] = []
-        if isinstance(value, CONTAINERS) and value and len(value) <= _LONGEST_CONTAINER:
+        if isinstance(value, CONTAINERS) and value and len(value) <= LONGEST_CONTAINER:
             inner += value.values() if isinstance(value, dict) else value
         if isinstance(value, torch.jit.ScriptModule):
             inner += [*private.script_attributes(value).values(), *private.submodules(value).values()]
         elif isinstance(value, functools.partial | MethodType):
-            inner += _references(value).values()
-        elif is_plain_object(value) and not is_generator(value) and depth < _DEEPEST_OBJECT:
+            inner += references(value).values()
+        elif is_plain_object(value) and not is_generator(value) and depth < DEEPEST_OBJECT:
             inner.append(vars(value))
             # FSDP's bookkeeping is deep, and is of use only if all of it is put back.
             depth += not type(value).__module__.startswith("torch.distributed.fsdp")

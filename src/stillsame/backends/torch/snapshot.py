@@ -6,7 +6,6 @@ generators, leaves patched methods bound to the original, and is refused by many
 
 from __future__ import annotations
 
-import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +18,7 @@ from torch import nn
 from stillsame.backends.torch import generators, private, reachable, shards
 from stillsame.backends.torch.arrays import Copier
 from stillsame.trace.values import same_tree
+from stillsame.worker.containers import remember_array, remember_dict, remember_items
 
 # Up to this many bytes of parameters are simply copied; more are watched and copied only if written.
 LARGEST_COPY = 2**26
@@ -59,53 +59,19 @@ class Snapshot:
 
 def _remember(value: Any) -> Iterator[_PutBack]:
     if isinstance(value, dict):
-        yield _remember_dict(value)
+        yield remember_dict(value)
     elif isinstance(value, list | set | deque):
-        yield _remember_items(value)
+        yield remember_items(value)
     elif isinstance(value, torch.Tensor):
         yield _remember_tensor(value)
     elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= LARGEST_COPY:
-        yield _remember_array(value)
+        yield remember_array(value)
     elif generators.is_generator(value):
         yield _remember_generator(value)
     elif isinstance(value, torch.jit.ScriptModule):
         yield _remember_script(value)
     elif isinstance(value, nn.Module):
         yield _remember_class(value)
-
-
-def _identical(now: Iterable[Any], before: list[Any]) -> bool:
-    now = list(now)
-    return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
-def _remember_dict(value: dict[Any, Any]) -> _PutBack:
-    keys, items = list(value.keys()), list(value.values())
-
-    def put_back() -> bool:
-        if not (value or keys) or (_identical(value.keys(), keys) and _identical(value.values(), items)):
-            return False
-        # The base class does it, since a subclass may refuse `clear` or count in `update`.
-        base: Any = next(kind for kind in type(value).__mro__ if kind.__name__ in ("OrderedDict", "dict"))
-        base.clear(value)
-        for key, item in zip(keys, items, strict=True):
-            base.__setitem__(value, key, item)
-        return True
-
-    return put_back
-
-
-def _remember_items(value: list[Any] | set[Any] | deque[Any]) -> _PutBack:
-    items = list(value)
-
-    def put_back() -> bool:
-        if _identical(value, items):
-            return False
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(items)
-        return True
-
-    return put_back
 
 
 def _remember_class(value: object) -> _PutBack:
@@ -140,18 +106,6 @@ def _remember_tensor(tensor: torch.Tensor) -> _PutBack:
         if tensor.is_leaf and tensor.grad is not grad:
             tensor.grad = grad
         return put_class_back() or moved
-
-    return put_back
-
-
-def _remember_array(array: np.ndarray[Any, Any]) -> _PutBack:
-    kept = array.copy()
-
-    def put_back() -> bool:
-        changed = array.tobytes() != kept.tobytes()
-        if changed:
-            array[...] = kept
-        return changed
 
     return put_back
 

@@ -9,14 +9,14 @@ from stillsame.causes import finding_for
 from stillsame.causes.scene import Scene
 from stillsame.judge.fault import Fault
 from stillsame.judge.predictions import effect_on_predictions
-from stillsame.report import Finding
+from stillsame.report import Finding, prose
 from stillsame.stored.diff.gaps import Apart, Layouts, apart
 from stillsame.stored.diff.inputs import channel_orders
 from stillsame.stored.diff.pair import Pair
 from stillsame.stored.model import Output, Value
 from stillsame.trace.padding import Padding
 from stillsame.trace.values import Array, Label, Opaque, output_name
-from stillsame.wording import count, listing, scientific
+from stillsame.wording import count, listing
 
 
 @dataclass
@@ -52,13 +52,7 @@ class Outputs:
         return {"output": output_name(path), **evidence}
 
     def in_words(self) -> str:
-        evidence = self.evidence()
-        words = f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"
-        if "rounding" in evidence:
-            words += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
-        if "float64_gap" in evidence:
-            words += f"; {scientific(evidence['float64_gap'])} in float64"
-        return words
+        return "; ".join(prose.sizes(self.evidence()))
 
     def finding(self, fault: Fault) -> Finding:
         return finding_for(fault, Scene("outputs", "two-models", self.pair.a.name, self.pair.b.name))

@@ -14,10 +14,10 @@ import mxnet.runtime
 import numpy as np
 from mxnet import gluon
 
+from ...refusals import NotApplicable, refusal_skips
 from ..constants import Constants
 from ..framework import Held, counted, direction, is_float
 from ..patching import patched
-from ..refusals import NotServed, refusal_skips
 from ..values import tensors_in
 from . import float64
 from .arrays import GluonArrays, context
@@ -167,7 +167,7 @@ class Gluon(GluonArrays):
     def through_float64(self, model: Any, dtype: str) -> None:
         before = [(parameter, parameter.dtype) for parameter in model.collect_params().values()]
         if len({np.dtype(own).name for _, own in before}) > 1:
-            raise NotServed("Gluon's cast would give the model's several dtypes all the same one")
+            raise NotApplicable("Gluon's cast would give the model's several dtypes all the same one")
         model.cast("float64")
         model.cast(dtype)
 
@@ -178,7 +178,7 @@ class Gluon(GluonArrays):
             with open(path, "wb") as file, refusal_skips("pickle"):
                 pickle.dump(model, file)
         else:
-            raise NotServed(f"Gluon has no {_FORMATS.get(file_format, file_format)} format")
+            raise NotApplicable(f"Gluon has no {_FORMATS.get(file_format, file_format)} format")
 
     def read(self, model: Any, file_format: str, path: str) -> dict[str, Any]:
         return dict((mx.npx.load if mx.npx.is_np_array() else mx.nd.load)(path) or {})

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ...refusals import NotApplicable, refusal_skips
 from .. import pretrained
 from ..framework import Framework
-from ..refusals import NotServed, refusal_skips
 
 
 def save(framework: Framework, model: Any, file_format: str, path: str) -> None:
@@ -35,7 +35,9 @@ def save(framework: Framework, model: Any, file_format: str, path: str) -> None:
         with refusal_skips("save_pretrained"):
             model.save_pretrained(path)
     else:
-        raise NotServed(f"it is not a {'transformers' if file_format == 'pretrained' else file_format} model")
+        raise NotApplicable(
+            f"it is not a {'transformers' if file_format == 'pretrained' else file_format} model"
+        )
 
 
 def read(framework: Framework, model: Any, file_format: str, path: str) -> Any:
@@ -68,4 +70,4 @@ def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise NotServed(f"{name.partition('.')[0]} is not installed in that environment") from None
+        raise NotApplicable(f"{name.partition('.')[0]} is not installed in that environment") from None

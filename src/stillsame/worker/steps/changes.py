@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...refusals import NotApplicable
 from .. import nested, training
 from ..inventory import placement
 from ..reachable import held_in
-from ..refusals import NotServed
 from ..stage import Subject, set_mode, set_modes
 from ..values import tensors_in
 
@@ -32,12 +32,14 @@ def moved(subject: Subject, how: str) -> dict[str, Any]:
     dtype, device = placement(framework, modules)
     if how == "device":
         if len(set(map(framework.device, tensors))) > 1:
-            raise NotServed("the model is spread over several devices, and a move would put it all on one")
+            raise NotApplicable(
+                "the model is spread over several devices, and a move would put it all on one"
+            )
         return subject.after(lambda model: framework.there_and_back(model, device))
     if dtype is None or dtype == "float64":
-        raise NotServed("the model has no weights that a wider dtype would hold")
+        raise NotApplicable("the model has no weights that a wider dtype would hold")
     if any("complex" in framework.dtype(tensor) for tensor in tensors):
-        raise NotServed("a cast to a real dtype would lose the model's complex values")
+        raise NotApplicable("a cast to a real dtype would lose the model's complex values")
     return subject.after(lambda model: framework.through_float64(model, dtype))
 
 

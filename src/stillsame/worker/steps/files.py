@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError
+from ...refusals import refusal_skips, users_mistake
 from .. import parcels, pretrained, training
 from ..inventory import placement
 from ..reachable import held_in, named_modules
-from ..refusals import refusal_skips, users_mistake
 from ..snapshot import Snapshot
 from ..stage import State, Subject, set_modes
 from ..values import leaf_of, same_leaf

@@ -1,15 +1,15 @@
-"""How a step declines. `UsageError` and any other exception travel back under their own names."""
+"""How a step declines: it does not apply to the model, or the user's own code is at fault."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import UsageError, one_line
-from ..shortage import stop_if_short
+from .errors import UsageError, one_line
+from .shortage import stop_if_short
 
 
-class NotServed(Exception):
+class NotApplicable(Exception):
     """The step makes no sense for this model, or its library cannot take it. The message says why."""
 
 
@@ -22,7 +22,7 @@ def refusal_skips(what: str) -> Iterator[None]:
         stop_if_short(error)
         if isinstance(error, OSError) or "I/O error" in str(error):
             raise
-        raise NotServed(f"{what} refuses the model ({one_line(error, 160)})") from error
+        raise NotApplicable(f"{what} refuses the model ({one_line(error, 160)})") from error
 
 
 @contextmanager
