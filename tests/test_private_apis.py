@@ -34,6 +34,7 @@ def private_names(source):
     """Those that it imports, reads from another's object, or spells out in a string."""
     nodes = list(ast.walk(ast.parse(source)))
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_self(node.value) and isinstance(node.ctx, ast.Store):
             own.add(node.attr)
@@ -48,7 +49,7 @@ def private_names(source):
         elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+", str(node.value)):
             # An operator's name is only compared with those that the dispatcher shows.
             found.update(name for name in str(node.value).split(".") if not is_operator(name))
-    return {name for name in found if re.match(r"_[A-Za-z]", name)} - NOT_TORCHS - ONLY_RECOGNISED
+    return {name for name in found if re.match(r"_[A-Za-z]", name)} - classes - NOT_TORCHS - ONLY_RECOGNISED
 
 
 def is_self(node):

@@ -78,7 +78,8 @@ def test_a_scale_folded_into_a_large_weight_is_rounding_and_a_wrong_one_is_not()
     b[0].weight.data *= 0.3
     assert statuses(stillsame.compare(a, b, x)) == {"outputs": "rounding"}
     b[0].weight.data *= 1 + 1e-5
-    assert only_finding(stillsame.compare(a, b, x)).confirmed
+    found = stillsame.compare(a, b, x).findings  # with the fold wrong, both its halves are changes
+    assert [(finding.where, finding.confirmed) for finding in found] == [("0.weight", True), ("1", True)]
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_spilled_runs_give_the_same_verdicts(room, tmp_path, monkeypatch):
     (a, b), ids = decoders(), tokens()
     assert statuses(stillsame.compare(a, b, ids)) == {"outputs": "rounding"}
     b.blocks[1].mlp[1].approximate = "tanh"
-    assert gist(stillsame.compare(a, b, ids)) == ("activation-variant", "blocks.1.mlp.1.approximate", True)
+    assert gist(stillsame.compare(a, b, ids)) == ("setting", "blocks.1.mlp.1.approximate", True)
     assert not list(tmp_path.iterdir())
 
 

@@ -22,6 +22,13 @@ class Convolution(nn.Conv1d):
         return super().forward(x.mT).mT
 
 
+class Dropout(nn.Dropout):
+    """Torch lays a mask out in the order of its input's memory, which a rewrite may change."""
+
+    def forward(self, x):
+        return super().forward(x.contiguous())
+
+
 class BatchNorm(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -90,7 +97,10 @@ LAYERS = {
     "relu": (lambda w: nn.ReLU(), lambda self, x: (x + x.abs()) / 2),
     "tanh": (lambda w: nn.Tanh(), lambda self, x: 2 * torch.sigmoid(2 * x) - 1),
     "softmax": (lambda w: nn.Softmax(-1), lambda self, x: (x - x.logsumexp(-1, keepdim=True)).exp()),
-    "dropout": (lambda w: nn.Dropout(0.2), lambda self, x: functional.dropout(x, self.p, self.training)),
+    "dropout": (
+        lambda w: Dropout(0.2),
+        lambda self, x: functional.dropout(x.contiguous(), self.p, self.training),
+    ),
 }
 _EMBEDDING = lambda self, x: functional.one_hot(x, TOKENS).to(self.weight) @ self.weight  # noqa: E731
 _REWRITES = {type(build(2)): forward for build, forward in LAYERS.values()} | {nn.Embedding: _EMBEDDING}

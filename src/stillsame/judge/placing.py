@@ -76,7 +76,15 @@ def _has_unmatched_layers(fault: Fault) -> bool:
 def _tells_more(found: list[Fault], vague: list[Fault], *, unmatched: bool) -> bool:
     first, known = found[0], vague[0]
     named = any(fault.explanation and fault.explanation[0] != "computation" for fault in found)
-    if named and first.confirmed and (unmatched or len(found) >= len(vague)):
+    if named and first.confirmed and (unmatched or _covers(found, vague)):
         return True
     deeper = first.where != known.where and within(first.where or "", known.where or "")
     return unmatched and (deeper or (not known.confirmed and first.confirmed))
+
+
+def _covers(found: list[Fault], vague: list[Fault]) -> bool:
+    """Values may show two causes in one layer. More changes elsewhere are a detour to the same result."""
+    if len(found) <= len(vague) or not all(fault.confirmed for fault in vague):
+        return len(found) >= len(vague)
+    places = [place or "" for fault in vague for place in (fault.where, *fault.also_at)]
+    return all(any(within(fault.where or "", place) for place in places) for fault in found)

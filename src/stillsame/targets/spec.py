@@ -45,6 +45,10 @@ def parse_target(text: str) -> TargetSpec:
             f"The target has {len(text):,} characters, over the limit of {LONGEST_TARGET:,}. "
             "Put its arguments into a function that builds the model."
         )
+    if "\0" in text:
+        raise UsageError(
+            f"The target {text!r} holds a NUL character, which no path or name can. Take it out."
+        )
     head = next((part for part in _comma_prefixes(text) if _names_a_path(part)), text.partition(",")[0])
     kind, location, function = _locate(head)
     arguments = _parse_arguments(text[len(head) + 1 :])

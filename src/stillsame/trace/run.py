@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +47,12 @@ class Failure:
     frames: list[str]
     evidence: dict[str, Any] = field(default_factory=dict)
     is_about_indices: bool = False
+
+
+def constant_fingerprint(pieces: Iterable[tuple[int, int]]) -> int:
+    """From each piece's size and the sum of its bits, so that it is the same however the tensor is cut up."""
+    sums = list(pieces)
+    return hash((sum(size for size, _ in sums), sum(bits for _, bits in sums) % 2**64))
 
 
 @dataclass(frozen=True)

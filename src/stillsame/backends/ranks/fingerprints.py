@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from stillsame.backends.protocol import Nudge
-from stillsame.trace.run import Run
+from stillsame.trace.run import Run, constant_fingerprint
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Fingerprints:
         whole = {}
         for own in sums:
             for path, (team, size, bits) in own.items():
-                pieces = [sums[rank][path] for rank in team if path in sums[rank]]
-                total = (sum(piece[2] for piece in pieces) + 2**63) % 2**64 - 2**63  # as an int64 wraps
-                whole[hash((size, bits))] = hash((sum(piece[1] for piece in pieces), total))
+                pieces = (sums[rank][path][1:] for rank in team if path in sums[rank])
+                whole[constant_fingerprint([(size, bits)])] = constant_fingerprint(pieces)
         return cls(whole)
 
     def as_whole(self, run: Run) -> Run:

@@ -11,6 +11,7 @@ import torch
 from stillsame.backends.protocol import Nudge
 from stillsame.backends.torch.arrays import rounded
 from stillsame.backends.torch.shards import is_sharded, local
+from stillsame.trace.run import constant_fingerprint
 from stillsame.trace.values import unit_roundoff
 
 FLOAT32_UNIT = unit_roundoff("float32")
@@ -83,9 +84,7 @@ class Constants:
 
 
 def fingerprint_of(pieces: Iterable[torch.Tensor]) -> int:
-    """The same however the tensor is cut up."""
-    sums = list(map(size_and_bits, pieces))
-    return hash((sum(size for size, _ in sums), sum(bits for _, bits in sums) % 2**64))
+    return constant_fingerprint(map(size_and_bits, pieces))
 
 
 def size_and_bits(wide: torch.Tensor) -> tuple[int, int]:

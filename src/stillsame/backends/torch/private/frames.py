@@ -41,7 +41,8 @@ def being_compiled() -> tuple[CodeType, list[Any], str | None]:
 
 def _probe_calls() -> None:
     """By reading the code, since every `check` needs this and compiling takes long."""
-    inside = torch._dynamo.eval_frame.OptimizeContext.__call__.__code__.co_consts
+    calls = (vars(kind).get("__call__") for kind in torch._dynamo.eval_frame.OptimizeContext.__mro__)
+    inside = (constant for call in filter(None, calls) for constant in call.__code__.co_consts)
     wrappers = (code for code in inside if isinstance(code, CodeType) and code.co_name in _WRAPPER_NAMES)
     expect(any("self" in code.co_freevars for code in wrappers), "OptimizeContext")
 
