@@ -49,7 +49,7 @@ def test_everything_is_put_back(error):
     def step():
         a, b, c = Elsewhere.generators
         noise = torch.rand(1, generator=a) + b.random() + c.random() + default_rng().random()
-        loss = (model(x) * noise).exp().mean()
+        loss = (model(x) * noise).cos().mean()  # bounded: once it is NaN, all runs agree
         loss.backward()
         optimizer.step()
         if error:
