@@ -129,7 +129,8 @@ def core(version: str, *arguments: str) -> int:
     folder = OTHERS / f"torch-{version}-python-{sys.version_info[0]}.{sys.version_info[1]}"
     own = own_torch(version)
     # Not constraints.txt, which pins another torch and what goes with that.
-    environment = Environment(folder, (f"torch=={own or version}", "pytest", "--editable", "."), bool(own))
+    packages = (f"torch=={own or version}", "pytest", "hypothesis", "--editable", ".")
+    environment = Environment(folder, packages, bool(own))
     environment.install()
     return test(environment, "-m", "not slow and not hub", *arguments)
 

@@ -229,9 +229,11 @@ def test_a_summary_falls_back_on_a_real_run(break_torch):
     assert VERSION in real.notes[0]
 
 
-def test_a_sharded_model_is_not_judged_by_its_shard(break_torch, monkeypatch):
+@pytest.mark.parametrize("imported", ["torch", "jax"])
+def test_a_sharded_model_is_not_judged_by_its_shard(imported, break_torch, monkeypatch):
     from torch.distributed._tensor import DeviceMesh, Shard, distribute_tensor
 
+    pytest.importorskip(imported)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -12,10 +12,10 @@ from stillsame.backends.torch.subject import TorchSubject
 
 
 def torch_share(subject: Subject) -> Share | None:
-    if type(subject) is not TorchSubject:
+    if not isinstance(subject, TorchSubject) or subject.exported:
         return None
     wrappers = Wrappers.of(subject.model)
     wrappers.require_support()
     if not wrappers.distributed:
         return None
-    return TorchShare(**{part.name: getattr(subject, part.name) for part in fields(subject)})
+    return TorchShare(**{part.name: getattr(subject, part.name) for part in fields(TorchSubject)})
