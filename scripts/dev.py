@@ -90,13 +90,13 @@ def main(arguments: list[str]) -> int:
     if command not in ("demo", "test", "lint") or (rest and command != "test"):
         print(__doc__, file=sys.stderr)
         if command == "core":
-            print("error: give torch's version in full, as in: core 2.4.0", file=sys.stderr)
+            print("error: give torch's version in full, as in: core 2.6.0", file=sys.stderr)
         return 0 if command in ("-h", "--help") else 2
     FULL.install()
     if command == "demo":
         return demo()
     if command == "test":
-        return test(FULL, "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
+        return test(FULL, *rest)
     # All three run, so that one pass shows everything there is to mend.
     linters = (("ruff", "check", "."), ("ruff", "format", "--check", "."), ("mypy", "--strict"))
     return max(FULL.run(*linter) for linter in linters)
@@ -115,7 +115,9 @@ def test(environment: Environment, *arguments: str) -> int:
     # One thread a worker, and huge pages: copying weights is mostly page faults otherwise.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    return environment.run("pytest", *arguments)
+    return environment.run(
+        "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *arguments
+    )
 
 
 def bench(arguments: list[str]) -> int:
@@ -129,14 +131,14 @@ def core(version: str, *arguments: str) -> int:
     folder = OTHERS / f"torch-{version}-python-{sys.version_info[0]}.{sys.version_info[1]}"
     own = own_torch(version)
     # Not constraints.txt, which pins another torch and what goes with that.
-    packages = (f"torch=={own or version}", "pytest", "hypothesis", "--editable", ".")
+    packages = (f"torch=={own or version}", "pytest", "pytest-xdist", "hypothesis", "h5py", "--editable", ".")
     environment = Environment(folder, packages, bool(own))
     environment.install()
     return test(environment, "-m", "not slow and not hub", *arguments)
 
 
 def own_torch(version: str) -> str | None:
-    """This Python's build of that release, such as conda's 2.4.0.post101. A venv cannot pass on its own."""
+    """This Python's build of that release, such as conda's 2.6.0.post101. A venv cannot pass on its own."""
     try:
         found = metadata.version("torch")
     except metadata.PackageNotFoundError:

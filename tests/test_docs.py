@@ -19,6 +19,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("code", EXAMPLES.values(), ids=EXAMPLES)
 def test_an_example_runs(code, tmp_path, monkeypatch):
+    for extra in re.findall(r"^(?:import|from) (flax|jax|keras|transformers)\b", code, re.MULTILINE):
+        pytest.importorskip(extra)
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(code, names)

@@ -168,6 +168,7 @@ def test_mistakes_in_the_call():
 
 
 def test_the_transformers_trainer(tmp_path):
+    pytest.importorskip("transformers")
     check_trainer = runpy.run_path(str(Path(__file__).parents[1] / "examples/trainer_resume.py"))[
         "check_trainer"
     ]

@@ -76,6 +76,8 @@ def test_the_first_bad_release_is_found_past_one_that_does_not_install(command, 
 def test_either_installer_makes_an_overlay_and_the_cache_keeps_it(python, monkeypatch, installer):
     if installer == "pip":
         monkeypatch.setattr(index, "_find_uv", lambda: None)
+    else:
+        pytest.importorskip("uv")
     interpreter = Interpreter.at(Path(python, "bin", "python"))
     overlays = Overlays(interpreter, index.Index(interpreter))
     (folder,) = overlays.of("layers", "1.2").values()

@@ -15,20 +15,22 @@ from stillsame.checks.varying import other_sizes, other_values
 from stillsame.trace.values import Array
 
 FORMATS = ["export", "torchscript", "onnx"]
+NEEDS_ONNX = pytest.mark.skipif(not importlib.util.find_spec("onnxscript"), reason="needs the onnx extra")
+ONNX = pytest.param("onnx", marks=NEEDS_ONNX)
 
 
 def traced(model, inputs, **options):
     return stillsame.check(model, inputs, checks="torchscript", **options)
 
 
-@pytest.mark.parametrize("check", FORMATS)
+@pytest.mark.parametrize("check", ["export", "torchscript", ONNX])
 def test_a_sound_model_is_the_same_at_other_values_and_sizes(check):
     report = stillsame.check(Decoder(1), tokens(), checks=check, dynamic_axes={"ids": [0, -1]})
     assert report.verdict == "same", report
     assert all(words in reason(report, check) for words in ("other values", "size 1 in", "size 16 in"))
 
 
-@pytest.mark.parametrize("check", FORMATS)
+@pytest.mark.parametrize("check", ["export", "torchscript", ONNX])
 def test_an_export_leaves_no_mark(check, capfd, tmp_path, monkeypatch):
     model, inputs = convnet().train(), images()
     state = {key: value.clone() for key, value in model.state_dict().items()}
@@ -126,20 +128,20 @@ def test_a_baked_shape_is_not_confirmed_if_exporting_again_does_not_help():
     assert (finding.kind, finding.confirmed) == ("baked-shape", False)
 
 
-@pytest.mark.parametrize("check", ["export", "onnx"])
+@pytest.mark.parametrize("check", ["export", ONNX])
 def test_an_example_of_one_row_can_have_a_dynamic_batch(check):
     report = stillsame.check(mlp(), rows()[:1], checks=check, dynamic_axes={0: [0]})
     assert report.verdict == "same", report
     assert "size 2 in place of 1" in reason(report, check)
 
 
-@pytest.mark.parametrize("check", ["export", "onnx"])
+@pytest.mark.parametrize("check", ["export", ONNX])
 def test_code_that_acts_otherwise_when_exported(check):
     model = mlp(Apply(lambda x: x.relu() if torch.compiler.is_exporting() else nn.functional.gelu(x)))
     assert gist(stillsame.check(model, rows(), checks=check)) == ("activation-variant", "1", True)
 
 
-@pytest.mark.parametrize("check", ["export", "onnx"])
+@pytest.mark.parametrize("check", ["export", ONNX])
 def test_a_refusal_is_inconclusive_in_one_line(check, capfd):
     report = stillsame.check(mlp(Apply(lambda x: x if x.sum() > 0 else -x)), rows(), checks=check)
     assert (report.verdict, report.findings) == ("inconclusive", [])
@@ -149,6 +151,7 @@ def test_a_refusal_is_inconclusive_in_one_line(check, capfd):
     assert tuple(capfd.readouterr()) == ("", "")
 
 
+@NEEDS_ONNX
 def test_a_missing_extra_names_the_remedy(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
@@ -217,7 +220,7 @@ class Structured(nn.Linear):
         return {"parts": [None, *(y + k for k in range(12))], "count": 3, "all": getattr(y, mode)()}
 
 
-@pytest.mark.parametrize("check", FORMATS)
+@pytest.mark.parametrize("check", ["export", "torchscript", ONNX])
 def test_nested_and_keyword_inputs_and_outputs_that_are_not_tensors(check):
     inputs = {"pair": {"x": rows(), "shift": rows()}, "scale": 0.5, "mode": "relu"}
     report = stillsame.check(Structured(8, 8), inputs, checks=check, dynamic_axes={"pair": [0]})

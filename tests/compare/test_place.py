@@ -261,3 +261,18 @@ def test_a_side_that_raises_is_a_finding():
     assert (finding.kind, finding.where) == ("raises", "blocks.1.attn")
     assert finding.message == "b raises RuntimeError: no kernel"
     assert not any("stillsame/backends" in frame for frame in finding.evidence["traceback"])
+
+
+def test_a_result_that_is_put_in_shows_the_dtype_of_the_one_it_replaces():
+    class Shifted(nn.Identity):
+        def forward(self, x):
+            return x + 0.01
+
+    class Noting(nn.Module):
+        def forward(self, x):
+            seen.add(x.dtype)
+            return 2 * x
+
+    seen, a, b = set(), nn.Sequential(nn.Identity(), Noting()), nn.Sequential(Shifted(), Noting())
+    assert gist(stillsame.compare(a, b, rows()))[1:] == ("0", True)
+    assert seen == {torch.float32}

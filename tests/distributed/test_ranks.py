@@ -124,6 +124,7 @@ def test_a_wrong_reduction_is_a_finding(got, name, check, kind, where):
 
 
 def test_a_llama_with_tensor_parallelism(got):
+    pytest.importorskip("transformers")
     reports = got("llama")
     assert statuses(reports["sound"]) == {"outputs": "rounding", "gradients": "rounding"}
     assert reports["traces"]["verdict"] == "same"

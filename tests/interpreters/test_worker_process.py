@@ -153,7 +153,7 @@ def test_arrays_cross_the_wire_whole_and_once():
 
 def test_the_worker_keeps_to_python_3_7_and_imports_nothing_else_of_stillsame():
     folder = Path(worker.__file__).parent
-    shared = ("errors", "shortage", "wording")
+    shared = ("errors", "refusals", "shortage", "wording")
     for path in [*folder.rglob("*.py"), *(folder.parent / f"{name}.py" for name in shared)]:
         for node in ast.parse(path.read_text(), feature_version=(3, 7)).body:
             if isinstance(node, ast.ImportFrom):

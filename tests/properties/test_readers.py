@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.examples import examples
 from targets.target_fixtures import write
@@ -148,6 +148,8 @@ TARGETS = st.builds(
 
 @examples(300)
 @given(TARGETS)
+@example("~\0")
+@example(f"mlp.py:build,weights={'x' * 300}")
 def test_a_target(text):
     write("saved/config.json", "{}")
     try:

@@ -223,7 +223,7 @@ def test_a_model_that_recompiles_on_every_call(whole):
 
     torch.compiler.reset()
     faulty, code = compiled(0), Counting.forward.__code__
-    with torch._dynamo.config.patch(recompile_limit=1):
+    with torch._dynamo.config.patch(cache_size_limit=1):
         for _ in range(3):  # the compiler gives up, and from then on compiles nothing
             faulty(rows())
     finding = only_finding(checked(faulty, checks=["cost"]))

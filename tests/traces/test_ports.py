@@ -113,6 +113,7 @@ def test_the_cases_of_compare(tmp_path, path):
 
 
 def test_an_onnx_file_against_its_model(tmp_path):
+    pytest.importorskip("onnxruntime")
     x, file = wave(2, 3, 6, 6), tmp_path / "model.onnx"
     torch.onnx.export(reference(), (x,), file, dynamo=False)
     assert diffed(tmp_path, reference(), file, x)

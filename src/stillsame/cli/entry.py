@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import sys
@@ -62,6 +63,9 @@ def _run(arguments: list[str]) -> int:
         _say("interrupted")
         return INTERRUPTED
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            _say(f"error: A path is too long for this system ({one_line(error, 120)}). Give a shorter one.")
+            return USER_MISTAKE
         _say(traceback.format_exc())
         _say(f"error: stillsame itself failed ({one_line(error)}). Please report it with the lines above.")
         return OUR_FAULT

@@ -57,7 +57,7 @@ def parse_target(text: str) -> TargetSpec:
     weights = arguments.pop("weights", None)
     if weights is not None:
         weights = _expanded(weights)
-        if not Path(weights).is_file():
+        if not _is_file(weights):
             raise UsageError(f"weights={weights} is not a file. Give the path of a checkpoint.")
     return TargetSpec(kind, location, function, arguments, weights)
 
@@ -71,7 +71,7 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
             return "pretrained", _saved_folder(name), None
         return "pretrained", name, None
     head = _expanded(head)
-    if Path(head).suffix.lower() != ".py" and os.path.isfile(head):  # noqa: PTH113
+    if Path(head).suffix.lower() != ".py" and _is_file(head):
         format_of(Path(head))  # refuses a foreign file before any model is loaded
         return "exported", head, None
     if _exists(head):
@@ -86,7 +86,7 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
         )
         raise UsageError(f"{head!r} is not a file or folder, and names no function. {hint}")
     if location.lower().endswith(".py"):
-        if not Path(location).is_file():
+        if not _is_file(location):
             raise UsageError(f"There is no file {location}. Check the path, which starts at {Path.cwd()}.")
         return "file", location, function
     if not _is_dotted_name(location):
@@ -169,6 +169,10 @@ def _is_dotted_name(text: str) -> bool:
 def _exists(text: str) -> bool:
     # Path.exists raises on text that is too long for a file name, and takes "" for the current folder.
     return os.path.exists(text)  # noqa: PTH110
+
+
+def _is_file(text: str) -> bool:
+    return _exists(text) and Path(text).is_file()
 
 
 def _expanded(text: str) -> str:

@@ -81,7 +81,7 @@ def object_fields(value: Any) -> dict[str, Any] | None:
 
 def has_user_fields(value: Any) -> bool:
     """Loggers, threads, queues and files belong to the process, not to a model or its results."""
-    package = (type(value).__module__ or "").partition(".")[0]
+    package = str(type(value).__module__).partition(".")[0]  # that of a Cython function is no text
     return isinstance(value, (SimpleNamespace, Namespace)) or not _is_standard(package)
 
 

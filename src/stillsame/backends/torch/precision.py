@@ -68,6 +68,12 @@ class Precision(TorchFunctionMode):
         self._operators.made(lifted)
         return lifted
 
+    def note_stand_in(self, new: torch.Tensor, old: torch.Tensor) -> None:
+        """To the model's code, it must have the dtype that the other had."""
+        if new.is_floating_point():
+            self._native[new] = self._native_dtype(old)
+            self._operators.made(new)
+
     def widen_in_place(self, modules: Iterable[nn.Module]) -> None:
         """Autograd casts each gradient to its tensor's dtype. The snapshot around the run undoes this."""
         held = (t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))

@@ -39,6 +39,7 @@ class Recorder:
         self._rebound: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._watched: dict[str, Any] = {}
         self.written_inputs: dict[str, CallKey] = {}
+        self.note_stand_in: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def attach(self, modules: dict[str, nn.Module]) -> None:
         for path, module in modules.items():
@@ -91,7 +92,7 @@ class Recorder:
             self._note_writes(self._open[-1])
             if fed:
                 self._rebind(_shared(given), fed)
-                given = {**replaced(given, fed), **_shared(given)}
+                given = {**self._replaced(given, fed), **_shared(given)}
             inputs = self._copier.tree(given)
         site = sources.call_site(self._frame)
         call = Call(key, layer_type(module), sources.definition(module) or site, site, inputs)
@@ -118,11 +119,20 @@ class Recorder:
             if not swapped:
                 return None
             self._rebind({_WRITTEN: shared}, swapped)
-            return replaced(output, swapped)
+            return self._replaced(output, swapped)
+
+    def _replaced(self, value: Any, replacements: Tree) -> Any:
+        result = replaced(value, replacements)
+        if self.note_stand_in is not None:
+            old = nested.tensors(value)
+            for path, tensor in nested.tensors(result).items():
+                if tensor is not old[path]:
+                    self.note_stand_in(tensor, old[path])
+        return result
 
     def _rebind(self, holder: object, values: Tree) -> None:
         """Change tensors inside a container that the caller goes on using."""
-        new = nested.tensors(replaced(holder, values))
+        new = nested.tensors(self._replaced(holder, values))
         for path, tensor in nested.tensors(holder).items():
             if new[path] is not tensor:
                 self._rebound.append((tensor, tensor.data))

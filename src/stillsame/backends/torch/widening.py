@@ -58,6 +58,7 @@ class Widening(private.OperatorMode):
         """What the running function would return natively. Random values are drawn in it."""
         # By storage, for each tensor made in this run: whether it could have been made in advance.
         self._foldable: dict[int | None, bool] = {}
+        self._pins: list[object] = []
 
     def wide(self, dtype: torch.dtype) -> torch.dtype:
         if not is_inexact(dtype) or dtype.to_real().itemsize >= self.target.itemsize:
@@ -77,7 +78,9 @@ class Widening(private.OperatorMode):
 
     def made(self, value: Any, *, foldable: bool = False) -> None:
         for tensor in inexact_tensors(value):
-            self._foldable[private.storage_key(tensor)] = foldable
+            if (key := private.storage_key(tensor)) is not None and key not in self._foldable:
+                self._pins.append(private.storage_pin(tensor))
+            self._foldable[key] = foldable
 
     def was_made(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype == self.target and private.storage_key(tensor) in self._foldable

@@ -46,12 +46,12 @@ class Wrappers:
         return [parameter for module in self.modules for parameter in module.parameters(recurse=False)]
 
     def require_support(self) -> None:
-        """Before torch 2.6, these classes lived elsewhere. Unrecognised, a shard would pass for the whole."""
+        """These classes have moved before. Unrecognised, a shard would pass for the whole."""
         for value in (*self.modules, *self.parameters):
             kinds = {kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("torch.")}
             known = shards.is_sharded(value) or shards.is_fully_sharded(value)
             if not known and (sharding := kinds & {"DTensor", "FSDPModule"}):
-                raise private.unsupported("a sharded model", f"{min(sharding)} is public from torch 2.6 on")
+                raise private.unsupported("a sharded model", f"{min(sharding)} is not where it was")
         if self.distributed:
             private.require_distributed(self.ddp, self.fsdp, filter(shards.is_sharded, self.parameters))
 

@@ -26,8 +26,6 @@ def counted(
     codes: Collection[CodeType],
     modules: Mapping[str, torch.nn.Module],
 ) -> list[list[Compilation]]:
-    if not hasattr(torch.compiler, "set_stance"):
-        raise private.unsupported("counting compilations", "torch.compiler.set_stance came with 2.6")
     private.COMPILATIONS.require()
     found: list[list[Compilation]] = []
     paths = {id(module): path for path, module in modules.items()}

@@ -80,6 +80,7 @@ from stillsame.backends.torch.private.tensors import (
     generator_key,
     is_freed,
     storage_key,
+    storage_pin,
 )
 from stillsame.backends.torch.private.valueless import FAKES, VALUELESS, Valueless, is_fake
 
@@ -147,6 +148,7 @@ __all__ = [
     "set_process_target",
     "set_script_attribute",
     "storage_key",
+    "storage_pin",
     "submodules",
     "table_of_children",
     "tags",

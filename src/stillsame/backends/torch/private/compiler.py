@@ -25,7 +25,7 @@ def compiler_is_loaded() -> bool:
 
 
 def without_compilation() -> AbstractContextManager[Any]:
-    if compiler_is_loaded() and hasattr(torch.compiler, "set_stance"):
+    if compiler_is_loaded():
         stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
     return nullcontext()
@@ -78,7 +78,7 @@ def forgotten_afterwards() -> Iterator[None]:
             from torch._dynamo import convert_frame, eval_frame
 
         tracker: Any = convert_frame.input_codes
-        profile: dict[Any, Any] = torch._dynamo.pgo.get_code_state() if hasattr(torch._dynamo, "pgo") else {}
+        profile: dict[Any, Any] = torch._dynamo.pgo.get_code_state()
         known, backends, sizes = len(tracker.seen), set(eval_frame.cached_backends), dict(profile)
         profile.clear()
         try:

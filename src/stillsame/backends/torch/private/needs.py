@@ -14,7 +14,7 @@ import torch
 from stillsame.backends.protocol import Unsupported
 from stillsame.errors import one_line
 
-TESTED = "2.4 to 2.14"
+TESTED = "2.6 to 2.14"
 
 met: set[Need] = set()
 

@@ -21,6 +21,11 @@ def storage_key(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def storage_pin(tensor: torch.Tensor) -> object:
+    """While it is held, no other storage gets this one's key. The values are still freed."""
+    return torch.multiprocessing.reductions.StorageWeakRef(local(tensor).untyped_storage())
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Between calls, FSDP keeps its gathered weights as tensors with no memory. Reading one crashes."""
     tensor = local(tensor)
@@ -50,6 +55,7 @@ def _probe() -> None:
     with probing() as tensor:
         view, other = tensor[1:], tensor.clone()
         expect(storage_key(view) == storage_key(tensor) != storage_key(other), "UntypedStorage._cdata")
+        storage_pin(tensor)
         expect(base_of(view) is tensor, "Tensor._base")
         made = as_subclass(torch.nn.Parameter, tensor, True)
         expect(type(made) is torch.nn.Parameter and made.requires_grad, "Tensor._make_subclass")
