@@ -13,7 +13,8 @@ collect_ignore_glob = [] if os.name == "posix" else ["test_*.py"]  # they need s
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     """The folder for temporary files, of this process and of those that it starts."""
-    importlib.import_module("torch._dynamo")  # it makes a cache folder there, which is torch's to keep
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiler"))  # that one is torch's to keep
+    importlib.import_module("torch._dynamo")
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setenv("TMPDIR", str(folder))

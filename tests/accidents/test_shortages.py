@@ -14,6 +14,7 @@ from accidents.calls import IDS, Net, calls_on, moments
 from marks import of_model, of_process
 from targets.target_fixtures import write
 from torch import nn
+from versions import torch_from
 
 import stillsame
 
@@ -151,6 +152,7 @@ def test_the_disk_fills_in_every_round_trip(size, scratch):
     assert of_model(model) == before and not list(scratch.iterdir())
 
 
+@torch_from("2.7", "before, torch.save reports no failed write of a small file")
 def test_the_disk_fills_while_training_is_saved(scratch):
     with files_of_at_most(100):
         report = calls_on(Net())["resume"]()

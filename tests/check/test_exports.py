@@ -9,6 +9,7 @@ import pytest
 import torch
 from nets import Apply, Decoder, convnet, gist, images, mlp, only_finding, reason, rows, statuses, tokens
 from torch import nn
+from versions import torch_from
 
 import stillsame
 from stillsame.checks.varying import other_sizes, other_values
@@ -16,6 +17,7 @@ from stillsame.trace.values import Array
 
 FORMATS = ["export", "torchscript", "onnx"]
 NEEDS_ONNX = pytest.mark.skipif(not importlib.util.find_spec("onnxscript"), reason="needs the onnx extra")
+IS_EXPORTING = torch_from("2.7", "torch.compiler.is_exporting")
 ONNX = pytest.param("onnx", marks=NEEDS_ONNX)
 
 
@@ -136,6 +138,7 @@ def test_an_example_of_one_row_can_have_a_dynamic_batch(check):
 
 
 @pytest.mark.parametrize("check", ["export", ONNX])
+@IS_EXPORTING
 def test_code_that_acts_otherwise_when_exported(check):
     model = mlp(Apply(lambda x: x.relu() if torch.compiler.is_exporting() else nn.functional.gelu(x)))
     assert gist(stillsame.check(model, rows(), checks=check)) == ("activation-variant", "1", True)
@@ -178,6 +181,7 @@ class CachesTable(nn.Module):
         return x * values
 
 
+@IS_EXPORTING
 def test_a_cache_left_holding_a_fake_tensor():
     model = mlp(CachesTable(while_exporting=True))
     report = stillsame.check(model, rows(), checks="export")

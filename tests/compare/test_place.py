@@ -5,7 +5,9 @@ import inspect
 import math
 import os
 
+import numpy as np
 import pytest
+import sympy
 import torch
 from nets import (
     Apply,
@@ -276,3 +278,11 @@ def test_a_result_that_is_put_in_shows_the_dtype_of_the_one_it_replaces():
     seen, a, b = set(), nn.Sequential(nn.Identity(), Noting()), nn.Sequential(Shifted(), Noting())
     assert gist(stillsame.compare(a, b, rows()))[1:] == ("0", True)
     assert seen == {torch.float32}
+
+
+def test_an_attribute_that_cannot_be_copied_or_written():
+    a, b = mlps(nn.ReLU(), nn.ReLU())
+    a[1].bound, b[1].bound = sympy.Integer(0), sympy.Rational(1, 3)
+    a[1].make = b[1].make = np.random.default_rng  # compiled by Cython
+    b[0].bias.data += 1
+    assert gist(stillsame.compare(a, b, rows())) == ("parameter", "0.bias", True)

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from torch import nn
+from versions import torch_from
 
 import stillsame
 from stillsame.stored.values import added, weight_value
 from stillsame.trace.pieces import Piece, Spot
 from stillsame.trace.values import Array
 
+pytestmark = torch_from("2.8", "the scenarios need FSDP2 to train on CPUs")
 each_wrapper = pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "tp"])
 
 

@@ -127,7 +127,7 @@ def value_of(framework: Framework, module: Any, name: str) -> Any:
 
 
 def _copied(value: Any) -> Any:
-    if type(value).__module__.startswith("torch"):  # older generators refuse deepcopy
+    if str(type(value).__module__).startswith("torch"):  # older generators refuse deepcopy
         return type(value)(value.device).set_state(value.get_state())
     return copy.deepcopy(value)
 

@@ -110,11 +110,13 @@ def rebuilt(original: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return fields
     made = copy.copy(original)
+    if made is original:  # it holds itself to be immutable, and to write would change the user's own
+        return original
     for key, value in fields.items():
         if isinstance(made, MutableMapping):
             made[key] = value
         elif key in getattr(made, "__dict__", ()):
             vars(made)[key] = value
-        else:
+        elif getattr(made, key, made) is not value:  # an unchanged field may be read-only
             object.__setattr__(made, key, value)
     return made

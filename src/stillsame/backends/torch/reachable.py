@@ -105,7 +105,7 @@ def everything(roots: Iterable[object]) -> list[Any]:
         elif is_plain_object(value) and not is_generator(value) and depth < DEEPEST_OBJECT:
             inner.append(vars(value))
             # FSDP's bookkeeping is deep, and is of use only if all of it is put back.
-            depth += not type(value).__module__.startswith("torch.distributed.fsdp")
+            depth += not str(type(value).__module__).startswith("torch.distributed.fsdp")
         found[id(value)] = value
         queue.extend((item, depth) for item in inner)
     return list(found.values())

@@ -62,13 +62,8 @@ def without_cudnn() -> Iterator[None]:
 def _probe() -> None:
     with probing() as tensor, without_cudnn():
         expect(not torch.backends.cudnn.enabled, "_set_cudnn_enabled")
-        found = [memory_of(tensor)]
-
-        def note(row: torch.Tensor) -> torch.Tensor:
-            found.append(memory_of(row))
-            return row
-
-        torch.vmap(note)(tensor)
+        # Not through `vmap`, which on torch 2.6 imports the compiler, and in here that import would break.
+        found = [memory_of(tensor), memory_of(torch._C._functorch._add_batch_dim(tensor, 0, 1))]
         expect({memory and memory[0] for memory in found} == {storage_key(tensor)}, "get_unwrapped")
 
 
