@@ -9,6 +9,7 @@ from test_no_mark import Restless, marks
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
+from versions import torch_from
 
 import stillsame
 from stillsame.backends.torch import nested
@@ -281,9 +282,12 @@ def test_modules_called_twice_or_never():
     assert "not called" in str(summary)
 
 
-@pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, images())], ids=["script", "trace"]
+TRACE = pytest.param(
+    lambda m: torch.jit.trace(m, images()), marks=torch_from("2.7", "a traced convolution on fake tensors")
 )
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, TRACE], ids=["script", "trace"])
 def test_torchscript_says_what_it_hides(convert):
     model = convert(convnet().train())
     before = copy.deepcopy(model.state_dict())

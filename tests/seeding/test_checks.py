@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from nets import Apply, gist, mlp, only_finding, reason, rows, statuses
 from torch import nn
+from versions import torch_from
 
 import stillsame
 
@@ -214,6 +215,7 @@ class Counting(nn.Module):
         return x + 0 * self.step
 
 
+@torch_from("2.7", "before, this model is compiled only twice")
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layer"])
 def test_a_model_that_recompiles_on_every_call(whole):
     def compiled(step):
