@@ -53,6 +53,11 @@ def faulty_copies(name, dtype):
     draws, (model, inputs) = random.Random(name), example(name)
     layers = called_layers(model, inputs)
     model, inputs = model.to(dtype), cast(inputs, dtype)
+    try:
+        model(**inputs)
+    except RuntimeError as error:
+        print(f"{name} does not run in {dtype}: {error}")
+        return
     for plant in (in_code, in_weights):
         other, size, path = copy.deepcopy(model), draws.choice(SIZES), draws.choice(layers)
         plant(other.get_submodule(path), size)
