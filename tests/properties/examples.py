@@ -3,8 +3,13 @@
 import os
 
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 _HUNT = int(os.environ.get("HUNT", "0"))
+
+if not _HUNT:
+    # It would also draw the constants of whichever modules earlier tests happened to import.
+    providers._get_local_constants = providers.Constants
 
 
 def examples(count):

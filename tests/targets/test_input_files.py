@@ -106,6 +106,12 @@ def test_mistakes(text_model, name, content, message):
         read(name, text_model)
 
 
+def test_complex_values_are_not_cut_down_to_real_ones(text_model):
+    np.save("ids.npy", X + 1j)
+    with pytest.raises(UsageError, match="is complex"):
+        read("ids.npy", text_model)
+
+
 def test_prompts_need_a_text_model_with_a_tokenizer(save_tiny):
     write("p.txt", "one")
     with pytest.raises(UsageError, match="not a transformers text model"):

@@ -85,6 +85,8 @@ def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped:
             dtype = torch.complex128 if floating == torch.float64 else torch.complex64
         else:
             dtype = torch.int64 if value.dtype in _NARROW_INTEGERS else value.dtype
+        if value.is_complex() and not dtype.is_complex:
+            raise UsageError(f"The input {name} is complex, but the model takes {dtype}. Give real numbers.")
         cast = value.to(dtype)
         if not (dtype.is_floating_point or dtype.is_complex) and not torch.equal(cast.to(value.dtype), value):
             raise UsageError(f"The input {name} has values that do not fit {dtype}. Give whole numbers.")
