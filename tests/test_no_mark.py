@@ -83,8 +83,8 @@ CALLS = {
 @pytest.fixture(scope="module", autouse=True)
 def _imports_done():
     """Importing a library may add warning filters of its own."""
-    for call in CALLS.values():
-        call(Restless(), torch.randn(4, 8), Restless())
+    for name in ("compare as a", "compare through a function", "check with fresh"):
+        CALLS[name](Restless(), torch.randn(4, 8), Restless())
 
 
 @pytest.mark.parametrize("large", [False, True], ids=["small", "watched as a large model"])
