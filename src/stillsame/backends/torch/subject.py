@@ -27,6 +27,7 @@ from stillsame.backends.torch.placement import through_wider_dtype
 from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.running import run_once
 from stillsame.errors import UsageError
+from stillsame.refusals import refusal_skips
 from stillsame.trace.inventory import Inventory, TensorFacts
 from stillsame.trace.run import Run
 from stillsame.trace.state import Census, Slot, in_training
@@ -228,7 +229,7 @@ class TorchSubject(Branch):
         return self._other(opened[0]), True
 
     def deep_copies(self) -> tuple[Subject, Subject]:
-        with self.visit(), checkpoints.refusal_skips("deepcopy"):
+        with self.visit(), refusal_skips("deepcopy"):
             copied = replace(self._other(copy.deepcopy(self.model)), original=self)
         return copied, replace(copied, scrambles_original=True)
 
