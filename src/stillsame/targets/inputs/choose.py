@@ -69,5 +69,5 @@ def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInp
             if len(batches[0]) > given:
                 notes.append(f"{file} holds no decoder_input_ids, so seeded ones were made.")
             batches = [completed(batch, targets, notes) for batch in batches]
-    first, *more = (fitted(batch, target, untyped=file.suffix.lower() == ".json") for batch in batches)
+    first, *more = (fitted(batch, target, file) for batch in batches)
     return ChosenInputs(first, more, notes)

@@ -56,11 +56,9 @@ def check_names(inputs: Mapping[str, Any], target: Target, file: Path) -> None:
         )
 
 
-def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped: bool = False) -> Any:
-    """Files keep whatever dtype NumPy or JSON gave them, which says nothing about the model.
-
-    `untyped` is for JSON, where 1 may well be a float.
-    """
+def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, file: Path | None = None) -> Any:
+    """Files keep whatever dtype NumPy or JSON gave them, which says nothing about the model."""
+    untyped = file is not None and file.suffix.lower() == ".json"  # where 1 may well be a float
     model = target.model.module if isinstance(target.model, Opened) else target.model
     if model is None:  # an ONNX graph declares its dtypes, and converts for itself
         return inputs
@@ -85,11 +83,12 @@ def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, *, untyped:
             dtype = torch.complex128 if floating == torch.float64 else torch.complex64
         else:
             dtype = torch.int64 if value.dtype in _NARROW_INTEGERS else value.dtype
+        what = f"The input {name} in {file}" if file else f"The input {name}"
         if value.is_complex() and not dtype.is_complex:
-            raise UsageError(f"The input {name} is complex, but the model takes {dtype}. Give real numbers.")
+            raise UsageError(f"{what} is complex, but the model takes {dtype}. Give real numbers.")
         cast = value.to(dtype)
         if not (dtype.is_floating_point or dtype.is_complex) and not torch.equal(cast.to(value.dtype), value):
-            raise UsageError(f"The input {name} has values that do not fit {dtype}. Give whole numbers.")
+            raise UsageError(f"{what} has values that do not fit {dtype}. Give whole numbers.")
         return cast.to(state[0].device) if state else cast
 
     result = {name: fit(name, value) for name, value in named.items()}
