@@ -172,7 +172,7 @@ def _exists(text: str) -> bool:
 
 
 def _is_file(text: str) -> bool:
-    return _exists(text) and Path(text).is_file()
+    return os.path.isfile(text)  # noqa: PTH113
 
 
 def _expanded(text: str) -> str:

@@ -14,7 +14,7 @@ from stillsame.backends.protocol import NATIVE, Inputs, Plan
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.generators import seeded
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot
-from stillsame.errors import UsageError, one_line
+from stillsame.refusals import users_mistake
 from stillsame.trace.run import ROOT, Call
 from stillsame.trace.values import within
 
@@ -122,10 +122,6 @@ class Branch:
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inside a visit: reset the model, and give it inputs of its own."""
         if self.reset is not None:
-            try:
+            with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.model.hand_to(self.reset)
-            except Exception as error:
-                raise UsageError(
-                    f"reset(model) raised {one_line(error)}. Mend it, or leave it out."
-                ) from error
         return trees.map_arrays(self.model.engine.taken, self.model.arranged(inputs))

@@ -17,6 +17,7 @@ from stillsame.backends.torch.private import without_modes
 from stillsame.limits import DEEPEST
 from stillsame.trace import spill
 from stillsame.trace.values import Array, Opaque, Tree, join
+from stillsame.worker.nested import extended
 
 
 def is_jax_array(value: object) -> bool:
@@ -41,10 +42,6 @@ def _children(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
     return None
 
 
-def _extended(path: str, key: object) -> str:
-    return join(path, key if isinstance(key, str) and key.isidentifier() else f"[{key!r}]")
-
-
 def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     children = _children(value, _parents)
     if children is None:
@@ -53,7 +50,7 @@ def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterat
     # jit returns a dict sorted, so the order of its keys must not matter.
     by_name = isinstance(value, dict) and all(isinstance(key, str) for key in children)
     for key in sorted(children) if by_name else children:
-        yield from leaves(children[key], _extended(path, key), (*_parents, id(value)))
+        yield from leaves(children[key], extended(path, key), (*_parents, id(value)))
 
 
 def mapped(
@@ -64,7 +61,7 @@ def mapped(
     if children is None:
         return change(path, value)
     new = {
-        key: mapped(change, item, _extended(path, key), (*_parents, id(value)))
+        key: mapped(change, item, extended(path, key), (*_parents, id(value)))
         for key, item in children.items()
     }
     if isinstance(value, tuple):

@@ -25,6 +25,7 @@ from stillsame.backends.torch.reachable import named_modules
 from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
 from stillsame.backends.torch.stopwatch import time_call
 from stillsame.errors import UsageError, one_line
+from stillsame.refusals import users_mistake
 from stillsame.shortage import stop_if_short
 from stillsame.trace.values import within
 
@@ -141,12 +142,8 @@ class Branch:
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inside a visit: reset the model, and give it inputs of its own."""
         if self.reset is not None:
-            try:
+            with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.reset(self.model)
-            except Exception as error:
-                raise UsageError(
-                    f"reset(model) raised {one_line(error)}. Mend it, or leave it out."
-                ) from error
         return calling.copied(inputs, self._taking)
 
     def call(self, inputs: Inputs) -> Any:
