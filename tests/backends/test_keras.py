@@ -136,3 +136,15 @@ def test_unchanged_sees_statistics_that_a_call_in_training_mode_moved():
     with pytest.raises(stillsame.Changed) as raised, stillsame.unchanged(model, X):
         model(X, training=True)
     assert raised.value.report.findings[0].where.startswith("norm.moving_")
+
+
+def test_memory_that_runs_out_while_rebuilding_is_no_pass():
+    class Greedy(Gain):
+        @classmethod
+        def from_config(cls, config):
+            raise RuntimeError("can't allocate memory")
+
+    assert stillsame.check(model_with(Gain()), X, checks="state-dict").verdict == "same"
+    report = stillsame.check(model_with(Greedy()), X, checks="state-dict")
+    assert report.verdict == "inconclusive"
+    assert "Memory ran out" in report.checks[0].reason

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from stillsame.backends.layered.model import STATE_FORMAT, Around, Misfits, Mode
 from stillsame.backends.protocol import Inputs, NotApplicable
 from stillsame.errors import UsageError
 from stillsame.refusals import refusal_skips
+from stillsame.shortage import stop_if_short
 from stillsame.trace.values import join
 
 _CALLS = ("call", "quantized_call")
@@ -207,12 +208,15 @@ class KerasModel(Model):
 
     def rebuilt(self) -> object | None:
         known = files.custom_objects(self.layers().values())
-        with suppress(Exception), warnings.catch_warnings():  # the `checkpoint` check says what is wrong
-            warnings.simplefilter("ignore")
-            config = {**keras.saving.serialize_keras_object(self.given), "compile_config": None}
-            rebuilt: object = keras.saving.deserialize_keras_object(config, known, safe_mode=False)
-            return rebuilt
-        return None
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                config = {**keras.saving.serialize_keras_object(self.given), "compile_config": None}
+                rebuilt: object = keras.saving.deserialize_keras_object(config, known, safe_mode=False)
+                return rebuilt
+        except Exception as error:  # the `checkpoint` check says what is wrong
+            stop_if_short(error)
+            return None
 
     def write(self, file_format: str, path: Path) -> None:
         if file_format not in (STATE_FORMAT, files.WHOLE):
