@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import stillsame
-from stillsame.trace.values import within
+from stillsame.core.values import within
 
 CASES = sorted(Path(__file__).parent.glob("cases/*/*.py"))
 PAIRS = [path for path in CASES if path.parent.name == "compare"]

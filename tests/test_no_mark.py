@@ -11,7 +11,7 @@ from marks import of_model, of_process
 from torch import nn
 
 import stillsame
-from stillsame.backends.torch import snapshot
+from stillsame.backends.torch.state import snapshot
 
 
 class Restless(nn.Module):

@@ -79,7 +79,7 @@ class ModelSnapshot:
                 problem = f"{error}\n\nSeed the inputs. If they changed on purpose, run {_UPDATE}."
             if not self._update:
                 pytest.fail(f"The model does not match its snapshot, {path}.\n\n{problem}", pytrace=False)
-            from stillsame.stored.file import read_trace, write_trace
+            from stillsame.traces.file import read_trace, write_trace
 
             path.parent.mkdir(parents=True, exist_ok=True)
             write_trace(read_trace(now), path)

@@ -16,8 +16,8 @@ from targets.target_fixtures import write
 from torch import nn
 
 import stillsame
-from stillsame import limits
-from stillsame.targets.spec import parse_target
+from stillsame.cli.targets.spec import parse_target
+from stillsame.core import limits
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -15,8 +15,8 @@ from backends.ports import IMAGES, TOKENS
 from torch import nn
 
 import stillsame
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.registry import runner_for
+from stillsame.core.runner import Inputs
 
 BLOCK, CONV_NET = ports.filled(ports.Block()), ports.filled(ports.ConvNet())
 CHANNELS_LAST = IMAGES.permute(0, 2, 3, 1).numpy()
@@ -66,7 +66,7 @@ def test_channel_order_is_allowed_for(port, images):
 
 
 def test_the_side_whose_channels_were_moved_says_so():
-    original, port = subject_for(CONV_NET, "a"), subject_for(ports.linen_conv_net(), "b")
+    original, port = runner_for(CONV_NET, "a"), runner_for(ports.linen_conv_net(), "b")
     sides = {"a": original.fitted_to(port), "b": port.fitted_to(original)}
     assert not any(side.run(Inputs((IMAGES,))).failure for side in sides.values())
     assert [side.conversion_note(name) for name, side in sides.items()] == [

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from backends import contract
 from flax import linen, nnx
 
-from stillsame.backends import subject_for
+from stillsame.backends.registry import runner_for
 
 
 def parameters(seed):
@@ -40,13 +40,13 @@ class NnxNet(nnx.Module):
 
 
 class TestLinen(contract.Contract):
-    def subject(self, *, seed=0, epsilon=contract.EPSILON):
-        return subject_for(LinenNet(epsilon).bind({"params": parameters(seed)}), "model")
+    def runner(self, *, seed=0, epsilon=contract.EPSILON):
+        return runner_for(LinenNet(epsilon).bind({"params": parameters(seed)}), "model")
 
 
 class TestNnx(contract.Contract):
-    def subject(self, *, seed=0, epsilon=contract.EPSILON):
+    def runner(self, *, seed=0, epsilon=contract.EPSILON):
         model = NnxNet(epsilon)
         nnx.update(model, parameters(seed))
         model.eval()
-        return subject_for(model, "model")
+        return runner_for(model, "model")

@@ -14,7 +14,7 @@ from backends.contract import X, weights
 from torch import nn
 
 import stillsame
-from stillsame.backends import open_file
+from stillsame.backends.registry import open_file
 from stillsame.cli import main
 
 

@@ -5,7 +5,7 @@ pytest.importorskip("keras")
 import keras
 from backends import contract
 
-from stillsame.backends import subject_for
+from stillsame.backends.registry import runner_for
 
 
 class Net(keras.Model):
@@ -19,9 +19,9 @@ class Net(keras.Model):
 
 
 class TestKeras(contract.Contract):
-    def subject(self, *, seed=0, epsilon=contract.EPSILON):
+    def runner(self, *, seed=0, epsilon=contract.EPSILON):
         model = Net(epsilon)
         model(contract.X)
         for name, (weight, bias) in contract.weights(seed).items():
             getattr(model, name).set_weights([weight.T, bias])
-        return subject_for(model, "model")
+        return runner_for(model, "model")

@@ -2,8 +2,8 @@ import torch
 from backends import contract
 from torch import nn
 
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs
+from stillsame.backends.registry import runner_for
+from stillsame.core.runner import Inputs
 
 
 class Net(nn.Module):
@@ -18,15 +18,14 @@ class Net(nn.Module):
 
 class TestTorch(contract.Contract):
     epsilon_name = "eps"
-    lacks = frozenset({"environment"})
 
-    def subject(self, *, seed=0, epsilon=contract.EPSILON):
+    def runner(self, *, seed=0, epsilon=contract.EPSILON):
         model = Net(epsilon).eval()
         for name, (weight, bias) in contract.weights(seed).items():
             model.get_submodule(name).load_state_dict(
                 {"weight": torch.tensor(weight), "bias": torch.tensor(bias)}
             )
-        return subject_for(model, "model")
+        return runner_for(model, "model")
 
     def inputs(self, array):
         return Inputs((torch.from_numpy(array),))

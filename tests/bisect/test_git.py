@@ -34,11 +34,11 @@ def git(*arguments):
     return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout
 
 
-def commit(subject, file, text):
+def commit(runner, file, text):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_text(text)
     git("add", file)
-    git("commit", "--allow-empty", "-m", subject)
+    git("commit", "--allow-empty", "-m", runner)
     return git("rev-parse", "HEAD").strip()
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from stillsame.bisect import index
-from stillsame.bisect.interpreter import Interpreter
-from stillsame.bisect.overlays import Overlays
+from stillsame.cli.bisect import index
+from stillsame.cli.bisect.interpreter import Interpreter
+from stillsame.cli.bisect.overlays import Overlays
 
 TARGET = """
 import numpy as np

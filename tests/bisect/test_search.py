@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from stillsame.bisect.history import Unusable
-from stillsame.bisect.search import Search
+from stillsame.cli.bisect.history import Unusable
+from stillsame.cli.bisect.search import Search
 
 
 def line(length):

@@ -13,7 +13,7 @@ from versions import torch_from
 
 import stillsame
 from stillsame.checks.varying import other_sizes, other_values
-from stillsame.trace.values import Array
+from stillsame.core.values import Array
 
 FORMATS = ["export", "torchscript", "onnx"]
 NEEDS_ONNX = pytest.mark.skipif(not importlib.util.find_spec("onnxscript"), reason="needs the onnx extra")

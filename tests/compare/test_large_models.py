@@ -13,14 +13,14 @@ from nets import Apply, decoders, gist, only_finding, statuses, tokens
 from torch import nn
 
 import stillsame
-from stillsame.backends.protocol import Inputs, Plan
-from stillsame.backends.shared_work import sharing
-from stillsame.backends.torch import products
-from stillsame.backends.torch.subject import TorchSubject
-from stillsame.trace import spill
-from stillsame.trace.blocks import BLOCK
-from stillsame.trace.gap import measure
-from stillsame.trace.values import Array, same_leaf
+from stillsame.backends.torch.float64 import products
+from stillsame.backends.torch.runner import TorchRunner
+from stillsame.core import spill
+from stillsame.core.blocks import BLOCK
+from stillsame.core.gap import measure
+from stillsame.core.runner import Inputs, Plan
+from stillsame.core.shared_work import sharing
+from stillsame.core.values import Array, same_leaf
 
 WIDTH = 384
 
@@ -32,7 +32,7 @@ def wide():
 
 
 def in_float64(model, x):
-    return TorchSubject.of(model, None).run(Inputs.of(x), Plan("float64")).outputs[""].data
+    return TorchRunner.of(model, None).run(Inputs.of(x), Plan("float64")).outputs[""].data
 
 
 @pytest.mark.parametrize("shape", [(5, WIDTH), (2, 3, WIDTH), (WIDTH,)])

@@ -8,7 +8,7 @@ from nets import Apply, mlps, only_finding, reason, rows, statuses
 from torch import nn
 
 import stillsame
-from stillsame.backends.torch import stopwatch
+from stillsame.backends.torch.run import stopwatch
 from stillsame.checks.timing import _Ratio
 
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import stillsame
-from stillsame.backends.ranks import requests
+from stillsame.backends.distributed import requests
 
 FOLDER = Path(sys.argv[1])
 dist.init_process_group("gloo")

@@ -13,9 +13,9 @@ from torch import nn
 from versions import torch_from
 
 import stillsame
-from stillsame.stored.values import added, weight_value
-from stillsame.trace.pieces import Piece, Spot
-from stillsame.trace.values import Array
+from stillsame.core.pieces import Piece, Spot
+from stillsame.core.values import Array
+from stillsame.traces.values import added, weight_value
 
 pytestmark = torch_from("2.8", "the scenarios need FSDP2 to train on CPUs")
 each_wrapper = pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "tp"])

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 from torch import nn
 
 import stillsame
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs, Plan
-from stillsame.trace.operators import INPUT, Operand
+from stillsame.backends.registry import runner_for
+from stillsame.core.operators import INPUT, Operand
+from stillsame.core.runner import Inputs, Plan
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 ROW = (TensorProto.FLOAT, ["rows", 4])
@@ -74,7 +74,7 @@ def test_a_fault_of_the_optimiser_is_told_from_one_of_the_file(tmp_path, power):
     # ONNX Runtime 1.32 fuses this into a layer norm without looking at the exponent.
     model, x = PowerNorm(power).eval(), torch.randn(4, 8)
     file = to_onnx(model, (x,), tmp_path / "m.onnx")
-    optimised = only_output(subject_for(file, "b").run(Inputs((x,))))
+    optimised = only_output(runner_for(file, "b").run(Inputs((x,))))
     report = stillsame.compare(model, file, x)
     if power == 2:
         assert report.verdict == "same"
@@ -145,7 +145,7 @@ def test_the_float64_run_of_convolutions_is_exact(tmp_path, external, kept, limi
     if external:
         onnx.save(onnx.load(file), file, save_as_external_data=True, location="weights", size_threshold=100)
     assert stillsame.compare(model, file, x).verdict == "same"
-    wide = only_output(subject_for(file, "b").run(Inputs((x,)), Plan("float64")))
+    wide = only_output(runner_for(file, "b").run(Inputs((x,)), Plan("float64")))
     assert gap(wide, model.double()(x.double()).detach().numpy()) < limit
 
 
@@ -162,7 +162,7 @@ def test_branches_are_widened_too(tmp_path):
     ]
     file = write_graph(tmp_path / "m.onnx", nodes, {"x": ROW, "flag": (TensorProto.BOOL, [])}, {"y": ROW})
     x = torch.randn(2, 4)
-    run = subject_for(file, "b").run(Inputs((x, True)), Plan("float64", operators=True))
+    run = runner_for(file, "b").run(Inputs((x, True)), Plan("float64", operators=True))
     assert np.array_equal(only_output(run), x.double().numpy() / 3)
     assert set(run.operators[-1].parents) == {0, 1}
 
@@ -180,7 +180,7 @@ def test_operators_carry_values_and_module_paths(tmp_path, dynamo, precision):
 
     model, inputs = Outer().eval(), block_inputs()
     file = to_onnx(model, inputs, tmp_path / "m.onnx", dynamo=dynamo, opset_version=20)
-    operators = subject_for(file, "b").run(Inputs(inputs), Plan(precision, operators=True)).operators
+    operators = runner_for(file, "b").run(Inputs(inputs), Plan(precision, operators=True)).operators
     assert [(op.key.path, op.key.name, op.parents) for op in operators] == [
         ("", INPUT, ()),
         ("", INPUT, ()),
@@ -198,7 +198,7 @@ def test_operators_carry_values_and_module_paths(tmp_path, dynamo, precision):
 def test_nodes_out_of_order_are_listed_as_they_run(tmp_path):
     nodes = [helper.make_node("Exp", ["n"], ["y"]), helper.make_node("Neg", ["x"], ["n"])]
     file = write_graph(tmp_path / "m.onnx", nodes, {"x": ROW}, {"y": ROW})
-    run = subject_for(file, "b").run(Inputs((torch.ones(1, 4),)), Plan(operators=True))
+    run = runner_for(file, "b").run(Inputs((torch.ones(1, 4),)), Plan(operators=True))
     assert [op.key.name for op in run.operators] == [INPUT, "Neg", "Exp"]
 
 

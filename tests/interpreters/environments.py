@@ -11,11 +11,11 @@ import torch
 from backends import contract
 from cli.conftest import Outcome
 
-from stillsame.backends.protocol import Inputs
 from stillsame.cli import main
-from stillsame.targets.load import load_target
-from stillsame.targets.spec import TargetSpec
-from stillsame.targets.target import Trust
+from stillsame.cli.targets.load import load_target
+from stillsame.cli.targets.spec import TargetSpec
+from stillsame.cli.targets.target import Trust
+from stillsame.core.runner import Inputs
 
 MODELS = Path(__file__).parent / "models"
 
@@ -45,21 +45,21 @@ def command(capfd, monkeypatch):
 
 
 @functools.cache  # a subject never changes, and each costs a process
-def contract_subject(python, file, seed, epsilon):
+def contract_runner(python, file, seed, epsilon):
     weights = {name: [part.tolist() for part in parts] for name, parts in contract.weights(seed).items()}
     spec = TargetSpec("file", str(file), "contract_net", {"weights": weights, "epsilon": epsilon})
-    return load_target(spec, Trust(), python=python).model.subject
+    return load_target(spec, Trust(), python=python).model.runner
 
 
 class WorkersContract(contract.Contract):
     """Subclasses name the `file` that builds the net, and have a fixture set `python`."""
 
-    def subject(self, *, seed=0, epsilon=None):
-        return contract_subject(self.python, self.file, seed, epsilon or contract.EPSILON)
+    def runner(self, *, seed=0, epsilon=None):
+        return contract_runner(self.python, self.file, seed, epsilon or contract.EPSILON)
 
     def inputs(self, array):
         return Inputs((torch.from_numpy(array),))
 
     @classmethod
     def teardown_class(cls):
-        contract_subject.cache_clear()
+        contract_runner.cache_clear()

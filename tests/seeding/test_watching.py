@@ -14,9 +14,9 @@ from numpy.random import default_rng
 from torch import nn
 
 import stillsame
-from stillsame import seeding
-from stillsame.backends.draws import Dropout, Sample, Site
-from stillsame.trace.values import Array
+from stillsame import randomness
+from stillsame.core.capabilities.rng import Dropout, Sample, Site
+from stillsame.core.values import Array
 
 
 class Elsewhere:
@@ -118,4 +118,4 @@ class Unwatchable:
     ],
 )
 def test_a_back_end_that_cannot_watch_is_judged_by_its_results(source, kinds):
-    assert [finding.kind for finding in seeding.of_model(Unwatchable(source)).findings] == kinds
+    assert [finding.kind for finding in randomness.of_model(Unwatchable(source)).findings] == kinds

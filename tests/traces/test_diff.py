@@ -10,8 +10,9 @@ from torch import nn
 from traces.trace_nets import batch, diffed, filled, stack, wave, with_forward
 
 import stillsame
-from stillsame.backends import Opened, subject_for
-from stillsame.backends.protocol import NotApplicable
+from stillsame.backends.registry import Opened, runner_for
+from stillsame.core.capabilities import DescribesEnvironment, Inspectable
+from stillsame.errors import NotApplicable
 
 
 def reordered(forward, x):
@@ -24,12 +25,18 @@ def first(report):
     return finding.kind, finding.where, finding.evidence.get("changed")
 
 
-class Least:
-    """A subject with only the steps that record may rely on, and no float64."""
+class Least(Inspectable, DescribesEnvironment):
+    """A runner with layers and no float64."""
 
     def __init__(self, model, version="1"):
-        self._inner, self._version = subject_for(model, "model"), version
-        self.dtype, self.modes, self.census = self._inner.dtype, self._inner.modes, self._inner.census
+        self._inner, self._version = runner_for(model, "model"), version
+
+    @property
+    def info(self):
+        return self._inner.info
+
+    def model_state(self):
+        return self._inner.model_state()
 
     def run(self, inputs, plan):
         if plan.precision == "float64":

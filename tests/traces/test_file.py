@@ -10,7 +10,7 @@ from traces.trace_files import document_of, rewritten
 from traces.trace_nets import batch, stack
 
 import stillsame
-from stillsame.stored import file as trace_file
+from stillsame.traces import file as trace_file
 
 # Written by the first release. It is never recorded again: users' traces are not either.
 VERSION_1 = Path(__file__).with_name("version-1.trace")

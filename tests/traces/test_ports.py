@@ -7,7 +7,7 @@ from test_cases import CASES, load
 from torch import nn
 from traces.trace_nets import diffed, filled, wave
 
-from stillsame.trace.values import within
+from stillsame.core.values import within
 
 # Those whose two sides are written most differently.
 REWRITES = (

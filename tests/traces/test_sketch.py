@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from stillsame.stored.sketch import checksum, sketch
+from stillsame.traces.sketch import checksum, sketch
 
 DATA = np.random.default_rng(0).normal(size=(3, 5, 5, 40)).astype(np.float32)
 

@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
 
-from stillsame.backends.protocol import Inputs, Subject
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import BindsInputs, state_of
+from stillsame.core.limits import DEEPEST, is_too_deep
+from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
-from stillsame.judge.side import Side
-from stillsame.limits import DEEPEST, is_too_deep
 
 
 def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:
@@ -54,20 +55,20 @@ def require_budget(budget: object) -> None:
 
 def require_fitting_inputs(side: Side, name: str, *, known_to_fit: bool = False) -> None:
     """`known_to_fit`: another model runs on these inputs, so their rank is not the mistake."""
-    if failure := side.native.failure:
-        mistake = side.subject.call_mistake(side.inputs, failure.error, rank=not known_to_fit)
+    if (failure := side.native.failure) and isinstance(side.runner, BindsInputs):
+        mistake = side.runner.call_mistake(side.inputs, failure.error, rank=not known_to_fit)
         if mistake:
             raise UsageError(f"{name} cannot be called: {mistake}")
 
 
-def reversed_names(names: object, a: Subject, b: Subject) -> dict[str, str]:
+def reversed_names(names: object, a: Runner, b: Runner) -> dict[str, str]:
     """From the user's map of paths in `a` to paths in `b`, the paths that those of `b` go by."""
     if not isinstance(names, Mapping):
         raise UsageError(
             f"names is a {type(names).__name__}. Pass a dict from module paths of a to those of b."
         )
-    for side, subject, paths in (("a", a, names.keys()), ("b", b, names.values())):
-        known = [path for path in subject.census().layer_types if path]
+    for side, runner, paths in (("a", a, names.keys()), ("b", b, names.values())):
+        known = [path for path in state_of(runner).layer_types if path]
         for path in (path for path in paths if path not in known):
             close = difflib.get_close_matches(str(path), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "Use the paths of named_modules()."

@@ -10,19 +10,19 @@ from typing import Any
 
 from stillsame.api import arguments, sharded
 from stillsame.api.first_run import report_if_it_raises
-from stillsame.api.guards import reporting, unless_short
-from stillsame.backends import subject_for
-from stillsame.backends.decoding import Request
-from stillsame.backends.environment import environment_of
-from stillsame.backends.protocol import Inputs, Unsupported
-from stillsame.backends.ranks import share_of
+from stillsame.api.guards import reporting, unless_out_of_resources
+from stillsame.backends.distributed import share_of
+from stillsame.backends.registry import runner_for
 from stillsame.checks import BATTERY, OPT_IN, generation
+from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.exports.probes import declared_axes
-from stillsame.checks.results import Result, all_skipped, report_of
-from stillsame.checks.trial import Options, Trial, attempted
-from stillsame.errors import UsageError
-from stillsame.judge.side import Side
-from stillsame.progress import announce
+from stillsame.comparison.result import Result, all_skipped, report_of
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import Trainable, environment_of, state_of
+from stillsame.core.capabilities.decoding import Request
+from stillsame.core.progress import announce
+from stillsame.core.runner import Inputs
+from stillsame.errors import Unsupported, UsageError
 from stillsame.report import AcceptRules, Report
 from stillsame.wording import listing
 
@@ -98,25 +98,25 @@ def _run_checks(
     *,
     by_default: bool,
 ) -> Report:
-    subject = subject_for(model, "model", reset)
-    if (share := share_of(subject)) is not None:
+    runner = runner_for(model, "model", reset)
+    if (share := share_of(runner)) is not None:
         return sharded.check(share, batches, names, options)
     announce("running the model", 0, len(names))
-    sides = [Side(subject, batch) for batch in batches]
+    sides = [Side(runner, batch) for batch in batches]
     if (failed := report_if_it_raises(sides, names)) is not None:
         return failed
     declared_axes(sides[0], options.dynamic_axes)  # a mistake in them should not wait for the slow checks
-    if (ready := subject.initialised(batches[0])) is not subject:
+    if isinstance(runner, Trainable) and (ready := runner.initialised(batches[0])) is not runner:
         sides = [Side(ready, batch) for batch in batches]
     decoding = options.generation or Request(model, batches[0], reset=reset)
-    trial = Trial(sides, replace(options, generation=decoding))
+    context = CheckContext(sides, replace(options, generation=decoding))
     for number, name in enumerate(names):
         announce(name, number, len(names))
-        trial.results[name] = unless_short(attempted, BATTERY[name], trial)
+        context.results[name] = unless_out_of_resources(attempted, BATTERY[name], context)
     if by_default:
-        trial.results[OPT_IN[0]] = _LEFT_OUT
-    report = report_of(trial.results, subject.census().layer_types)
-    return replace(report, environments={"the model": environment_of(subject)})
+        context.results[OPT_IN[0]] = _LEFT_OUT
+    report = report_of(context.results, state_of(runner).layer_types)
+    return replace(report, environments={"the model": environment_of(runner)})
 
 
 @reporting("generation")

@@ -7,24 +7,31 @@ from dataclasses import replace
 from typing import Any
 
 from stillsame.api import arguments, sharded
-from stillsame.api.guards import reporting, unless_short
-from stillsame.backends import subject_for
-from stillsame.backends.conversion import AcrossFrameworks
-from stillsame.backends.environment import environment_of
-from stillsame.causes.scene import Scene
+from stillsame.api.guards import reporting, unless_out_of_resources
+from stillsame.backends.registry import runner_for
+from stillsame.checks.context import attempted
 from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift
-from stillsame.checks.results import Result, report_of
 from stillsame.checks.timing import timed
-from stillsame.checks.trial import attempted, fair_contrast
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.pipeline import compare_sides
+from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import (
+    AcrossFrameworks,
+    Renamable,
+    environment_of,
+    fitted_to,
+    is_training,
+    needs,
+)
+from stillsame.core.progress import announce
 from stillsame.errors import UsageError
-from stillsame.judge.side import Side
-from stillsame.progress import announce
 from stillsame.report import AcceptRules, Report
 
-_SCENE = Scene("outputs", "two-models", "a", "b")
-_BACKWARD = Scene("gradients", "two-models", "a", "b", "going backward", backward=True)
+_LABELS = SideLabels("outputs", "two-models", "a", "b")
+_BACKWARD = SideLabels("gradients", "two-models", "a", "b", "going backward", backward=True)
 
 
 @reporting("outputs")
@@ -63,10 +70,10 @@ def compare(
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
     arguments.require_budget(timing_budget)
-    first, second = subject_for(a, "a", reset), subject_for(b, "b", reset)
-    first, second = first.fitted_to(second), second.fitted_to(first)
+    first, second = runner_for(a, "a", reset), runner_for(b, "b", reset)
+    first, second = fitted_to(first, second), fitted_to(second, first)
     if names is not None:
-        second = second.renamed(arguments.reversed_names(names, first, second))
+        second = needs(second, Renamable).renamed(arguments.reversed_names(names, first, second))
     given = arguments.all_batches(inputs, batches)
     if inputs_b is not None and batches is not None:
         raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
@@ -81,22 +88,25 @@ def compare(
             "a": Side(first, batch),
             "b": Side(second, batch if inputs_b is None else arguments.one_batch(inputs_b)),
         }
-        outputs.append(unless_short(_outputs, sides, tolerance, inputs_b is None))
-        repeats += [unless_short(_drift, side, name) for name, side in sides.items()]
+        outputs.append(unless_out_of_resources(_outputs, sides, tolerance, inputs_b is None))
+        repeats += [unless_out_of_resources(_drift, side, name) for name, side in sides.items()]
         if gradients:
-            backward.append(unless_short(_gradients, sides["a"], sides["b"], outputs[-1], tolerance))
+            backward.append(
+                unless_out_of_resources(_gradients, sides["a"], sides["b"], outputs[-1], tolerance)
+            )
         if number == 0 and (timing or timing_budget is not None):
-            cost["cost"] = unless_short(attempted, timed, sides["a"], sides["b"], timing_budget)
+            cost["cost"] = unless_out_of_resources(attempted, timed, sides["a"], sides["b"], timing_budget)
     results = {
         "outputs": Result.worst(outputs),
         **({"gradients": Result.worst(backward)} if backward else {}),
         **cost,
     }
-    for name, subject in (("a", first), ("b", second)):
-        if isinstance(subject, AcrossFrameworks) and (note := subject.conversion_note(name)):
+    for name, runner in (("a", first), ("b", second)):
+        if isinstance(runner, AcrossFrameworks) and (note := runner.conversion_note(name)):
             results["outputs"].notes.append(note)
-    if any(f.check == "repeat" for f in results["outputs"].findings):
-        results = {"repeat": Result("differs"), **results}
+    if unsteady := [f for f in results["outputs"].findings if f.check == "repeat"]:
+        results["outputs"].findings = [f for f in results["outputs"].findings if f not in unsteady]
+        results = {"repeat": Result("differs", findings=unsteady), **results}
     elif (drifting := Result.worst(repeats)).findings:
         results = {"repeat": drifting, **results}
     elif drifting.status == "inconclusive" != results["outputs"].status:  # memory ran out
@@ -110,7 +120,7 @@ def _outputs(sides: dict[str, Side], tolerance: float | None, same_inputs: bool)
     for name, side in sides.items():
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and same_inputs)
     a, b = sides.values()
-    return narrow_compiled(a, b, fair_contrast(a, b, _SCENE, tolerance))
+    return narrow_compiled(a, b, compare_sides(a, b, _LABELS, tolerance))
 
 
 def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:
@@ -121,7 +131,7 @@ def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Re
 
 def _drift(side: Side, name: str) -> Result:
     """Equal first calls say little of a model whose next call differs. Training is meant to move it."""
-    if side.subject.training or side.native.failure:
+    if is_training(side.runner) or side.native.failure:
         return Result("skipped")
     result = attempted(drift, side, name)
     return result if result.findings else Result("skipped")

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from stillsame.api import arguments
 from stillsame.api.guards import guarded
 from stillsame.report import AcceptRules, Report
-from stillsame.stored.diff import diff_traces
-from stillsame.stored.file import as_path, read_trace
+from stillsame.traces.diff import diff_traces
+from stillsame.traces.file import as_path, read_trace
 
 
 @guarded

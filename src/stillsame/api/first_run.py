@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from stillsame.api import arguments
 from stillsame.checks.inputs import on_one_batch
-from stillsame.checks.results import Result, report_of
-from stillsame.judge.side import Side
+from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.side import Side
 from stillsame.report import Report
 
 

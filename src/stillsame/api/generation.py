@@ -9,9 +9,9 @@ from typing import Any
 
 from stillsame.api import arguments
 from stillsame.api.guards import reporting
-from stillsame.backends.decoding import Request
 from stillsame.checks.generation import judged
-from stillsame.checks.results import report_of
+from stillsame.comparison.result import report_of
+from stillsame.core.capabilities.decoding import Request
 from stillsame.errors import UsageError
 from stillsame.generation.settings import declared
 from stillsame.report import AcceptRules, Report

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from stillsame.backends.protocol import Unsupported
-from stillsame.checks.results import Result, all_skipped, report_of
-from stillsame.interrupts import orderly_interrupts
+from stillsame.comparison.result import Result, all_skipped, report_of
+from stillsame.core.interrupts import orderly_interrupts
+from stillsame.errors import OutOfResources, Unsupported, out_of_resources, raise_if_out_of_resources
 from stillsame.report import Report
-from stillsame.shortage import Shortage, shortage_behind, stop_if_short
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,7 +22,7 @@ def guarded(call: Callable[P, T]) -> Callable[P, T]:
             try:
                 return call(*args, **kwargs)
             except Exception as error:
-                stop_if_short(error)
+                raise_if_out_of_resources(error)
                 raise
 
     return guard
@@ -39,7 +38,7 @@ def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]
         def guard(*args: P.args, **kwargs: P.kwargs) -> Report:
             try:
                 return safely(*args, **kwargs)
-            except Shortage as shortage:
+            except OutOfResources as shortage:
                 return report_of({check: Result("inconclusive", str(shortage))})
             except Unsupported as lack:
                 return all_skipped([check], lack)
@@ -49,11 +48,11 @@ def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]
     return decorate
 
 
-def unless_short(check: Callable[..., Result], *arguments: object) -> Result:
+def unless_out_of_resources(check: Callable[..., Result], *arguments: object) -> Result:
     """One check's shortage is its own: the others may need less."""
     try:
         return check(*arguments)
     except Exception as error:
-        if (shortage := shortage_behind(error)) is None:
+        if (shortage := out_of_resources(error)) is None:
             raise
         return Result("inconclusive", str(shortage))

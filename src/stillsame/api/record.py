@@ -8,12 +8,12 @@ from typing import Any
 
 from stillsame.api import arguments, sharded
 from stillsame.api.guards import guarded
-from stillsame.backends import subject_for
-from stillsame.backends.ranks import share_of
-from stillsame.judge.side import Side
-from stillsame.stored.file import as_path, require_writable, write_trace
-from stillsame.stored.model import Trace
-from stillsame.stored.recording import trace_of
+from stillsame.backends.distributed import share_of
+from stillsame.backends.registry import runner_for
+from stillsame.comparison.side import Side
+from stillsame.traces.file import as_path, require_writable, write_trace
+from stillsame.traces.model import Trace
+from stillsame.traces.recording import trace_of
 
 
 @guarded
@@ -50,10 +50,10 @@ def recorded(
     full: bool,
 ) -> Trace:
     arguments.require_functions(reset=reset)
-    subject = subject_for(model, "model", reset)
-    if (share := share_of(subject)) is not None:
+    runner = runner_for(model, "model", reset)
+    if (share := share_of(runner)) is not None:
         return sharded.record(share, arguments.all_batches(inputs, batches), full=full)
-    sides = [Side(subject, batch) for batch in arguments.all_batches(inputs, batches)]
+    sides = [Side(runner, batch) for batch in arguments.all_batches(inputs, batches)]
     for side in sides:
         arguments.require_fitting_inputs(side, "The model")
-    return trace_of(subject, sides, full=full)
+    return trace_of(runner, sides, full=full)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable
 
-from stillsame import seeding
+from stillsame import randomness
 from stillsame.api import arguments
 from stillsame.api.guards import reporting
-from stillsame.backends.protocol import StepFailed
-from stillsame.checks.results import Result, report_of
 from stillsame.checks.seeding import result_of
-from stillsame.errors import UsageError
+from stillsame.comparison.result import Result, report_of
+from stillsame.errors import StepFailed, UsageError
+from stillsame.randomness.processes import InNewProcess
+from stillsame.randomness.processes import judge as judge_processes
+from stillsame.randomness.runs import SeedRuns
 from stillsame.report import AcceptRules, Report
-from stillsame.seeding.lab import Lab
-from stillsame.seeding.processes import InNewProcess
-from stillsame.seeding.processes import judge as judge_processes
 
 
 @reporting("seeding")
@@ -36,13 +35,13 @@ def reproducible(
     """
     rules = AcceptRules(accept)
     _require_sound(fn, seed, processes)
-    from stillsame.backends.torch.draws.fresh_process import Parcel
-    from stillsame.backends.torch.draws.functions import of_function
+    from stillsame.backends.torch.rng.fresh_process import Parcel
+    from stillsame.backends.torch.rng.functions import of_function
 
     parcel = Parcel.of(fn, seed) if processes else None
-    with of_function(fn, seed) as sampler:
+    with of_function(fn, seed) as rng_watcher:
         try:
-            lab = seeding.of_function(sampler)
+            lab = randomness.of_function(rng_watcher)
         except StepFailed as failure:
             raise UsageError(
                 f"fn() raised {failure}. It must run, and more than once."
@@ -51,12 +50,12 @@ def reproducible(
     return rules.apply(report_of({"seeding": result_of(lab), "processes": elsewhere}))
 
 
-def _in_new_processes(here: Lab, run: InNewProcess | None, processes: int) -> Result:
+def _in_new_processes(here: SeedRuns, run: InNewProcess | None, processes: int) -> Result:
     if run is None:
         return Result("skipped", "slow; pass processes=2 or more to try other hash seeds")
     if not here.repeats or here.base.steered:
         return Result("inconclusive", "it does not repeat within one process")
-    lab = Lab(here.sampler, model=False, check="processes", undecided=here.undecided)
+    lab = SeedRuns(here.rng_watcher, model=False, check="processes", undecided=here.undecided)
     try:
         judge_processes(lab, run, processes)
     except StepFailed as failure:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api.guards import reporting
-from stillsame.backends import require_torch_basics
-from stillsame.checks.results import report_of
+from stillsame.backends.registry import require_torch_basics
+from stillsame.comparison.result import report_of
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
 

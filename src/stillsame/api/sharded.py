@@ -8,26 +8,27 @@ from typing import TypeVar
 
 from stillsame.api import arguments
 from stillsame.api.first_run import report_if_it_raises
-from stillsame.backends.protocol import Inputs, Subject
-from stillsame.backends.ranks import requests, share_of
-from stillsame.backends.ranks.backward import Trainable
-from stillsame.backends.ranks.joining import Joiner, as_the_reference, side_by_side
-from stillsame.backends.ranks.protocol import Role, Share
-from stillsame.backends.ranks.subject import Guide, Spread
-from stillsame.backends.ranks.team import Held, Team, together
-from stillsame.causes.scene import Scene
+from stillsame.backends.distributed import requests, share_of
+from stillsame.backends.distributed.backward import DistributedForward
+from stillsame.backends.distributed.joining import Joiner, as_the_reference, side_by_side
+from stillsame.backends.distributed.protocol import RankRunner, Role
+from stillsame.backends.distributed.runner import DistributedRunner, Guide
+from stillsame.backends.distributed.team import Held, Team, together
 from stillsame.checks import BATTERY, sharded
+from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift
-from stillsame.checks.results import Result, report_of
 from stillsame.checks.sharded.gradients import judged
-from stillsame.checks.trial import Options, Trial, attempted
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import is_training, state_of
+from stillsame.core.progress import announce
+from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
-from stillsame.judge.side import Side
-from stillsame.progress import announce
 from stillsame.report import Report
-from stillsame.stored.model import Trace
-from stillsame.stored.sharded import Recorded, as_the_weights, sharded_trace
+from stillsame.traces.model import Trace
+from stillsame.traces.sharded import Recorded, as_the_weights, sharded_trace
 
 T = TypeVar("T")
 
@@ -36,8 +37,8 @@ _ONE_PROCESS = Result("skipped", "it needs the whole model in one process; check
 
 
 def compare(
-    a: Subject,
-    b: Subject,
+    a: Runner,
+    b: Runner,
     batches: list[Inputs],
     *,
     gradients: bool,
@@ -56,9 +57,9 @@ def compare(
     reference, names = (b, ("b", "a")) if shares[0] else (a, ("a", "b"))
 
     def lead(team: Team, roles: list[Role]) -> Report:
-        spread = Trainable(team, roles, Joiner(_teams(roles), as_the_reference), Guide(reference))
+        spread = DistributedForward(team, roles, Joiner(_teams(roles), as_the_reference), Guide(reference))
         parts = [
-            _compared(Side(reference, batch), Side(spread.as_subject, batch), names, gradients, tolerance)
+            _compared(Side(reference, batch), Side(spread, batch), names, gradients, tolerance)
             for batch in _batches_of_all(team)
         ]
         checks = [name for name in ("repeat", "outputs", "gradients") if any(name in part for part in parts)]
@@ -76,19 +77,19 @@ def _compared(
     one_runs = any(side.native.failure is None for side in sides.values())
     for name, side in sides.items():
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs)
-    outputs = sharded.same_outputs(reference, spread, Scene("outputs", "two-models", *names), tolerance)
+    outputs = sharded.same_outputs(reference, spread, SideLabels("outputs", "two-models", *names), tolerance)
     results = {"outputs": outputs}
     if any(finding.check == "repeat" for finding in outputs.findings):
         results["repeat"] = Result("differs")
     for name, side in sides.items():
-        steady = "repeat" in results or side.subject.training or side.native.failure
+        steady = "repeat" in results or is_training(side.runner) or side.native.failure
         if not steady and (drifting := attempted(drift, side, name)).findings:
             results["repeat"] = drifting
     if gradients and outputs.findings:
         results["gradients"] = Result("inconclusive", "the outputs differ already")
     elif gradients:
-        scene = Scene("gradients", "two-models", *names, "going backward", backward=True)
-        results["gradients"] = attempted(same_gradients, reference, spread, scene, tolerance, judged)
+        labels = SideLabels("gradients", "two-models", *names, "going backward", backward=True)
+        results["gradients"] = attempted(same_gradients, reference, spread, labels, tolerance, judged)
     return results
 
 
@@ -100,48 +101,48 @@ def _with_sides_swapped(report: Report) -> Report:
     return replace(report, findings=findings)
 
 
-def check(share: Share, batches: list[Inputs], names: list[str], options: Options) -> Report:
+def check(share: RankRunner, batches: list[Inputs], names: list[str], options: Options) -> Report:
     def lead(team: Team, roles: list[Role]) -> Report:
-        subject = Spread(team, roles, Joiner([tuple(team.ranks)], side_by_side))
-        sides = [Side(subject.as_subject, batch) for batch in _batches_of_all(team)]
+        runner = DistributedRunner(team, roles, Joiner([tuple(team.ranks)], side_by_side))
+        sides = [Side(runner, batch) for batch in _batches_of_all(team)]
         if (failed := report_if_it_raises(sides, names)) is not None:
             return failed
-        trial = Trial(sides, replace(options, new_process=None))
+        context = CheckContext(sides, replace(options, new_process=None))
         for number, name in enumerate(names):
             announce(name, number, len(names))
-            trial.results[name] = (
-                attempted(_one_check, name, trial) if name in _ACROSS_RANKS else _ONE_PROCESS
+            context.results[name] = (
+                attempted(_one_check, name, context) if name in _ACROSS_RANKS else _ONE_PROCESS
             )
-        return report_of(trial.results, subject.census().layer_types)
+        return report_of(context.results, state_of(runner).layer_types)
 
     functions = {"fresh": options.fresh, "save": options.save, "load": options.load}
     return _led(share, "check", batches, functions, lead)
 
 
-def _one_check(name: str, trial: Trial) -> Result:
-    saves = name == "state-dict" or (name == "checkpoint" and trial.options.save is not None)
-    if saves and attempted(BATTERY["replicas"], trial).findings:
+def _one_check(name: str, context: CheckContext) -> Result:
+    saves = name == "state-dict" or (name == "checkpoint" and context.options.save is not None)
+    if saves and attempted(BATTERY["replicas"], context).findings:
         return Result("inconclusive", "the replicas differ already, and a checkpoint keeps one of them")
-    return BATTERY[name](trial)
+    return BATTERY[name](context)
 
 
-def record(share: Share, batches: list[Inputs], *, full: bool) -> Trace:
+def record(share: RankRunner, batches: list[Inputs], *, full: bool) -> Trace:
     if full:
         raise UsageError("full=True keeps every weight whole, which would gather the model. Leave it out.")
 
     def lead(team: Team, roles: list[Role]) -> Trace:
-        subject = Recorded(team, roles, Joiner(_teams(roles), as_the_weights(roles[0].split_lengths)))
+        runner = Recorded(team, roles, Joiner(_teams(roles), as_the_weights(roles[0].split_lengths)))
         # Rank 0's batches alone, so that a trace does not depend on the number of ranks.
-        sides = [Side(subject.as_subject, batch) for batch in batches]
+        sides = [Side(runner, batch) for batch in batches]
         for side in sides:
             arguments.require_fitting_inputs(side, "The model")
-        return sharded_trace(subject, sides)
+        return sharded_trace(runner, sides)
 
     return _led(share, "record", batches, {}, lead)
 
 
 def _led(
-    share: Share, call: str, batches: list[Inputs], held: Held, lead: Callable[[Team, list[Role]], T]
+    share: RankRunner, call: str, batches: list[Inputs], held: Held, lead: Callable[[Team, list[Role]], T]
 ) -> T:
     def start(team: Team) -> T:
         team.each(requests.ask, requests.MODEL, "require_whole", requests.Own(requests.BATCHES))

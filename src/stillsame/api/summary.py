@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Inputs, Subject
+from stillsame.backends.registry import runner_for
+from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
 from stillsame.report.summary import Summary
 
@@ -23,15 +23,15 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     """
     if depth is not None and (type(depth) is not int or depth < 0):
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
-    subject = subject_for(model, "model")
-    return replace(_summary_of(subject, None if inputs is None else arguments.one_batch(inputs)), depth=depth)
+    runner = runner_for(model, "model")
+    return replace(_summary_of(runner, None if inputs is None else arguments.one_batch(inputs)), depth=depth)
 
 
-def _summary_of(subject: Subject, inputs: Inputs | None) -> Summary:
-    from stillsame.backends.layered import summary as layered
-    from stillsame.backends.layered.subject import LayeredSubject
+def _summary_of(runner: Runner, inputs: Inputs | None) -> Summary:
+    from stillsame.backends.jax_keras import summary as layered
+    from stillsame.backends.jax_keras.runner import LayeredRunner
     from stillsame.backends.torch.summary import summarise
 
-    if isinstance(subject, LayeredSubject):
-        return layered.summarise(subject, inputs)
-    return summarise(subject, inputs)
+    if isinstance(runner, LayeredRunner):
+        return layered.summarise(runner, inputs)
+    return summarise(runner, inputs)

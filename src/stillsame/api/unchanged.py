@@ -8,9 +8,9 @@ from typing import Any
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded, reporting
-from stillsame.backends import subject_for
-from stillsame.backends.protocol import Unsupported
+from stillsame.backends.registry import runner_for
 from stillsame.checks.before_after import Before
+from stillsame.errors import Unsupported
 from stillsame.report import AcceptRules, Report
 
 
@@ -68,11 +68,11 @@ def unchanged(
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
     with suppress(Unsupported):  # the block's report says so
-        subject_for(model, "model", reset)
+        runner_for(model, "model", reset)
 
     @guarded
     def look() -> Before:
-        before = Before(lambda: subject_for(model, "model", reset), given, optimizer, tolerance)
+        before = Before(lambda: runner_for(model, "model", reset), given, optimizer, tolerance)
         for side in before.sides:
             arguments.require_fitting_inputs(side, "the model")
         return before

@@ -1,4 +1,4 @@
-"""The checks of `check`. Each is a function from a `Trial` to a `Result`, named in `BATTERY`."""
+"""The checks of `check`. Each is a function from a `CheckContext` to a `Result`, named in `BATTERY`."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from stillsame.checks import (
     state,
     training,
 )
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.result import Result
 
 # Where one cause trips several checks, the earliest here words the finding.
-BATTERY: dict[str, Callable[[Trial], Result]] = {
+BATTERY: dict[str, Callable[[CheckContext], Result]] = {
     "inputs": inputs.run,
     "repeat": repeat.run,
     "replicas": replicas.run,

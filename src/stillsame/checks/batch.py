@@ -10,25 +10,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.checks.context import CheckContext
 from stillsame.checks.varying import input_arrays, other_values
-from stillsame.judge.contrast import contrast
-from stillsame.judge.cut_side import Cut, cut_sides
-from stillsame.judge.side import Side
-from stillsame.trace.gap import measure
-from stillsame.trace.values import Array, Tree, unit_roundoff
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.cut_side import Cut, cut_sides
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import state_of
+from stillsame.core.gap import measure
+from stillsame.core.values import Array, Tree, unit_roundoff
 
 _NO_AXIS = "no batch axis was found: no single row of the inputs runs and gives a row of the outputs"
 
 
-def run(trial: Trial) -> Result:
-    return Result.worst(_on_one_batch(side, trial) for side in trial.steady_in_eval_mode())
+def run(context: CheckContext) -> Result:
+    return Result.worst(_on_one_batch(side, context) for side in context.steady_in_eval_mode())
 
 
-def _on_one_batch(side: Side, trial: Trial) -> Result:
-    arrays, given = input_arrays(side), trial.options.batch_axis
+def _on_one_batch(side: Side, context: CheckContext) -> Result:
+    arrays, given = input_arrays(side), context.options.batch_axis
     if not arrays:
         return Result("skipped", _NO_AXIS)
     main = max(arrays.values(), key=lambda array: array.data.ndim).data
@@ -36,8 +37,8 @@ def _on_one_batch(side: Side, trial: Trial) -> Result:
     found: Result | None = None
     for axis in (axis for axis in axes if axis < main.ndim):
         if main.shape[axis] == 1 and axis == axes[0]:
-            return _beside_a_made_row(side, axis, trial.tolerance)
-        result = _along(side, axis, main.shape[axis], trial.tolerance)
+            return _beside_a_made_row(side, axis, context.tolerance)
+        result = _along(side, axis, main.shape[axis], context.tolerance)
         if result is None:
             continue
         # Rows that mix by their order are steps in time. Rows that mix in any order are batch mates.
@@ -51,8 +52,13 @@ def _on_one_batch(side: Side, trial: Trial) -> Result:
 
 def _likely_axes(side: Side) -> list[int]:
     """torch's sequence layers say which axis they take for the batch."""
-    slots = side.subject.census().slots.values()
-    leaves = [leaf for slot in slots if slot.name == "batch_first" for leaf in slot.read(None).values()]
+    attributes = state_of(side.runner).attributes.values()
+    leaves = [
+        leaf
+        for attribute in attributes
+        if attribute.name == "batch_first"
+        for leaf in attribute.read(None).values()
+    ]
     declared = {isinstance(leaf, Array) and bool(leaf.data) for leaf in leaves}
     return [1, 0] if declared == {False} else [0] if declared == {True} else [0, 1]
 
@@ -65,8 +71,8 @@ def _beside_a_made_row(side: Side, axis: int, tolerance: float | None) -> Result
         if array.data.shape[axis : axis + 1] == (1,) and isinstance(mate := other.get(path, array), Array):
             pair[path] = Array(np.concatenate([array.data, mate.data], axis), array.dtype)
     when = f"beside a made row on axis {axis}"
-    scene = Scene("batch", "other-batch", "the batch", "the row alone", when)
-    result = _held_against(side.given(pair), side, partial(_rows_of, 2, [0]), scene, tolerance)
+    labels = SideLabels("batch", "other-batch", "the batch", "the row alone", when)
+    result = _held_against(side.given(pair), side, partial(_rows_of, 2, [0]), labels, tolerance)
     if result is None:
         return Result("skipped", "the batch has one row, and the model takes no second one")
     return replace(result, reason=result.reason or when)
@@ -98,7 +104,7 @@ def _along(side: Side, axis: int, size: int, tolerance: float | None) -> Result 
 def _rows_alone(
     side: Side, axis: int, size: int, tolerance: float | None, shared: str | None
 ) -> Result | None:
-    scene = Scene(
+    labels = SideLabels(
         "batch", "other-batch", "the batch", "the row alone", f"when a row of axis {axis} is run alone"
     )
     notes: list[str] = []
@@ -107,7 +113,7 @@ def _rows_alone(
         results = []
         for rows in choices:
             part = _with_rows(side, axis, size, rows, shared)
-            result = _held_against(side, part, partial(_rows_of, size, rows), scene, tolerance)
+            result = _held_against(side, part, partial(_rows_of, size, rows), labels, tolerance)
             if result is None:
                 break
             if result.findings:
@@ -126,7 +132,9 @@ def _rows_alone(
     return None
 
 
-def _held_against(whole: Side, part: Side, cut: Cut, scene: Scene, tolerance: float | None) -> Result | None:
+def _held_against(
+    whole: Side, part: Side, cut: Cut, labels: SideLabels, tolerance: float | None
+) -> Result | None:
     """On the outputs that have rows; a loss or a statistic is meant to depend on all of them."""
     outputs = [
         path
@@ -138,7 +146,7 @@ def _held_against(whole: Side, part: Side, cut: Cut, scene: Scene, tolerance: fl
     ]
     if not outputs:
         return None
-    result = Result.of(contrast(*cut_sides(whole, part, cut, outputs), tolerance), scene)
+    result = compare_steady_sides(*cut_sides(whole, part, cut, outputs), labels, tolerance)
     result.notes = []  # of masked positions and ties in one row, which say nothing of the model
     return result
 
@@ -180,8 +188,8 @@ def _takes_a_batch_of_these(side: Side, axis: int) -> bool:
     alone = side.given(dict(weaker))
     stacked: Tree = {p: Array(np.stack([a.data, arrays[p].data], axis), a.dtype) for p, a in weaker.items()}
     both = side.given(stacked)
-    result = _held_against(both, alone, _first_of_new_axis, Scene("batch", "other-batch", "", ""), None)
-    return result is not None and result.status in ("identical", "rounding")
+    result = _held_against(both, alone, _first_of_new_axis, SideLabels("batch", "other-batch", "", ""), None)
+    return result is not None and result.agrees
 
 
 def _first_of_new_axis(whole: NDArray[Any], part: NDArray[Any]) -> NDArray[Any] | None:

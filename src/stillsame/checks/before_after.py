@@ -5,46 +5,60 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from stillsame.backends.protocol import Inputs, Plan, StepFailed, Subject
-from stillsame.causes.scene import Scene
-from stillsame.causes.values import both_values
+from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.damage import damage, with_outputs
 from stillsame.checks.gradients import same_gradients
-from stillsame.checks.results import Result, report_of
-from stillsame.checks.trial import Options, Trial, attempted, fair_contrast
-from stillsame.judge.differences import differing_slots
-from stillsame.judge.failure import failure_fault
-from stillsame.judge.fault import Outcome
-from stillsame.judge.measurements import FLOAT32_UNIT, ROUNDING_SLACK
-from stillsame.judge.side import Side
-from stillsame.judge.yardstick import Yardstick, roots
+from stillsame.comparison.by_name.attributes import differing_attributes
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.causes.values import both_values
+from stillsame.comparison.failure import failure_fault
+from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
+from stillsame.comparison.noise import NoiseBudget, roots
+from stillsame.comparison.pipeline import compare_sides
+from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import (
+    BindsInputs,
+    HasStructure,
+    Trainable,
+    after_calls,
+    frozen,
+    in_eval_mode,
+    is_training,
+    needs,
+    state_of,
+)
+from stillsame.core.padding import Padding
+from stillsame.core.runner import Inputs, Plan, Runner
+from stillsame.core.state import AttributePair
+from stillsame.core.values import same_tree
+from stillsame.errors import StepFailed
 from stillsame.report import Finding, Report
-from stillsame.trace.padding import Padding
-from stillsame.trace.state import SlotPair
-from stillsame.trace.values import same_tree
 
-_NOW = Scene("outputs", "after-block", "the model before", "the model after", "after the block")
+_NOW = SideLabels("outputs", "after-block", "the model before", "the model after", "after the block")
 _OTHER_MODE = "after the block, in {} mode"
 _NEXT_STEP = replace(_NOW, check="training", when="at the next training step")
 
 
 class Before:
     def __init__(
-        self, look: Callable[[], Subject], batches: list[Inputs], optimizer: object, tolerance: float | None
+        self, look: Callable[[], Runner], batches: list[Inputs], optimizer: object, tolerance: float | None
     ) -> None:
         self._look, self._optimizer = look, optimizer
         live = look()
-        self._facts = live.inventory(optimizer)
-        self._subject = live.frozen()
-        self.sides = [Side(self._subject, self._subject.edited_inputs(batch, {})) for batch in batches]
-        self._trial = Trial(self.sides, Options(tolerance=tolerance))
+        self._facts = needs(live, HasStructure).structure(optimizer)
+        self._runner = frozen(live)
+        self.sides = [
+            Side(self._runner, needs(self._runner, BindsInputs).edited_inputs(batch, {})) for batch in batches
+        ]
+        self._trial = CheckContext(self.sides, Options(tolerance=tolerance))
         # Run now, and twice: later, a gap could be the model's own or come from outside it.
-        self._repeats = [same_tree(s.native.outputs, self._subject.run(s.inputs).outputs) for s in self.sides]
+        self._repeats = [same_tree(s.native.outputs, self._runner.run(s.inputs).outputs) for s in self.sides]
 
     def held_against_now(self) -> Report:
         after = self._look()
-        facts = self._facts, after.inventory(self._optimizer)
-        state = damage(self._subject, after, replace(_NOW, check="state"), facts)
+        facts = self._facts, needs(after, HasStructure).structure(self._optimizer)
+        state = damage(self._runner, after, replace(_NOW, check="state"), facts)
         if any(
             layer.lazy and not facts[1].layers.get(path, layer).lazy
             for path, layer in self._facts.layers.items()
@@ -54,8 +68,8 @@ class Before:
                 "lazy layers got their weights inside the block; call the model once before it",
             )
             return report_of({"state": state, "outputs": why})
-        differences = differing_slots(self._subject.census(), after.census())
-        outputs = attempted(lambda trial: self._outputs(after, changed=bool(differences)), self._trial)
+        differences = differing_attributes(state_of(self._runner), state_of(after))
+        outputs = attempted(lambda context: self._outputs(after, changed=bool(differences)), self._trial)
         merged = with_outputs(state, outputs)
         results = {
             "outputs": replace(outputs, findings=merged.findings),
@@ -64,65 +78,67 @@ class Before:
         if merged.findings:
             results["training"] = Result("skipped", "the model has changed already")
         elif differences:
-            results["training"] = attempted(lambda trial: self._next_step(after, differences), self._trial)
+            results["training"] = attempted(lambda context: self._next_step(after, differences), self._trial)
         else:
             results["training"] = Result("identical", "no attribute changed")
         return report_of(results)
 
-    def _outputs(self, after: Subject, *, changed: bool) -> Result:
+    def _outputs(self, after: Runner, *, changed: bool) -> Result:
         results = []
         for side, repeats in zip(self.sides, self._repeats, strict=True):
             if failure := side.native.failure:
                 raise StepFailed(f"before the block the model already raises {failure.error}")
             now = Side(after, side.inputs)
             if repeats and not same_tree(side.native.outputs, now.native.outputs):
-                again = Side(self._subject, side.inputs)
+                again = Side(self._runner, side.inputs)
                 if not same_tree(side.native.outputs, again.native.outputs):
                     results.append(_from_outside(side, again))
                     side = again
-            results.append(fair_contrast(side, now, _NOW, self._trial.tolerance))
-        if changed and not any(result.findings for result in results) and self._subject.training:
-            scene = replace(_NOW, when=_OTHER_MODE.format("eval"))
+            results.append(compare_sides(side, now, _NOW, self._trial.tolerance))
+        if changed and not any(result.findings for result in results) and is_training(self._runner):
+            labels = replace(_NOW, when=_OTHER_MODE.format("eval"))
             results.append(
-                self._trial.of_stand_in(self._subject.in_eval_mode()).held_against(
-                    after.in_eval_mode(), scene
-                )
+                self._trial.of_stand_in(in_eval_mode(self._runner)).held_against(in_eval_mode(after), labels)
             )
         return Result.worst(results)
 
-    def _next_step(self, after: Subject, differences: list[SlotPair]) -> Result:
+    def _next_step(self, after: Runner, differences: list[AttributePair]) -> Result:
         inputs, plan = self.sides[0].inputs, Plan(backward=True)
-        was, now = Side(self._subject.in_train_mode(), inputs), Side(after.in_train_mode(), inputs)
+        was, now = (
+            Side(needs(self._runner, Trainable).in_train_mode(), inputs),
+            Side(needs(after, Trainable).in_train_mode(), inputs),
+        )
         if failure := was.run(plan).failure:
             return Result("skipped", f"before the block a training step already raises {failure.error}")
         if failure := now.run(plan).failure:
-            return Result.of(Outcome("differs", faults=[failure_fault(failure, now, was, plan)]), _NEXT_STEP)
-        forward = fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance)
+            return Result.of([failure_fault(failure, now, was, plan)], _NEXT_STEP)
+        forward = compare_sides(was, now, _NEXT_STEP, self._trial.tolerance)
         if not forward.findings:
-            scene = replace(_NEXT_STEP, backward=True)
-            backward = same_gradients(was, now, scene, self._trial.tolerance)
+            labels = replace(_NEXT_STEP, backward=True)
+            backward = same_gradients(was, now, labels, self._trial.tolerance)
             forward = Result.worst([forward, backward]) if backward.findings else forward
         if forward.findings or not was.native.changed_state:
             return forward
         # What the step writes, such as running statistics, shows only in a later evaluation.
-        was, now = (Side(side.subject.after_calls(inputs, 1).in_eval_mode(), inputs) for side in (was, now))
-        later = fair_contrast(was, now, _NEXT_STEP, self._trial.tolerance)
+        was, now = (Side(in_eval_mode(after_calls(side.runner, inputs, 1)), inputs) for side in (was, now))
+        later = compare_sides(was, now, _NEXT_STEP, self._trial.tolerance)
         later.findings = [_laid_to_settings(finding, differences) for finding in later.findings]
         return Result.worst([forward, later])
 
 
-def _laid_to_settings(finding: Finding, differences: list[SlotPair]) -> Finding:
+def _laid_to_settings(finding: Finding, differences: list[AttributePair]) -> Finding:
     """What a step wrote differs because of what the block had changed in that layer."""
     layer = (finding.where or "").rpartition(".")[0]
     pair = next(
-        (pair for pair in differences if pair.slot.module == layer and not pair.slot.holds_tensors), None
+        (pair for pair in differences if pair.attribute.module == layer and not pair.attribute.holds_tensors),
+        None,
     )
     if pair is None:
         return finding
-    name, (phrase, values) = pair.slot.name, both_values(pair, _NOW)
+    name, (phrase, values) = pair.attribute.name, both_values(pair, _NOW)
     return replace(
         finding,
-        where=pair.slot.path,
+        where=pair.attribute.path,
         message=f"setting {name} {phrase}, so a training step leaves other values in {finding.where}",
         confirmed=False,
         evidence={**{k: v for k, v in finding.evidence.items() if k not in ("proof", "index")}, **values},
@@ -132,9 +148,9 @@ def _laid_to_settings(finding: Finding, differences: list[SlotPair]) -> Finding:
 
 def _from_outside(then: Side, now: Side) -> Result:
     """The model, put back as it was, no longer gives what it gave."""
-    yardstick = Yardstick(Padding.of(then.native.root.inputs), floor=FLOAT32_UNIT)
-    yardstick.add_noise("b", now.native, now.run(Plan("float64")), ROUNDING_SLACK)
-    if not now.native.failure and not yardstick.differ(roots(then.native, now.native)):
+    noise = NoiseBudget(Padding.of(then.native.root.inputs), floor=FLOAT32_UNIT)
+    noise.add_noise("b", now.native, now.run(Plan("float64")), ROUNDING_SLACK)
+    if not now.native.failure and not noise.differ(roots(then.native, now.native)):
         return Result(
             "rounding", "something outside the model, such as the thread count, changed its rounding"
         )
@@ -146,7 +162,7 @@ def _from_outside(then: Side, now: Side) -> Result:
         evidence={
             "when": _NOW.when,
             "output": "the outputs",
-            "gap": yardstick.largest(roots(then.native, now.native)),
+            "gap": noise.largest(roots(then.native, now.native)),
         },
         fix="Look for a global, a class attribute or a torch setting that the block changes.",
     )

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from stillsame.backends.draws import Site
-from stillsame.backends.protocol import StepFailed
-from stillsame.checks.results import Result
+from stillsame.checks.context import CheckContext
 from stillsame.checks.seeding import as_found_earlier, can_train, result_of
-from stillsame.checks.trial import Trial
-from stillsame.seeding import set_up
-from stillsame.seeding.lab import Lab
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities import Trainable, needs
+from stillsame.core.capabilities.rng import Site
+from stillsame.errors import StepFailed
+from stillsame.randomness import set_up
+from stillsame.randomness.runs import SeedRuns
 
 
-def run(trial: Trial) -> Result:
+def run(context: CheckContext) -> Result:
     """In each mode, since such work often hides in only one."""
     constants: set[Site] = set()
     results, refused = [], {}
-    for mode in ("eval", "training") if can_train(trial) else ("eval",):
+    for mode in ("eval", "training") if can_train(context) else ("eval",):
         try:
-            with trial.subject.sampler(trial.sides[0].inputs, training=mode == "training") as sampler:
-                lab = Lab(sampler, model=True, check="cost")
+            with needs(context.runner, Trainable).rng_watcher(
+                context.sides[0].inputs, training=mode == "training"
+            ) as rng_watcher:
+                lab = SeedRuns(rng_watcher, model=True, check="cost")
                 set_up.judge(lab, mode, constants)
         except StepFailed as failure:
             refused[mode] = failure
             continue
-        lab.findings = [as_found_earlier(finding, trial) for finding in lab.findings]
+        lab.findings = [as_found_earlier(finding, context) for finding in lab.findings]
         results.append(result_of(lab))
     if not results:
         raise refused["eval"]

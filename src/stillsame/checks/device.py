@@ -6,20 +6,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from stillsame.backends.protocol import NotApplicable, OnSecondDevice, StepFailed, Subject
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial, fair_contrast
-from stillsame.judge.contrast import contrast
-from stillsame.judge.side import Side
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.pipeline import compare_sides, compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import Movable, OnSecondDevice, Trainable, in_eval_mode, needs, with_seed
+from stillsame.core.runner import Runner
+from stillsame.core.strays import Diagnosis, Stray
+from stillsame.core.values import same_tree
+from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding
-from stillsame.trace.strays import Diagnosis, Stray
-from stillsame.trace.values import same_tree
 
-_ROUND_TRIP = Scene(
+_ROUND_TRIP = SideLabels(
     "device", "moved", "the model", "the moved model", "after a move to another device and back"
 )
-_ELSEWHERE = Scene("device", "two-models", "the model", "the model on the other device", "on another device")
+_ELSEWHERE = SideLabels(
+    "device", "two-models", "the model", "the model on the other device", "on another device"
+)
 
 _TF32 = "The CPU and the GPU were compared with TF32 off. Where it is on, expect gaps of about 1e-3."
 _RANDOM = (
@@ -68,32 +72,32 @@ _WORDS = {
 }
 
 
-def there_and_back(trial: Trial) -> Result:
-    return trial.held_against(trial.subject.moved("device"), _ROUND_TRIP)
+def there_and_back(context: CheckContext) -> Result:
+    return context.held_against(needs(context.runner, Movable).moved("device"), _ROUND_TRIP)
 
 
-def run(trial: Trial) -> Result:
-    trial.require_module()
-    round_trip = there_and_back(trial)
-    parts = list(_on_second_device(trial))
+def run(context: CheckContext) -> Result:
+    context.require_module()
+    round_trip = there_and_back(context)
+    parts = list(_on_second_device(context))
     result = Result.worst([round_trip, *parts])
     unseen = next((part for part in parts if part.status == "skipped"), None)
-    if unseen is not None and result.status in ("identical", "rounding"):
+    if unseen is not None and result.agrees:
         reason = f"a move there and back changes nothing, but {unseen.reason}"
         return replace(result, status="skipped", reason=reason)
     return result
 
 
-def _on_second_device(trial: Trial) -> Iterator[Result]:
+def _on_second_device(context: CheckContext) -> Iterator[Result]:
     try:
-        elsewhere, real = trial.subject.on_second_device()
+        elsewhere, real = needs(context.runner, Movable).on_second_device()
     except NotApplicable as reason:
         yield Result.skipped(reason)
         return
     reported: set[tuple[str, str | None]] = set()
     try:
-        for mode, home, there in _modes(trial.subject, elsewhere):
-            for side in trial.sides:
+        for mode, home, there in _modes(context.runner, elsewhere):
+            for side in context.sides:
                 result = _runs_there(Side(home, side.inputs), Side(there, side.inputs), mode, real=real)
                 if mode is not None:  # what the present modes showed is not news in another
                     result.findings = [f for f in result.findings if (f.kind, f.where) not in reported]
@@ -103,33 +107,33 @@ def _on_second_device(trial: Trial) -> Iterator[Result]:
         yield Result("inconclusive", f"the model's mode could not be changed: {failure}")
         return
     if real and not reported:
-        there = elsewhere.in_eval_mode()
-        for side in trial.in_eval_mode:
-            yield _agreement(side, Side(there, side.inputs), trial.tolerance)
+        there = in_eval_mode(elsewhere)
+        for side in context.in_eval_mode:
+            yield _agreement(side, Side(there, side.inputs), context.tolerance)
 
 
-def _modes(home: Subject, there: Subject) -> Iterator[tuple[str | None, Subject, Subject]]:
+def _modes(home: Runner, there: Runner) -> Iterator[tuple[str | None, Runner, Runner]]:
     yield None, home, there
-    if (evaluating := home.in_eval_mode()) is not home:
-        yield "eval", evaluating, there.in_eval_mode()
+    if (evaluating := in_eval_mode(home)) is not home:
+        yield "eval", evaluating, in_eval_mode(there)
     try:
-        training = home.in_train_mode()
+        training = needs(home, Trainable).in_train_mode()
     except StepFailed:  # it refuses training mode at home too, as an exported program does
         return
     if training is not home:
-        yield "training", training, there.in_train_mode()
+        yield "training", training, needs(there, Trainable).in_train_mode()
 
 
 def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Result:
     if real and there.native.failure is None:
         return Result("identical")
-    found = cast(OnSecondDevice, there.subject).diagnosis(there.inputs)
+    found = cast(OnSecondDevice, there.runner).diagnosis(there.inputs)
     if mode and (real or found.strays or found.failure) and home.native.failure:
         return Result("identical")  # the mode is at fault, not the device
     if found.strays:
         return Result("differs", findings=[_finding(stray, found, mode) for stray in found.strays])
     if real:
-        return Result.of(contrast(home, there), _ELSEWHERE)
+        return compare_steady_sides(home, there, _ELSEWHERE)
     if found.failure:
         return Result("inconclusive", f"the simulated GPU could not run the model: {found.failure}")
     if found.unseen:
@@ -140,9 +144,9 @@ def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Res
 def _agreement(home: Side, there: Side, tolerance: float | None) -> Result:
     if home.native.failure:
         return Result("identical")
-    if not same_tree(home.native.outputs, home.subject.with_seed(1).run(home.inputs).outputs):
+    if not same_tree(home.native.outputs, with_seed(home.runner, 1).run(home.inputs).outputs):
         return Result("identical", notes=[_RANDOM])
-    result = fair_contrast(home, there, _ELSEWHERE, tolerance)
+    result = compare_sides(home, there, _ELSEWHERE, tolerance)
     result.notes.append(_TF32)
     return result
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities import Movable, needs
 
-_SCENE = Scene("dtype", "moved", "the model", "the cast model", "after a cast to a wider dtype and back")
+_LABELS = SideLabels(
+    "dtype", "moved", "the model", "the cast model", "after a cast to a wider dtype and back"
+)
 
 
-def run(trial: Trial) -> Result:
-    trial.require_module()
-    return trial.held_against(trial.subject.moved("dtype"), _SCENE)
+def run(context: CheckContext) -> Result:
+    context.require_module()
+    return context.held_against(needs(context.runner, Movable).moved("dtype"), _LABELS)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from stillsame.backends.decoding import Request, opened
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial, attempted
-from stillsame.generation.examination import Examination
+from stillsame.backends.registry import decoder_for
+from stillsame.checks.context import CheckContext, attempted
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities.decoding import Request
+from stillsame.generation.check import GenerationCheck
 
 
-def run(trial: Trial) -> Result:
-    if trial.options.generation is None:
+def run(context: CheckContext) -> Result:
+    if context.options.generation is None:
         return Result("skipped", "there is nothing to decode from")
-    return judged(trial.options.generation)
+    return judged(context.options.generation)
 
 
 def judged(
     request: Request, *, samples: int | None = None, seed: int = 0, tolerance: float | None = None
 ) -> Result:
     def examined() -> Result:
-        with opened(request) as decoder:
-            outcome = Examination(decoder, request.settings, samples, seed, tolerance).outcome()
+        with decoder_for(request) as decoder:
+            outcome = GenerationCheck(decoder, request.settings, samples, seed, tolerance).outcome()
         return Result(outcome.status, outcome.reason, outcome.findings, outcome.notes)
 
     return attempted(examined)

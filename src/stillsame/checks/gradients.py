@@ -9,49 +9,50 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.differentiation import INPUTS, Backward, BackwardFacts, Differentiable, Wanted
-from stillsame.backends.protocol import Subject
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.judge.contrast import contrast
-from stillsame.judge.side import Side
-from stillsame.progress import announce
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import HasStructure, needs, state_of
+from stillsame.core.capabilities.differentiation import (
+    INPUTS,
+    Backward,
+    BackwardFacts,
+    Differentiable,
+    Wanted,
+)
+from stillsame.core.progress import announce
+from stillsame.core.runner import Runner
+from stillsame.core.values import Array, narrower_dtype, same_tree, within
 from stillsame.report import Finding
-from stillsame.trace.values import Array, same_tree, unit_roundoff, within
 from stillsame.wording import listing
 
 _REACH_IT = "Look for a detach(), .data or no_grad block after it, or a reentrant checkpoint around it."
 
 
-Judge = Callable[[Side, Side, Scene, float | None], Result]
-
-
-def _plainly(a: Side, b: Side, scene: Scene, tolerance: float | None) -> Result:
-    return Result.of(contrast(a, b, tolerance), scene)
+Judge = Callable[[Side, Side, SideLabels, float | None], Result]
 
 
 def same_gradients(
-    a: Side, b: Side, scene: Scene, tolerance: float | None, judge: Judge = _plainly
+    a: Side, b: Side, labels: SideLabels, tolerance: float | None, judge: Judge = compare_steady_sides
 ) -> Result:
     """`judge` is given the two backward passes."""
-    subjects = a.subject, b.subject
-    for name, subject in zip((scene.a, scene.b), subjects, strict=True):
-        if not isinstance(subject, Differentiable):
+    runners = a.runner, b.runner
+    for name, runner in zip((labels.a, labels.b), runners, strict=True):
+        if not isinstance(runner, Differentiable):
             return Result("inconclusive", f"{name} has no backward pass")
-    if untied := _tied_on_one_side(*subjects, scene):
+    if untied := _tied_on_one_side(*runners, labels):
         return Result("differs", findings=[untied])
     announce("running both models backward")
-    wanted, frozen, unpaired = _paired(*subjects, scene, inputs=a.inputs is b.inputs)
-    sides = [
-        Side(_backward(side.subject, own), side.inputs) for side, own in zip((a, b), wanted, strict=True)
-    ]
+    wanted, frozen, unpaired = _paired(*runners, labels, inputs=a.inputs is b.inputs)
+    sides = [Side(_backward(side.runner, own), side.inputs) for side, own in zip((a, b), wanted, strict=True)]
     if (failure := sides[0].native.failure) and sides[1].native.failure:
         return Result("inconclusive", f"both backward passes raise: {failure.error}", frozen)
     if not (failure or sides[0].native.outputs):
         return Result("inconclusive", "there is no trainable parameter or float input to compare", frozen)
-    result = _contrasted((a, b), sides, wanted, scene, tolerance, judge)
+    result = _contrasted((a, b), sides, wanted, labels, tolerance, judge)
     if not result.findings and INPUTS in sides[0].native.outputs:
-        result = _without_input_gradients((a, b), wanted, scene, tolerance, judge) or result
+        result = _without_input_gradients((a, b), wanted, labels, tolerance, judge) or result
     if unpaired and not result.findings:
         why = f"{listing(unpaired, limit=3)} could be matched neither by name nor by value"
         result = replace(result, status="inconclusive", reason=why)
@@ -59,18 +60,22 @@ def same_gradients(
 
 
 def _without_input_gradients(
-    forward: tuple[Side, Side], wanted: list[Wanted], scene: Scene, tolerance: float | None, judge: Judge
+    forward: tuple[Side, Side],
+    wanted: list[Wanted],
+    labels: SideLabels,
+    tolerance: float | None,
+    judge: Judge,
 ) -> Result | None:
     """As in training. A reentrant checkpoint reaches its weights only if its input asks for a gradient."""
     wanted = [replace(own, inputs=False) for own in wanted]
-    passes = [(_backward(side.subject, own), side.inputs) for side, own in zip(forward, wanted, strict=True)]
-    if len({subject.facts(inputs).unreached for subject, inputs in passes}) == 1:
+    passes = [(_backward(side.runner, own), side.inputs) for side, own in zip(forward, wanted, strict=True)]
+    if len({runner.facts(inputs).unreached for runner, inputs in passes}) == 1:
         return None
-    return _contrasted(forward, [Side(*one) for one in passes], wanted, scene, tolerance, judge)
+    return _contrasted(forward, [Side(*one) for one in passes], wanted, labels, tolerance, judge)
 
 
-def _tied_on_one_side(a: Subject, b: Subject, scene: Scene) -> Finding | None:
-    x, y = a.inventory().tensors, b.inventory().tensors
+def _tied_on_one_side(a: Runner, b: Runner, labels: SideLabels) -> Finding | None:
+    x, y = (needs(side, HasStructure).structure().tensors for side in (a, b))
     for path in (path for path in x if path in y and x[path].trainable):
         first = {x[path].tied_to, y[path].tied_to} - {path}
         if (
@@ -80,36 +85,35 @@ def _tied_on_one_side(a: Subject, b: Subject, scene: Scene) -> Finding | None:
             and other in y
         ):
             return Finding(
-                check=scene.check,
+                check=labels.check,
                 kind="tie-changed",
                 where=path,
-                message=f"it is tied to {other} in {scene.a if x[path].tied_to == other else scene.b} alone, "
-                "so on the other side the two will train apart",
-                evidence={"when": scene.when},
+                message=f"it is tied to {other} in {labels.name('a' if x[path].tied_to == other else 'b')} "
+                "alone, so on the other side the two will train apart",
+                evidence={"when": labels.when},
                 fix="Tie them on both sides, by assigning the one Parameter to both layers.",
             )
     return None
 
 
-def _backward(subject: Subject, wanted: Wanted) -> Backward:
-    assert isinstance(subject, Differentiable)
-    return subject.backward(wanted)
+def _backward(runner: Runner, wanted: Wanted) -> Backward:
+    assert isinstance(runner, Differentiable)
+    return runner.backward(wanted)
 
 
 def _paired(
-    a: Subject, b: Subject, scene: Scene, *, inputs: bool
+    a: Runner, b: Runner, labels: SideLabels, *, inputs: bool
 ) -> tuple[list[Wanted], list[Finding], list[str]]:
     """What to ask of each side, the parameters that only one trains, and those that have no counterpart."""
-    slots, facts = [s.census().slots for s in (a, b)], [s.inventory().tensors for s in (a, b)]
-    round_to = (
-        max(a.dtype, b.dtype, key=unit_roundoff) if a.dtype and b.dtype and a.dtype != b.dtype else None
-    )
+    attributes = [state_of(side).attributes for side in (a, b)]
+    facts = [needs(side, HasStructure).structure().tensors for side in (a, b)]
+    round_to = narrower_dtype(a.info.dtype, b.info.dtype)
     alike = [
         path
-        for path, slot in slots[0].items()
-        if slot.role == "parameter" and path in facts[0] and path in facts[1] and path in slots[1]
+        for path, attribute in attributes[0].items()
+        if attribute.role == "parameter" and path in facts[0] and path in facts[1] and path in attributes[1]
         if facts[0][path].trainable or facts[1][path].trainable
-        if same_tree(slot.read(round_to), slots[1][path].read(round_to))
+        if same_tree(attribute.read(round_to), attributes[1][path].read(round_to))
     ]
     one_sided = [path for path in alike if facts[0][path].trainable != facts[1][path].trainable]
     named = tuple(path for path in alike if path not in one_sided and facts[0][path].tied_to == path)
@@ -119,17 +123,17 @@ def _paired(
     ]
 
     def pooled(side: int) -> NDArray[Any]:
-        leaves = (leaf for path in rest[side] for leaf in slots[side][path].read(None).values())
+        leaves = (leaf for path in rest[side] for leaf in attributes[side][path].read(None).values())
         return np.sort(np.concatenate([[], *(x.data.ravel() for x in leaves if isinstance(x, Array))]))
 
     by_value = np.array_equal(pooled(0), pooled(1))
     frozen = [
         Finding(
-            check=scene.check,
+            check=labels.check,
             kind="gradient-missing",
             where=path,
-            message=f"it is frozen in {scene.b if facts[0][path].trainable else scene.a} alone",
-            evidence={"when": scene.when, **({"also_at": one_sided[1:]} if one_sided[1:] else {})},
+            message=f"it is frozen in {labels.b if facts[0][path].trainable else labels.a} alone",
+            evidence={"when": labels.when, **({"also_at": one_sided[1:]} if one_sided[1:] else {})},
             fix="Set requires_grad alike on both sides.",
         )
         for path in one_sided[:1]
@@ -142,41 +146,41 @@ def _contrasted(
     forward: tuple[Side, Side],
     sides: list[Side],
     wanted: list[Wanted],
-    scene: Scene,
+    labels: SideLabels,
     tolerance: float | None,
     judge: Judge,
 ) -> Result:
     if not any(side.native.failure for side in sides) and same_tree(*(s.native.outputs for s in sides)):
-        return judge(sides[0], sides[1], scene, None)
-    facts = [_backward(s.subject, own).facts(s.inputs) for s, own in zip(forward, wanted, strict=True)]
-    for name, own in zip((scene.a, scene.b), facts, strict=True):
+        return judge(sides[0], sides[1], labels, None)
+    facts = [_backward(s.runner, own).facts(s.inputs) for s, own in zip(forward, wanted, strict=True)]
+    for name, own in zip((labels.a, labels.b), facts, strict=True):
         if own.redraws is not None:
             replayed = [
-                Side(_backward(side.subject, replace(asked, replay_draws=True)), side.inputs)
+                Side(_backward(side.runner, replace(asked, replay_draws=True)), side.inputs)
                 for side, asked in zip(forward, wanted, strict=True)
             ]
-            mended = contrast(replayed[0], replayed[1], tolerance).status in ("identical", "rounding")
-            return Result("differs", findings=[_redrawn(own.redraws, name, scene, confirmed=mended)])
-    result = judge(sides[0], sides[1], scene, tolerance)
-    result.findings = [_at_parameter(finding, facts, scene) for finding in result.findings]
+            mended = compare_steady_sides(replayed[0], replayed[1], labels, tolerance).agrees
+            return Result("differs", findings=[_redrawn(own.redraws, name, labels, confirmed=mended)])
+    result = judge(sides[0], sides[1], labels, tolerance)
+    result.findings = [_at_parameter(finding, facts, labels) for finding in result.findings]
     return result
 
 
-def _redrawn(where: str, name: str, scene: Scene, *, confirmed: bool) -> Finding:
+def _redrawn(where: str, name: str, labels: SideLabels, *, confirmed: bool) -> Finding:
     proof = f"with its first draws replayed, the gradients {'agree' if confirmed else 'still differ'}"
     return Finding(
-        check=scene.check,
+        check=labels.check,
         kind="checkpoint-redraws",
         where=where,
         message=f"{name} runs it again in the backward pass with new random numbers, so the gradients are "
         "those of another forward pass",
         confirmed=confirmed,
-        evidence={"when": scene.when, "proof": proof},
+        evidence={"when": labels.when, "proof": proof},
         fix="Keep preserve_rng_state=True in checkpoint(), or save and restore the generators in your own.",
     )
 
 
-def _at_parameter(finding: Finding, facts: list[BackwardFacts], scene: Scene) -> Finding:
+def _at_parameter(finding: Finding, facts: list[BackwardFacts], labels: SideLabels) -> Finding:
     """Where all that the layer passes on agrees, a parameter of it that gets no gradient is the place."""
     one_sided = sorted(facts[0].unreached ^ facts[1].unreached)
     own = [path for path in one_sided if within(path, finding.where or "")]
@@ -188,7 +192,7 @@ def _at_parameter(finding: Finding, facts: list[BackwardFacts], scene: Scene) ->
         finding,
         kind="gradient-missing",
         where=own[0],
-        message=f"it gets no gradient in {scene.a if own[0] in facts[0].unreached else scene.b}",
+        message=f"it gets no gradient in {labels.a if own[0] in facts[0].unreached else labels.b}",
         evidence={**evidence, **({"also_at": more} if more else {})},
         fix=_REACH_IT,
     )

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from stillsame.backends.protocol import Edits, Plan
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
-from stillsame.judge.failure import failure_fault
-from stillsame.judge.fault import Outcome
-from stillsame.judge.side import Side
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.failure import failure_fault
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.run import ROOT, Call
+from stillsame.core.runner import Edits, Plan
 from stillsame.report import Finding
-from stillsame.trace.run import ROOT, Call
 
-_SCENE = Scene("inputs", "two-models", "the model", "the model")
+_LABELS = SideLabels("inputs", "two-models", "the model", "the model")
 
 
-def run(trial: Trial) -> Result:
-    return Result.worst(map(on_one_batch, trial.sides))
+def run(context: CheckContext) -> Result:
+    return Result.worst(map(on_one_batch, context.sides))
 
 
 def on_one_batch(side: Side) -> Result:
     if failure := side.native.failure:
-        return Result.of(Outcome("differs", faults=[failure_fault(failure, side, None)]), _SCENE)
+        return Result.of([failure_fault(failure, side, None)], _LABELS)
     if not side.run(Plan(watch_inputs=True)).written_inputs:
         return Result("identical")
     run = side.run(Plan(layers=True, watch_inputs=True))

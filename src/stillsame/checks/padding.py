@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.causes.scene import Scene
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.checks.context import CheckContext
 from stillsame.checks.varying import input_arrays, row_lengths
-from stillsame.judge.contrast import contrast
-from stillsame.judge.cut_side import cut_sides
-from stillsame.judge.side import Side
-from stillsame.trace.padding import Mask, Padding
-from stillsame.trace.values import Array, Tree, same_tree
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.cut_side import cut_sides
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.padding import Mask, Padding
+from stillsame.core.values import Array, Tree, same_tree
 
-_SHORTER = Scene(
+_SHORTER = SideLabels(
     "padding", "other-batch", "the padded row", "the bare row", "when a row's padding is cut off"
 )
-_REFILLED = Scene(
+_REFILLED = SideLabels(
     "padding", "other-batch", "the batch", "the refilled batch", "when the padding holds other values"
 )
 
@@ -38,8 +38,8 @@ class _Marker(NamedTuple):
     """The judge knows it for a mask too, and leaves the padded outputs out."""
 
 
-def run(trial: Trial) -> Result:
-    return Result.worst(_on_one_batch(side, trial.tolerance) for side in trial.steady_in_eval_mode())
+def run(context: CheckContext) -> Result:
+    return Result.worst(_on_one_batch(side, context.tolerance) for side in context.steady_in_eval_mode())
 
 
 def _on_one_batch(side: Side, tolerance: float | None) -> Result:
@@ -124,7 +124,7 @@ def _without_padding(side: Side, real: Mask, tolerance: float | None) -> tuple[R
     ]
     if not outputs:
         return None
-    return Result.of(contrast(*cut_sides(whole, part, cut, outputs), tolerance), _SHORTER), outputs
+    return compare_steady_sides(*cut_sides(whole, part, cut, outputs), _SHORTER, tolerance), outputs
 
 
 def _start_of(padded: int, bare: int, whole: NDArray[Any], part: NDArray[Any]) -> NDArray[Any] | None:
@@ -157,7 +157,7 @@ def _with_other_padding(
     refilled = side.given({path: Array(np.where(keep, leaf.data, filling), leaf.dtype)})
     if refilled.native.failure:
         return []
-    return [Result.of(contrast(*cut_sides(side, refilled, lambda *_: None, outputs), tolerance), _REFILLED)]
+    return [compare_steady_sides(*cut_sides(side, refilled, lambda *_: None, outputs), _REFILLED, tolerance)]
 
 
 def _is_covered(side: Side, path: str, padding: Padding, *, tokens: bool) -> bool:

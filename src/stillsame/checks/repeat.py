@@ -6,25 +6,26 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stillsame.backends.protocol import StepFailed
-from stillsame.causes.scene import Scene
 from stillsame.checks import varying
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial, self_disagreement
-from stillsame.judge.contrast import contrast
-from stillsame.judge.side import Side
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.pipeline import compare_steady_sides, self_disagreement
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import after_calls, with_seed
+from stillsame.errors import StepFailed
 
 
-def run(trial: Trial) -> Result:
-    return Result.worst(_repeat(side) for side in trial.in_eval_mode)
+def run(context: CheckContext) -> Result:
+    return Result.worst(_repeat(side) for side in context.in_eval_mode)
 
 
 def _repeat(side: Side) -> Result:
-    scene = Scene("repeat", "other-seed", "the first call", "the second call", "between two calls")
-    reseeded = Side(side.subject.with_seed(1), side.inputs)
+    labels = SideLabels("repeat", "other-seed", "the first call", "the second call", "between two calls")
+    reseeded = Side(with_seed(side.runner, 1), side.inputs)
     if same_seed := self_disagreement(side, reseeded, ("the model",)):
         return replace(same_seed, status="differs", reason=None)
-    results = [Result.of(contrast(side, reseeded), scene), drift(side, "the model")]
+    results = [compare_steady_sides(side, reseeded, labels), drift(side, "the model")]
     if side.native.changed_state and not any(result.findings for result in results):
         results += _after_other_inputs(side)
     return Result.worst(results)
@@ -40,14 +41,16 @@ def _after_other_inputs(side: Side) -> Iterator[Result]:
         others += [(f"size {size + 1} on axis {axis}", varying.resized(arrays, axes, size, size + 1))]
     for words, values in others:
         try:
-            used = side.subject.after_calls(side.given(values).inputs, 1)
+            used = after_calls(side.runner, side.given(values).inputs, 1)
         except StepFailed:  # the model does not take these
             continue
-        scene = Scene("repeat", "later-call", "a first call", "a later call", f"after a call with {words}")
+        labels = SideLabels(
+            "repeat", "later-call", "a first call", "a later call", f"after a call with {words}"
+        )
         later = Side(used, side.inputs)
         # A model that fixes its sizes on its first call says so by raising.
         if not later.native.failure:
-            yield (result := Result.of(contrast(side, later), scene))
+            yield (result := compare_steady_sides(side, later, labels))
             if result.findings:
                 return
 
@@ -57,9 +60,11 @@ def drift(side: Side, name: str) -> Result:
     if not side.native.changed_state:
         return Result("identical")
     for calls in (1, 2):  # state that flips back and forth shows after one call, a warm-up after two
-        scene = Scene("repeat", "later-call", "the first call", "a later call", f"between calls of {name}")
-        result = Result.of(
-            contrast(side, Side(side.subject.after_calls(side.inputs, calls), side.inputs)), scene
+        labels = SideLabels(
+            "repeat", "later-call", "the first call", "a later call", f"between calls of {name}"
+        )
+        result = compare_steady_sides(
+            side, Side(after_calls(side.runner, side.inputs, calls), side.inputs), labels
         )
         if result.findings:
             break

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stillsame.backends.conversion import SavesItsOwnWay
-from stillsame.backends.protocol import Loaded, StepFailed
-from stillsame.causes.scene import Relation, Scene
+from stillsame.checks.context import CheckContext
 from stillsame.checks.damage import damage, with_outputs
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
+from stillsame.comparison.causes.labels import Relation, SideLabels
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities import Loaded, Saveable, SavesItsOwnWay, modes_of, needs
+from stillsame.errors import StepFailed
 from stillsame.report import Finding
 from stillsame.wording import count, listing
 
@@ -27,76 +27,80 @@ _SAME_INSTANCE = "load(path) returned the instance that was saved. That proves l
 
 @contextmanager
 def _saved(
-    trial: Trial, check: str, how: str | Callable[[Any, Path], object]
+    context: CheckContext, check: str, how: str | Callable[[Any, Path], object]
 ) -> Iterator[tuple[Path, Result]]:
     """The file, and what writing it did to the model."""
-    trial.require_module()
+    context.require_module()
     with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
         path = Path(folder, "checkpoint")
-        afterwards, harm = trial.subject.save(how, path), Result("identical")
-        if afterwards is not trial.subject:
-            scene = Scene(check, "after-block", "the model before", "the model after", "after saving alone")
+        afterwards, harm = needs(context.runner, Saveable).save(how, path), Result("identical")
+        if afterwards is not context.runner:
+            labels = SideLabels(
+                check, "after-block", "the model before", "the model after", "after saving alone"
+            )
             harm = with_outputs(
-                damage(trial.subject, afterwards, scene), trial.held_against(afterwards, scene)
+                damage(context.runner, afterwards, labels), context.held_against(afterwards, labels)
             )
         del afterwards  # it holds a copy of the weights
         yield path, harm
 
 
-def into_fresh(trial: Trial, check: str, file_format: str, when: str) -> Result:
+def into_fresh(context: CheckContext, check: str, file_format: str, when: str) -> Result:
     """For formats that hold the state alone."""
-    scene = Scene(check, "reload", "the model", "the reloaded copy", when)
-    with _saved(trial, check, file_format) as (path, harm):
-        fresh, is_new = trial.fresh, trial.builds_anew
+    labels = SideLabels(check, "reload", "the model", "the reloaded copy", when)
+    with _saved(context, check, file_format) as (path, harm):
+        fresh, is_new = context.fresh, context.builds_anew
         try:
-            loaded = fresh.load(file_format, path, trial.subject.modes)
+            loaded = needs(fresh, Saveable).load(file_format, path, modes_of(context.runner))
         except StepFailed as failure:
-            return Result.worst([harm, _refused(scene, failure)])
-        misfits = _misfit_keys(loaded, scene)
-        result = Result("differs", findings=misfits) if misfits else trial.held_against(loaded.subject, scene)
+            return Result.worst([harm, _refused(labels, failure)])
+        misfits = _misfit_keys(loaded, labels)
+        result = (
+            Result("differs", findings=misfits) if misfits else context.held_against(loaded.runner, labels)
+        )
         del loaded
-        if trial.options.new_process and file_format == "torch" and not result.findings:
-            scene = Scene(check, "reload", "the model", "the reloaded copy", f"{when} in a new process")
-            with trial.options.new_process(path, trial.subject.modes) as elsewhere:
-                result = Result.worst([result, trial.held_against(elsewhere, scene)])
+        if context.options.new_process and file_format == "torch" and not result.findings:
+            labels = SideLabels(check, "reload", "the model", "the reloaded copy", f"{when} in a new process")
+            with context.options.new_process(path, modes_of(context.runner)) as elsewhere:
+                result = Result.worst([result, context.held_against(elsewhere, labels)])
     result.notes += [] if is_new else [_SCRAMBLED]
-    return Result.worst([harm, _with_own_fix(result, trial)])
+    return Result.worst([harm, _with_own_fix(result, context)])
 
 
 def reopened(
-    trial: Trial,
+    context: CheckContext,
     check: str,
     how: str | tuple[Callable[[Any, Path], object], Callable[[Path], object]],
     relation: Relation,
     when: str,
 ) -> Result:
     """For formats, and the user's own save and load, that give a whole model back."""
-    scene = Scene(check, relation, "the model", "the reloaded copy", when)
+    labels = SideLabels(check, relation, "the model", "the reloaded copy", when)
     save, load = (how, how) if isinstance(how, str) else how
-    trial.forget_fresh()
-    with _saved(trial, check, save) as (path, harm):
+    context.forget_fresh()
+    with _saved(context, check, save) as (path, harm):
         try:
-            copy, is_new = trial.subject.reopen(load, path)
+            copy, is_new = needs(context.runner, Saveable).reopen(load, path)
         except StepFailed as failure:
-            return Result.worst([harm, _refused(scene, failure)])
-        result = trial.held_against(copy, scene)
+            return Result.worst([harm, _refused(labels, failure)])
+        result = context.held_against(copy, labels)
     result.notes += [] if is_new else [_SAME_INSTANCE]
-    return Result.worst([harm, _with_own_fix(result, trial)])
+    return Result.worst([harm, _with_own_fix(result, context)])
 
 
-def _with_own_fix(result: Result, trial: Trial) -> Result:
-    if not isinstance(subject := trial.subject, SavesItsOwnWay):
+def _with_own_fix(result: Result, context: CheckContext) -> Result:
+    if not isinstance(runner := context.runner, SavesItsOwnWay):
         return result
-    fixed = [replace(f, fix=subject.how_to_keep) if f.kind == "unsaved-state" else f for f in result.findings]
+    fixed = [replace(f, fix=runner.how_to_keep) if f.kind == "unsaved-state" else f for f in result.findings]
     return replace(result, findings=fixed)
 
 
-def _refused(scene: Scene, failure: StepFailed) -> Result:
+def _refused(labels: SideLabels, failure: StepFailed) -> Result:
     message = f"the model's own checkpoint does not load: {failure}"
-    return Result("differs", findings=[_finding(scene, "load-fails", None, message)])
+    return Result("differs", findings=[_finding(labels, "load-fails", None, message)])
 
 
-def _misfit_keys(loaded: Loaded, scene: Scene) -> list[Finding]:
+def _misfit_keys(loaded: Loaded, labels: SideLabels) -> list[Finding]:
     misfits = [
         ("missing-keys", loaded.missing, "the checkpoint lacks {} that a new instance needs: {}"),
         ("unexpected-keys", loaded.unexpected, "the checkpoint holds {} that a new instance lacks: {}"),
@@ -110,11 +114,11 @@ def _misfit_keys(loaded: Loaded, scene: Scene) -> list[Finding]:
         return []
     # Keys of both sorts are one cause: a layer was wrapped or renamed.
     kind, keys, _ = found[0]
-    return [_finding(scene, kind, keys[0], "; ".join(message for _, _, message in found))]
+    return [_finding(labels, kind, keys[0], "; ".join(message for _, _, message in found))]
 
 
-def _finding(scene: Scene, kind: str, where: str | None, message: str) -> Finding:
+def _finding(labels: SideLabels, kind: str, where: str | None, message: str) -> Finding:
     fix = "Build the new instance as the model is now, with any layers that were added, wrapped or pruned."
     return Finding(
-        check=scene.check, kind=kind, where=where, message=message, evidence={"when": scene.when}, fix=fix
+        check=labels.check, kind=kind, where=where, message=message, evidence={"when": labels.when}, fix=fix
     )

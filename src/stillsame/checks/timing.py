@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from stillsame.backends.timing import Timed
-from stillsame.checks.results import Result
-from stillsame.judge.side import Side
-from stillsame.progress import announce
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import Timed, frozen
+from stillsame.core.progress import announce
 from stillsame.report import Finding
 
 Times = dict[str, float]
@@ -84,13 +84,13 @@ def timed(a: Side, b: Side, budget: float | None) -> Result:
 
 
 def _clock(side: Side) -> _Clock:
-    subject = side.subject.frozen() if side.native.changed_state else side.subject
-    if isinstance(subject, Timed):
-        return lambda layers: subject.seconds(side.inputs, layers=layers)
+    runner = frozen(side.runner) if side.native.changed_state else side.runner
+    if isinstance(runner, Timed):
+        return lambda layers: runner.seconds(side.inputs, layers=layers)
 
     def whole_run(layers: bool) -> Times:
         start = perf_counter()
-        side.subject.run(side.inputs)
+        side.runner.run(side.inputs)
         return {"": perf_counter() - start}
 
     return whole_run

@@ -5,11 +5,13 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from stillsame.backends.protocol import NotApplicable, StepFailed, Subject
 from stillsame.checks import deepcopy, device, dtype, files
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial, attempted
-from stillsame.progress import announce
+from stillsame.checks.context import CheckContext, attempted
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities import Movable, Trainable, needs
+from stillsame.core.progress import announce
+from stillsame.core.runner import Runner
+from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding
 from stillsame.wording import listing
 
@@ -27,11 +29,11 @@ _ROUND_TRIPS = {
 }
 
 
-def run(trial: Trial) -> Result:
-    trial.require_module()
-    trial.forget_fresh()
-    subject, notes = _stand_in(trial)
-    stand_in = trial.of_stand_in(subject)
+def run(context: CheckContext) -> Result:
+    context.require_module()
+    context.forget_fresh()
+    runner, notes = _stand_in(context)
+    stand_in = context.of_stand_in(runner)
     if failure := stand_in.sides[0].native.failure:
         raise StepFailed(f"after a move and some training the model raises {failure.error}")
     results = {}
@@ -41,7 +43,7 @@ def run(trial: Trial) -> Result:
     result = Result.worst(results.values())
     result.findings = [_after_training(finding) for finding in result.findings]
     result.notes += notes
-    before = {name for name, earlier in trial.results.items() if earlier.status != "skipped"}
+    before = {name for name, earlier in context.results.items() if earlier.status != "skipped"}
     if refusing := [name for name in results if results[name].status == "skipped" and name in before]:
         result.notes.append(
             f"Once trained, the model is refused by {listing(refusing)}: {results[refusing[0]].reason}."
@@ -49,18 +51,18 @@ def run(trial: Trial) -> Result:
     return result
 
 
-def _stand_in(trial: Trial) -> tuple[Subject, list[str]]:
-    subject, inputs = trial.subject, trial.sides[0].inputs
+def _stand_in(context: CheckContext) -> tuple[Runner, list[str]]:
+    runner, inputs = context.runner, context.sides[0].inputs
     with suppress(NotApplicable):  # a model spread over devices has been moved already
-        subject = subject.moved("device")
+        runner = needs(runner, Movable).moved("device")
     try:
-        return subject.trained(inputs, _STEPS, train_mode=True, gradients=True), []
+        return needs(runner, Trainable).trained(inputs, _STEPS, train_mode=True, gradients=True), []
     except StepFailed as failure:
         why = f"A training step on these inputs raises {failure}"
     with suppress(StepFailed):
-        trained = subject.trained(inputs, _STEPS, train_mode=False, gradients=True)
+        trained = needs(runner, Trainable).trained(inputs, _STEPS, train_mode=False, gradients=True)
         return trained, [f"{why}; the stand-in was trained in eval mode."]
-    trained = subject.trained(inputs, _STEPS, train_mode=False, gradients=False)
+    trained = needs(runner, Trainable).trained(inputs, _STEPS, train_mode=False, gradients=False)
     return trained, [f"{why}; the stand-in's weights were moved at random instead."]
 
 

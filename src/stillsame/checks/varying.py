@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.conversion import Axes
-from stillsame.judge.side import Side
-from stillsame.trace.padding import Mask, Padding
-from stillsame.trace.values import Array, Tree
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities.conversion import Axes
+from stillsame.core.padding import Mask, Padding
+from stillsame.core.values import Array, Tree
 
 Arrays = dict[str, Array]
 _SCALE = 4

@@ -25,13 +25,13 @@ from stillsame.cli.options import (
 )
 from stillsame.cli.outputs import Outputs
 from stillsame.cli.project import check_project
+from stillsame.cli.targets.spec import TargetSpec, parse_target
+from stillsame.cli.targets.text import parsed_json, read_text
 from stillsame.cli.terminal import print_result, quietly, run_and_print, run_and_print_all
+from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError
-from stillsame.limits import LARGEST_SETTINGS
 from stillsame.report import AcceptRules, Report, summary_text
 from stillsame.report.summary import Summary
-from stillsame.targets.spec import TargetSpec, parse_target
-from stillsame.targets.text import parsed_json, read_text
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=EPILOG)

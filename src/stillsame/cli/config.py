@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stillsame.cli.targets.text import read_text
+from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError, one_line
-from stillsame.limits import LARGEST_SETTINGS
 from stillsame.report import AcceptRules
-from stillsame.targets.text import read_text
 from stillsame.wording import listing
 
 if sys.version_info >= (3, 11):

@@ -12,18 +12,18 @@ from contextlib import suppress
 
 import click
 
-from stillsame.cli import bisect, traces
+from stillsame.cli import traces
+from stillsame.cli.bisect import command
 from stillsame.cli.commands import commands
-from stillsame.errors import UsageError, one_line
-from stillsame.shortage import stop_if_short
-from stillsame.targets.user_code import user_frames
+from stillsame.cli.targets.user_code import user_frames
+from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
 from stillsame.wording import printable
 
 USER_MISTAKE = 2
 OUR_FAULT = 4
 INTERRUPTED = 130
 
-for _command in (traces.record, traces.diff, bisect.bisect):
+for _command in (traces.record, traces.diff, command.bisect):
     commands.add_command(_command)
 
 
@@ -77,7 +77,7 @@ def _invoke(arguments: list[str]) -> int:
         with commands.make_context("stillsame", arguments) as context:
             return int(commands.invoke(context))
     except Exception as error:
-        stop_if_short(error)
+        raise_if_out_of_resources(error)
         raise
 
 

@@ -12,15 +12,15 @@ import stillsame
 from stillsame.api.arguments import all_batches
 from stillsame.api.check import run_battery, run_generation_alone
 from stillsame.api.generation import requested
-from stillsame.checks.trial import Options
+from stillsame.checks.context import Options
 from stillsame.cli import new_process
+from stillsame.cli.targets.inputs.choose import choose_inputs
+from stillsame.cli.targets.load import load_pair, load_target
+from stillsame.cli.targets.pretrained import is_transformers_model
+from stillsame.cli.targets.spec import TargetSpec
+from stillsame.cli.targets.target import Target, Trust
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
-from stillsame.targets.inputs.choose import choose_inputs
-from stillsame.targets.load import load_pair, load_target
-from stillsame.targets.pretrained import is_transformers_model
-from stillsame.targets.spec import TargetSpec
-from stillsame.targets.target import Target, Trust
 
 
 def compare_targets(

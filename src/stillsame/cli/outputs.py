@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from stillsame.drafts import drafted
+from stillsame.core.drafts import drafted
 from stillsame.errors import UsageError
 from stillsame.report import junit
 from stillsame.report.project import Entry

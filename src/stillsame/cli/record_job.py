@@ -11,14 +11,14 @@ from rich.text import Text
 
 from stillsame.api.record import recorded
 from stillsame.cli import terminal
+from stillsame.cli.targets.inputs.choose import choose_inputs
+from stillsame.cli.targets.load import load_target
+from stillsame.cli.targets.spec import TargetSpec
+from stillsame.cli.targets.target import Trust
+from stillsame.core.state import in_training
 from stillsame.errors import UsageError
-from stillsame.stored.file import write_trace
-from stillsame.stored.model import Trace
-from stillsame.targets.inputs.choose import choose_inputs
-from stillsame.targets.load import load_target
-from stillsame.targets.spec import TargetSpec
-from stillsame.targets.target import Trust
-from stillsame.trace.state import in_training
+from stillsame.traces.file import write_trace
+from stillsame.traces.model import Trace
 from stillsame.wording import count, printable
 
 

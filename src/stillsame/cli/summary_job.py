@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import stillsame
-from stillsame import progress
 from stillsame.api.arguments import one_batch
-from stillsame.backends import Opened
-from stillsame.backends.foreign.summary import summarise
+from stillsame.backends.registry import Opened
+from stillsame.backends.remote.summary import summarise
+from stillsame.cli.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.cli.targets.load import load_target
+from stillsame.cli.targets.remote_proxy import RemoteProxy
+from stillsame.cli.targets.spec import TargetSpec
+from stillsame.cli.targets.target import Target, Trust
+from stillsame.cli.targets.user_code import running_user_code
+from stillsame.core import progress
 from stillsame.errors import UsageError
 from stillsame.report.summary import Flag, Summary
-from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
-from stillsame.targets.likeness import Likeness
-from stillsame.targets.load import load_target
-from stillsame.targets.spec import TargetSpec
-from stillsame.targets.target import Target, Trust
-from stillsame.targets.user_code import running_user_code
 
 
 def summarise_target(
@@ -37,9 +37,9 @@ def summarise_target(
         with running_user_code(f"The reset of {spec.label}"):
             target.reset(target.model)
     progress.announce("listing the layers")
-    if isinstance(target.model, Likeness):
+    if isinstance(target.model, RemoteProxy):
         given = None if inputs.first is None else one_batch(inputs.first)
-        summary = replace(summarise(target.model.subject, given), depth=depth)
+        summary = replace(summarise(target.model.runner, given), depth=depth)
     else:
         summary = stillsame.summary(target.model, inputs.first, depth=depth)
     loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]

@@ -15,14 +15,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from stillsame import progress
 from stillsame.cli.outputs import Outputs
-from stillsame.errors import one_line
-from stillsame.interrupts import orderly_interrupts
+from stillsame.core import progress
+from stillsame.core.interrupts import orderly_interrupts
+from stillsame.errors import OutOfResources, one_line
 from stillsame.report import Report, markdown, project
 from stillsame.report.project import Entry
 from stillsame.report.text import render, render_project
-from stillsame.shortage import Shortage
 from stillsame.wording import printable
 
 Result = TypeVar("Result")
@@ -80,7 +79,7 @@ def _write(text: str) -> None:
         # Python would raise again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):  # then the reader, such as `head`, has had enough
-            raise Shortage(
+            raise OutOfResources(
                 f"The report could not be written to standard output ({one_line(error, 120)}). "
                 "Free some space, or send it elsewhere."
             ) from None

@@ -18,9 +18,9 @@ from stillsame.cli.options import (
     with_options,
 )
 from stillsame.cli.outputs import Outputs
+from stillsame.cli.targets.spec import parse_target
 from stillsame.cli.terminal import run_and_print
 from stillsame.errors import UsageError
-from stillsame.targets.spec import parse_target
 
 _DIFF_EPILOG = """\b
 Exit codes: 0 same, 1 differs, 3 inconclusive,
@@ -46,7 +46,7 @@ def record(target: str, output: Path, full: bool, devices: tuple[str, ...], **op
     To run on the inputs of an earlier trace, pass that to --inputs.
     """
     from stillsame.cli.record_job import print_recorded, record_target
-    from stillsame.stored.file import require_writable
+    from stillsame.traces.file import require_writable
 
     spec = parse_target(target)
     if len(set(devices)) > 1:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.decoding import Tokens
+from stillsame.core.capabilities.decoding import Tokens
 from stillsame.generation.filters import Counts, Floats, Ranking
 from stillsame.generation.reference import Rounding
 from stillsame.generation.settings import Settings

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.backends.decoding import Position, Tokens, Watch
+from stillsame.core.capabilities.decoding import Position, Tokens, Watch
 from stillsame.generation import feeding
-from stillsame.generation.parting import Parting, first_parting
+from stillsame.generation.divergence import Divergence, first_divergence
 from stillsame.generation.reference import Reference
 from stillsame.generation.stepwise import Comparison, compared
 from stillsame.generation.words import finding
@@ -70,13 +70,13 @@ class Watcher:
         elif not first_call and off.step == 0:
             message = "a second call starts from other logits than the first: something is left over from it"
             fix = "Start each call with an empty cache."
-        if (located := self._parting(how)) is None:
+        if (located := self._divergence(how)) is None:
             return found(kind, message, fix, undone)
-        parting, again = located
-        if parting.counts is not None:
-            argument, given, right = parting.counts
+        divergence, again = located
+        if divergence.counts is not None:
+            argument, given, right = divergence.counts
             if self._mended_by(
-                replace(how, position=Position(parting.layer.path, argument, again.in_pass, right))
+                replace(how, position=Position(divergence.layer.path, argument, again.in_pass, right))
             ):
                 undone = "with a full pass's positions put in, the logits are right"
                 message = f"the newest token is given position {given}, where a full pass gives it {right}"
@@ -84,11 +84,11 @@ class Watcher:
                     message = f"in a padded batch, {message}"
                 else:
                     kind, fix = "shifted-position", "Give each token the number of real tokens before it."
-        layer = parting.layer
+        layer = divergence.layer
         placed = found(kind, message, fix, undone, layer_type=layer.layer_type)
         return replace(placed, where=layer.path, source=layer.source)
 
-    def _parting(self, how: Watch) -> tuple[Parting, Comparison] | None:
+    def _divergence(self, how: Watch) -> tuple[Divergence, Comparison] | None:
         """A loop with its own generator writes another text each time, so the pass is looked for anew."""
         off = self.comparison(how)
         if off is None or off.step is None:
@@ -100,5 +100,5 @@ class Watcher:
         before = again.text[: len(reference.prompt) + again.step]
         limit = reference.rounding.most / max(float(np.abs(reference.after([before]).max())), 1.0)
         full = reference.decoder.layers(before)
-        parting = first_parting(stepped.layers, full, again.row, len(stepped.logits), limit)
-        return None if parting is None else (parting, again)
+        divergence = first_divergence(stepped.layers, full, again.row, len(stepped.logits), limit)
+        return None if divergence is None else (divergence, again)

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from stillsame.backends.decoding import Tokens
-from stillsame.backends.protocol import StepFailed
+from stillsame.core.capabilities.decoding import Tokens
+from stillsame.errors import StepFailed
 from stillsame.generation import mistaken_indices, readings, symptoms, variants
 from stillsame.generation.filters import Ranking, ranking_key
 from stillsame.generation.reference import Reference
-from stillsame.generation.sampling import Hearing, as_written, hear
+from stillsame.generation.sampling import SampleTest, as_written, hear
 from stillsame.generation.steps import Steps
 from stillsame.generation.texts import Source
 from stillsame.generation.variants import Variant
@@ -53,7 +53,7 @@ class _Scale:
         return float(fit) + ranking.steps.hidden_cost - variant.handicap
 
 
-def diagnose(hearing: Hearing, source: Source, budget: int) -> Finding:
+def diagnose(hearing: SampleTest, source: Source, budget: int) -> Finding:
     reference, declared = hearing.reference, hearing.settings
     symptom = symptoms.of(hearing)
     if mistake := mistaken_indices.found(hearing, source, symptom):
@@ -71,7 +71,7 @@ def diagnose(hearing: Hearing, source: Source, budget: int) -> Finding:
     return symptom
 
 
-def _to_explain(hearing: Hearing, more: list[Tokens]) -> list[Tokens]:
+def _to_explain(hearing: SampleTest, more: list[Tokens]) -> list[Tokens]:
     """Those with an impossible token come first."""
     starts = [item.text for item in hearing.impossible]
     texts = sorted(hearing.texts + more, key=lambda text: not any(text[: len(s)] == s for s in starts))
@@ -110,7 +110,9 @@ def _ranked(reference: Reference, promised: Variant, texts: list[Tokens]) -> lis
     return [variant for variant in ranked if variant in sorts.values()]
 
 
-def _named(hearing: Hearing, symptom: Finding, variant: Variant, tokens: int, *, confirmed: bool) -> Finding:
+def _named(
+    hearing: SampleTest, symptom: Finding, variant: Variant, tokens: int, *, confirmed: bool
+) -> Finding:
     changes = variant.changes(hearing.settings)
     proof = f"scored in this way, all {count(tokens, 'token')} of further calls fit"
     if not confirmed:

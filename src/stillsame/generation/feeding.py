@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stillsame.backends.decoding import Tokens
-from stillsame.backends.protocol import StepFailed
+from stillsame.core.capabilities.decoding import Tokens
+from stillsame.errors import StepFailed
 from stillsame.generation.reference import Reference, gap
 from stillsame.generation.stepwise import Comparison
 from stillsame.generation.words import named

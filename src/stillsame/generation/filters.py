@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.decoding import Logits, Tokens
+from stillsame.core.capabilities.decoding import Logits, Tokens
 from stillsame.generation.reference import Rounding
 from stillsame.generation.settings import FILTERS, Settings
 from stillsame.generation.steps import Steps

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stillsame.backends.decoding import Tokens
+from stillsame.core.capabilities.decoding import Tokens
 from stillsame.generation.filters import Ranking
-from stillsame.generation.sampling import Hearing
+from stillsame.generation.sampling import SampleTest
 from stillsame.generation.steps import Steps
 from stillsame.generation.texts import Source
 from stillsame.generation.words import finding
@@ -18,7 +18,7 @@ from stillsame.wording import count
 _FURTHER_TOKENS = 16
 
 
-def found(hearing: Hearing, source: Source, symptom: Finding) -> Finding | None:
+def found(hearing: SampleTest, source: Source, symptom: Finding) -> Finding | None:
     k = hearing.settings.top_k
     if not hearing.impossible or "top_k" not in hearing.settings.active():
         return None
@@ -47,13 +47,13 @@ def found(hearing: Hearing, source: Source, symptom: Finding) -> Finding | None:
     return None
 
 
-def _ranking(hearing: Hearing, texts: Sequence[Tokens]) -> Ranking:
+def _ranking(hearing: SampleTest, texts: Sequence[Tokens]) -> Ranking:
     reference = hearing.reference
     texts = [text for text in texts if len(text) > len(reference.prompt)] or [hearing.impossible[0].text]
     return Ranking(Steps.joined(reference.steps(texts)), hearing.settings)
 
 
-def _order_as_rank(hearing: Hearing, ranking: Ranking) -> bool:
+def _order_as_rank(hearing: SampleTest, ranking: Ranking) -> bool:
     """Id i is then kept if the token at rank i has an id below k, give or take near-ties."""
     at_rank = ranking.descending[np.arange(len(ranking.steps)), ranking.steps.tokens]
     lowest_ids = ranking.scores[:, : hearing.settings.top_k]
@@ -68,5 +68,5 @@ def _order_as_rank(hearing: Hearing, ranking: Ranking) -> bool:
     return bool(np.log(np.maximum(by_chance.any(axis=2).mean(axis=1), 1e-3)).sum() < np.log(1e-3))
 
 
-def _rank_as_token(hearing: Hearing, ranking: Ranking) -> bool:
+def _rank_as_token(hearing: SampleTest, ranking: Ranking) -> bool:
     return bool((ranking.steps.tokens < hearing.settings.top_k).all())

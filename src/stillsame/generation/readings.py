@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stillsame.backends.decoding import Tokens
+from stillsame.core.capabilities.decoding import Tokens
 from stillsame.generation.filters import Ranking
 from stillsame.generation.reference import Reference
 from stillsame.generation.sampling import Reading

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.decoding import Decoder, Logits, Tokens
-from stillsame.backends.protocol import StepFailed
+from stillsame.core.capabilities.decoding import Decoder, Logits, Tokens
+from stillsame.core.values import unit_roundoff
+from stillsame.errors import StepFailed
 from stillsame.generation.steps import Steps
-from stillsame.trace.values import unit_roundoff
 
 # A token this far below the best is never drawn, and masks such as -1e9 must not set the scale.
 _RELEVANT = 40.0

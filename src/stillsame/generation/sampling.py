@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillsame.backends.decoding import Tokens
+from stillsame.core.capabilities.decoding import Tokens
 from stillsame.generation.bets import Bets
 from stillsame.generation.filters import Ranking
 from stillsame.generation.reference import Reference
@@ -40,7 +40,7 @@ class Impossible(NamedTuple):
 
 
 @dataclass
-class Hearing:
+class SampleTest:
     reference: Reference
     settings: Settings
     bets: Bets
@@ -110,9 +110,9 @@ def hear(
     budget: int,
     start: list[Tokens],
     reading: Reading = as_written,
-) -> Hearing:
+) -> SampleTest:
     """Draw texts until the account is rejected, enough is known, or `budget` tokens are spent."""
-    hearing = Hearing(reference, settings, Bets(settings, reference.vocabulary, source.seed()), reading)
+    hearing = SampleTest(reference, settings, Bets(settings, reference.vocabulary, source.seed()), reading)
     most_texts = budget
     if settings.greedy:
         budget, most_texts = budget // 8, 1 if reference.decoder.setup.own_loop else _GREEDY_TEXTS

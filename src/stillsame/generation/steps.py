@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.backends.decoding import Logits, Tokens
+from stillsame.core.capabilities.decoding import Logits, Tokens
 
 _VALUES_AT_ONCE = 2**21
 

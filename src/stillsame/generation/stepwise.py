@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillsame.backends.decoding import Logits, Tokens, Watched
+from stillsame.core.capabilities.decoding import Logits, Tokens, Watched
 from stillsame.generation.reference import Reference, errors, gap
 
 _TELLING_TOKENS = 64

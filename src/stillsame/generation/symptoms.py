@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stillsame.generation.bets import EVENTS, Excess
-from stillsame.generation.sampling import Hearing
+from stillsame.generation.sampling import SampleTest
 from stillsame.generation.words import finding, named
 from stillsame.report import Finding
 from stillsame.wording import count
@@ -13,11 +13,11 @@ _REUSE = ("echo", "same-luck", "same-place")
 _MOSTLY = 0.5
 
 
-def of(hearing: Hearing) -> Finding:
+def of(hearing: SampleTest) -> Finding:
     return _impossible(hearing) if hearing.impossible else _misfit(hearing)
 
 
-def _impossible(hearing: Hearing) -> Finding:
+def _impossible(hearing: SampleTest) -> Finding:
     reference, first = hearing.reference, hearing.impossible[0]
     token = first.text[-1]
     allowed = "only the best is" if first.allowed == 1 else f"the best {first.allowed:,} are"
@@ -39,7 +39,7 @@ def _impossible(hearing: Hearing) -> Finding:
     )
 
 
-def _misfit(hearing: Hearing) -> Finding:
+def _misfit(hearing: SampleTest) -> Finding:
     winners = hearing.bets.winners()
     reused = _reuse(hearing, winners)
     excess = reused or next((winner for winner in winners if winner.event not in _REUSE), winners[0])
@@ -70,7 +70,7 @@ def _misfit(hearing: Hearing) -> Finding:
     return finding(hearing.reference, kind, message, fix, evidence)
 
 
-def _reuse(hearing: Hearing, winners: list[Excess]) -> Excess | None:
+def _reuse(hearing: SampleTest, winners: list[Excess]) -> Excess | None:
     for excess in winners:
         if excess.event == "echo" and len(set(hearing.texts)) <= len(hearing.texts) * _MOSTLY:
             if excess.seen > excess.expected:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.backends.decoding import Tokens
+from stillsame.core.capabilities.decoding import Tokens
 from stillsame.errors import UsageError
 from stillsame.generation.filters import Ranking
 from stillsame.generation.reference import Reference

@@ -23,15 +23,15 @@ def rounded(values: Any, dtype: str | None) -> Any:
 
 
 class Constants:
-    def __init__(self, own: str, round_to: str | None, nudge: dict[str, Any] | None) -> None:
+    def __init__(self, own: str, round_to: str | None, perturbation: dict[str, Any] | None) -> None:
         self.own = own
         self.used: set[tuple[int, int]] = set()
         """Each as its size and the sum of its bits, which is blind to how the values are laid out."""
         self.narrow_casts: set[str] = set()
         self.partly_native = False
-        self.nudges_results = bool(nudge and nudge["results"])
-        self._round_to, self._nudge = round_to, nudge
-        self._spare = {tuple(pair) for pair in nudge["spare"]} if nudge else set()
+        self.nudges_results = bool(perturbation and perturbation["results"])
+        self._round_to, self._perturbation = round_to, perturbation
+        self._spare = {tuple(pair) for pair in perturbation["spare"]} if perturbation else set()
         self._results = 0
 
     def wide(self, values: Any) -> Any:
@@ -40,23 +40,24 @@ class Constants:
         with np.errstate(over="ignore"):
             fingerprint = (wide.size, int(wide.reshape(-1).view(np.int64).sum()))
         self.used.add(fingerprint)
-        if self._nudge is None or fingerprint in self._spare:
+        if self._perturbation is None or fingerprint in self._spare:
             return wide
-        return self._nudged(wide, _UNITS.get(self._round_to or "", _FLOAT32_UNIT), fingerprint[1])
+        return self._perturbed(wide, _UNITS.get(self._round_to or "", _FLOAT32_UNIT), fingerprint[1])
 
     def result(self, values: Any) -> Any:
         """What a layer returned, moved as float32 would have moved it."""
         self._results += 1
-        return self._nudged(values, _FLOAT32_UNIT, self._results)
+        return self._perturbed(values, _FLOAT32_UNIT, self._results)
 
     def note_cast(self, dtype: str) -> None:
         if _UNITS.get(dtype, 0) > _UNITS.get(self.own, 0):
             self.narrow_casts.add(dtype)
 
-    def _nudged(self, wide: Any, unit: float, seed: int) -> Any:
-        assert self._nudge is not None
+    def _perturbed(self, wide: Any, unit: float, seed: int) -> Any:
+        assert self._perturbation is not None
         signs = (
-            np.random.RandomState([seed % 2**32, self._nudge["trial"]]).randint(2, size=wide.shape) * 2 - 1
+            np.random.RandomState([seed % 2**32, self._perturbation["trial"]]).randint(2, size=wide.shape) * 2
+            - 1
         )
         with np.errstate(all="ignore"):
             # Whole numbers are masks, counts and fills, which rounding leaves alone.

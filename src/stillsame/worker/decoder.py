@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
-from ..refusals import NotApplicable
-from ..shortage import stop_if_short
+from ..errors import NotApplicable, UsageError, raise_if_out_of_resources
 from . import pretrained, reachable, sources
 from .constants import Constants
 from .inventory import placement, size_of
 from .running import in_float64
 from .snapshot import Snapshot
-from .stage import State, Subject, set_mode
+from .stage import Runner, State, set_mode
 from .values import leaf_of
 
 _NEW_TOKENS = 16
@@ -28,11 +26,11 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 class Decoder:
     """The loop's state runs on from text to text. Texts are scored by the model as found, in eval mode."""
 
-    def __init__(self, subject: Subject, prompt: list[int], settings: dict[str, Any]) -> None:
-        framework, model = subject.framework, subject.model
+    def __init__(self, runner: Runner, prompt: list[int], settings: dict[str, Any]) -> None:
+        framework, model = runner.framework, runner.model
         self._framework, self._prompt, self._settings = framework, prompt, settings
-        self._modules = subject.enter()
-        self._generate = subject.stage.target.get("generate")
+        self._modules = runner.enter()
+        self._generate = runner.stage.target.get("generate")
         self._config = pretrained.generation_config(model)
         if self._generate is None and self._config is None:
             raise NotApplicable(
@@ -42,9 +40,9 @@ class Decoder:
         self._training = any(map(framework.is_training, self._modules.values()))
         set_mode(framework, model, False)
         self._reference = replace(
-            subject, state=State(model, Snapshot(framework, model, subject.state.snapshot))
+            runner, state=State(model, Snapshot(framework, model, runner.state.snapshot))
         )
-        self._loop = subject if self._generate else self._reference
+        self._loop = runner if self._generate else self._reference
         self._keeps_state = True
         self._form = self._row
         self._find_form()
@@ -95,7 +93,7 @@ class Decoder:
                 last_logits(form, self._prompt)
                 break
             except Exception as error:
-                stop_if_short(error)
+                raise_if_out_of_resources(error)
                 errors.append(sources.told(error))
         else:
             raise UsageError(
@@ -157,7 +155,7 @@ class Decoder:
         )
         return {"texts": texts}
 
-    def _text(self, loop: Subject) -> list[int]:
+    def _text(self, loop: Runner) -> list[int]:
         loop.reset()
         given = self._generate or self._own_text
         returned = self._framework.call(lambda: given(list(self._prompt)), (), {})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..refusals import NotApplicable
+from ..errors import NotApplicable
 
 if TYPE_CHECKING:
     from .constants import Constants

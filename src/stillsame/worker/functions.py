@@ -12,8 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import UsageError
-from ..refusals import users_mistake
+from ..errors import UsageError, users_mistake
 from ..wording import listing
 
 FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import census, nested, reachable
+from . import attributes, nested, reachable
 from .framework import Framework, is_float
 
 
@@ -30,7 +30,7 @@ def placement(framework: Framework, modules: dict[str, Any]) -> tuple[str | None
     )
 
 
-def take_inventory(framework: Framework, modules: dict[str, Any]) -> dict[str, Any]:
+def take_structure(framework: Framework, modules: dict[str, Any]) -> dict[str, Any]:
     libraries = {_library_of(type(module)) for module in modules.values()} - {None, framework.name}
     layers, tensors = {}, {}
     first_names: dict[int, str] = {}
@@ -41,8 +41,8 @@ def take_inventory(framework: Framework, modules: dict[str, Any]) -> dict[str, A
             "training": framework.is_training(module),
             "lazy": any(item.lazy for item in held.values()),
             "hooks": [
-                [kind, key, census.callable_parts(framework, hook)[0], _library_of(hook) in libraries]
-                for name, kind in zip(census.HOOKS, ("forward pre-hook", "forward hook"))
+                [kind, key, attributes.callable_parts(framework, hook)[0], _library_of(hook) in libraries]
+                for name, kind in zip(attributes.HOOKS, ("forward pre-hook", "forward hook"))
                 for key, hook in getattr(module, name, {}).items()
             ],
         }

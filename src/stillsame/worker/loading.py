@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..errors import UsageError, one_line
-from ..refusals import users_mistake
+from ..errors import UsageError, one_line, users_mistake
 from . import functions, parcels, pretrained
 from .framework import Framework
 from .generators import seed_all

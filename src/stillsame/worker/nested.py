@@ -74,8 +74,8 @@ def object_fields(value: Any) -> dict[str, Any] | None:
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
     if not has_user_fields(value):
         return None
-    slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-    fields = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
+    attributes = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
+    fields = {name: getattr(value, name) for name in attributes if name[:2] != "__" and hasattr(value, name)}
     return {**fields, **getattr(value, "__dict__", {})} or None
 
 

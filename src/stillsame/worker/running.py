@@ -37,7 +37,7 @@ def run_once(
     if device != "cpu":
         plan = {**plan, "bounds": plan["bounds"] or "check"}
     wide = plan["precision"] == "float64"
-    constants = Constants(dtype or "float32", plan["round_to"], plan["nudge"]) if wide else None
+    constants = Constants(dtype or "float32", plan["round_to"], plan["perturbation"]) if wide else None
     root = new_call(framework, ("", 0), model, None, {})
     if "" in modules:
         root["layer_type"] = framework.layer_type(modules[""])

@@ -10,11 +10,10 @@ import traceback
 import warnings
 from typing import IO, Any
 
-from ..errors import UsageError
-from ..refusals import NotApplicable
+from ..errors import NotApplicable, UsageError
 from . import sources, wire
 from .loading import load_target
-from .stage import Stage, Subject
+from .stage import Runner, Stage
 from .steps import STEPS
 
 
@@ -75,11 +74,11 @@ class _Server:
             ours = isinstance(error, (AttributeError, KeyError)) and sources.is_ours(innermost)
             return ["failed", sources.told(error) + " (in stillsame's worker, not in the model)" * ours]
 
-    def _carry_out(self, step: str, subject: Any, arguments: dict[str, Any], dropped: list[int]) -> Any:
-        if subject is None:
+    def _carry_out(self, step: str, runner: Any, arguments: dict[str, Any], dropped: list[int]) -> Any:
+        if runner is None:
             self._stage, answer = load_target(**arguments)
             return answer
         for number in dropped:
             del self._stage.held[number]
-        state = self._stage.held[subject.pop("number")]
-        return STEPS[step](Subject(self._stage, state, **subject), **arguments)
+        state = self._stage.held[runner.pop("number")]
+        return STEPS[step](Runner(self._stage, state, **runner), **arguments)

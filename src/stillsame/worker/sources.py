@@ -11,8 +11,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-from ..errors import one_line
-from ..shortage import stop_if_short
+from ..errors import one_line, raise_if_out_of_resources
 from . import nested
 from .framework import Framework
 
@@ -67,7 +66,7 @@ def told(error: BaseException) -> str:
 
 def failure_of(framework: Framework, error: BaseException, modules: dict[str, Any]) -> dict[str, Any]:
     """An exception as plain data: the innermost module that was running, and the user's frames."""
-    stop_if_short(error)
+    raise_if_out_of_resources(error)
     paths = {id(module): path for path, module in modules.items()}
     where, frames = None, []
     for frame, line in traceback.walk_tb(error.__traceback__):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..refusals import users_mistake
+from ..errors import users_mistake
 from . import parcels
 from .framework import Framework
 from .generators import seed_all
@@ -37,7 +37,7 @@ class Stage:
         self.framework, self.frameworks, self.target = framework, frameworks, target
         self.held: dict[int, Any] = {}
         """The states and inputs that the other process refers to by number."""
-        self.worn: State | None = None
+        self.activated: State | None = None
         self._numbers = itertools.count()
 
     def hold(self, value: Any) -> int:
@@ -63,9 +63,9 @@ class Stage:
 
     def wear(self, state: State) -> None:
         """For a look that changes nothing."""
-        if self.worn is not state:
+        if self.activated is not state:
             state.restore()
-            self.worn = state
+            self.activated = state
 
     def shared(self, inputs: Inputs) -> dict[str, Any]:
         """Each argument both by number, for this process, and by value, for any other."""
@@ -80,7 +80,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Runner:
     stage: Stage
     state: State
     seed: int = 0
@@ -112,14 +112,14 @@ class Subject:
     def enter(self) -> dict[str, Any]:
         """Its modules, seeded and free to be changed: the next step puts its own state on."""
         modules = self.look()
-        self.stage.worn = None
+        self.stage.activated = None
         seed_all(self.stage.frameworks, self.seed)
         return modules
 
     def leave(self) -> bool:
         """Undo what happened since `enter`, and say whether anything did."""
         changed = self.state.restore()
-        self.stage.worn = self.state
+        self.stage.activated = self.state
         return changed
 
     def after(self, work: Callable[[Any], object]) -> dict[str, Any]:

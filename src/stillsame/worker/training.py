@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..refusals import NotApplicable
+from ..errors import NotApplicable
 from .framework import Framework, is_float
 from .reachable import held_in, named_modules
 from .values import tensors_in

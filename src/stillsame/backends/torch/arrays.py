@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from stillsame.backends.torch import nested, shards
-from stillsame.shortage import stop_if_short
-from stillsame.trace import spill
-from stillsame.trace.pieces import Piece
-from stillsame.trace.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
+from stillsame.core import spill
+from stillsame.core.pieces import Piece
+from stillsame.core.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
+from stillsame.errors import raise_if_out_of_resources
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _LABELS = (
@@ -120,7 +120,7 @@ def _tensor_leaves(tensor: torch.Tensor) -> Tree:
         # Through DLPack, because `.numpy()` marks the user's storage as never to be resized.
         return {"": Array(np.from_dlpack(tensor.cpu().resolve_conj().resolve_neg()), name)}
     except (RuntimeError, TypeError, ValueError, BufferError) as error:
-        stop_if_short(error)
+        raise_if_out_of_resources(error)
         return {"": Opaque(f"{type(tensor).__name__} with no readable values")}
 
 

@@ -15,19 +15,24 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs, NotApplicable, StepFailed
-from stillsame.backends.torch import calling
-from stillsame.backends.torch.fresh import scramble
-from stillsame.backends.torch.generators import seeded
-from stillsame.backends.torch.isolation import isolate
-from stillsame.backends.torch.placement import Placement
-from stillsame.backends.torch.reachable import named_modules
-from stillsame.backends.torch.snapshot import KeptValues, Snapshot, restored
-from stillsame.backends.torch.stopwatch import time_call
-from stillsame.errors import UsageError, one_line
-from stillsame.refusals import users_mistake
-from stillsame.shortage import stop_if_short
-from stillsame.trace.values import within
+from stillsame.backends.torch.run import calling
+from stillsame.backends.torch.run.stopwatch import time_call
+from stillsame.backends.torch.state.fresh import scramble
+from stillsame.backends.torch.state.generators import seeded
+from stillsame.backends.torch.state.isolation import isolate
+from stillsame.backends.torch.state.placement import Placement
+from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot, restored
+from stillsame.core.runner import Inputs
+from stillsame.core.values import within
+from stillsame.errors import (
+    NotApplicable,
+    StepFailed,
+    UsageError,
+    one_line,
+    raise_if_out_of_resources,
+    users_mistake,
+)
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Branch")
@@ -74,7 +79,7 @@ class Branch:
         return {**kept, **mapped}
 
     @contextmanager
-    def worn(self) -> Iterator[dict[str, nn.Module]]:
+    def activated(self) -> Iterator[dict[str, nn.Module]]:
         """The model in this state, to be looked at but not changed."""
         if self.branch is None:
             yield self._modules()
@@ -124,16 +129,16 @@ class Branch:
                     scramble(self.original.model)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(seeded(self.seed))
-            yield stack.enter_context(self.worn())
+            yield stack.enter_context(self.activated())
 
     @cached_property
     def placement(self) -> Placement:
-        with self.worn() as modules:
+        with self.activated() as modules:
             return Placement.of(modules.values())
 
     @cached_property
     def modes(self) -> dict[str, bool]:
-        with self.worn() as modules:
+        with self.activated() as modules:
             return modes_of(modules)
 
     def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -165,7 +170,7 @@ def attempt(work: Callable[..., T], *arguments: object) -> T:
     except (UsageError, NotApplicable):
         raise
     except Exception as error:
-        stop_if_short(error)
+        raise_if_out_of_resources(error)
         raise StepFailed(one_line(error)) from error
 
 

@@ -14,12 +14,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.fresh import is_pretrained_model, saved_tensors
-from stillsame.backends.torch.placement import Placement
 from stillsame.backends.torch.private import storage_key
-from stillsame.refusals import refusal_skips
+from stillsame.backends.torch.state.fresh import is_pretrained_model, saved_tensors
+from stillsame.backends.torch.state.placement import Placement
+from stillsame.errors import NotApplicable, refusal_skips
 
 Misfits = tuple[list[str], list[str]]
 

@@ -11,17 +11,17 @@ import torch
 from torch import nn
 from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 
-from stillsame.backends.protocol import Inputs, NotApplicable, Subject
 from stillsame.backends.torch import private
 from stillsame.backends.torch.archives import require_intact, require_plain_data, silenced
-from stillsame.backends.torch.subject import TorchSubject
-from stillsame.errors import UsageError, one_line
-from stillsame.trace.values import Tree
+from stillsame.backends.torch.runner import TorchRunner
+from stillsame.core.runner import Inputs, Runner
+from stillsame.core.values import Tree
+from stillsame.errors import NotApplicable, UsageError, one_line
 from stillsame.wording import count, listing
 
 
 @dataclass(frozen=True)
-class ExportedSubject(TorchSubject):
+class ExportedRunner(TorchRunner):
     """A graph accepts its inputs only as they were passed to the exporter, so they are rearranged."""
 
     arguments: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class ExportedSubject(TorchSubject):
             return f"the inputs lack {listing(missing)}; the graph takes {takes}. Add what is missing."
         return super().call_mistake(self.arranged(inputs), error, rank=rank)
 
-    def _other(self, model: object) -> TorchSubject:
+    def _other(self, model: object) -> TorchRunner:
         other = super()._other(model)
         return replace(self, **{part.name: getattr(other, part.name) for part in fields(other)})
 
@@ -74,18 +74,18 @@ class ExportedSubject(TorchSubject):
 
 
 @dataclass(frozen=True)
-class ProgramSubject(ExportedSubject):
-    def in_train_mode(self) -> Subject:
+class ProgramRunner(ExportedRunner):
+    def in_train_mode(self) -> Runner:
         raise NotApplicable("an exported program keeps the mode that it was exported in")
 
-    def after_mode_switch(self) -> Subject:
+    def after_mode_switch(self) -> Runner:
         return self.in_train_mode()
 
-    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Subject:
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Runner:
         return self.in_train_mode()
 
 
-def open_script(path: Path) -> ExportedSubject:
+def open_script(path: Path) -> ExportedRunner:
     require_intact(path)
     try:
         with silenced():
@@ -97,10 +97,10 @@ def open_script(path: Path) -> ExportedSubject:
             "forward method; if it has custom operators, import their library first."
         ) from None
     defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
-    return ExportedSubject(module, arguments=tuple(a.name for a in arguments), defaults=defaults)
+    return ExportedRunner(module, arguments=tuple(a.name for a in arguments), defaults=defaults)
 
 
-def open_program(path: Path, trust_pickle: bool) -> ExportedSubject:
+def open_program(path: Path, trust_pickle: bool) -> ExportedRunner:
     require_intact(path)
     if not trust_pickle:
         require_plain_data(path)
@@ -129,7 +129,7 @@ def _cause(path: Path, error: BaseException) -> BaseException:
     return error
 
 
-def of_program(program: Any) -> ExportedSubject:
+def of_program(program: Any) -> ExportedRunner:
     try:
         with silenced():
             module: nn.Module = program.module()
@@ -154,16 +154,16 @@ def of_program(program: Any) -> ExportedSubject:
         for name, arg in arguments.items()
         if isinstance(arg, TensorArgument)
     }
-    subject = ProgramSubject(
+    runner = ProgramRunner(
         module, arguments=tuple(names), positional=len(args), defaults=defaults, shapes=shapes
     )
     # For callers that use the module directly, as the summary does.
     module.register_forward_pre_hook(
-        partial(_rearrange, replace(subject, model=None)), prepend=True, with_kwargs=True
+        partial(_rearrange, replace(runner, model=None)), prepend=True, with_kwargs=True
     )
-    return subject
+    return runner
 
 
-def _rearrange(subject: ExportedSubject, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    inputs = subject.arranged(Inputs(args, kwargs))
+def _rearrange(runner: ExportedRunner, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    inputs = runner.arranged(Inputs(args, kwargs))
     return inputs.args, inputs.kwargs

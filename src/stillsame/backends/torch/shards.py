@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch.private import is_collective, is_sharded, local, pieces
-from stillsame.trace.pieces import Spot
+from stillsame.core.pieces import Spot
 
 __all__ = [
     "gathered",

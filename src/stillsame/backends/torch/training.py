@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch import nested
+from stillsame.errors import NotApplicable
 
 # Each step moves each weight by this share of its tensor's size: plain in bfloat16, and safe.
 _STEP = 0.02

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stillsame.backends.protocol import Subject
-from stillsame.causes.scene import Scene
 from stillsame.checks.damage import model, next_step
 from stillsame.checks.damage.harm import finding_of
-from stillsame.checks.results import Result
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.result import Result
+from stillsame.core.capabilities import HasStructure, needs
+from stillsame.core.runner import Runner
+from stillsame.core.structure import ModelStructure
+from stillsame.core.values import within
 from stillsame.report import Finding
-from stillsame.trace.inventory import Inventory
-from stillsame.trace.values import within
 
 
 def damage(
-    before: Subject, after: Subject, scene: Scene, facts: tuple[Inventory, Inventory] | None = None
+    before: Runner,
+    after: Runner,
+    labels: SideLabels,
+    facts: tuple[ModelStructure, ModelStructure] | None = None,
 ) -> Result:
     """`facts`: taken of the user's own objects, so that identity, gradients and tensor hooks count too."""
-    old, new = facts or (before.inventory(), after.inventory())
+    old, new = facts or (needs(before, HasStructure).structure(), needs(after, HasStructure).structure())
     rebuilt = list(model.layers(old, new))
     # Whatever lies in a layer that was replaced, or built on its first call, is bound to be new.
     lazy = {path for path, layer in old.layers.items() if layer.lazy}
-    harms = [*model.modes(old, new), *model.tensors(old, new), *model.values(before, after, old, new, scene)]
+    harms = [*model.modes(old, new), *model.tensors(old, new), *model.values(before, after, old, new, labels)]
     notes: list[str] = []
     harms += model.hooks(old, new, lazy, notes)
     if facts:
@@ -37,7 +41,7 @@ def damage(
         h for h in harms if h.where is None or not any(within(h.where, path) for path in replaced)
     ]
     findings = [
-        finding_of([h for h in harms if h.kind == kind], scene)
+        finding_of([h for h in harms if h.kind == kind], labels)
         for kind in dict.fromkeys(h.kind for h in harms)
     ]
     return Result("differs" if findings else "identical", findings=findings, notes=notes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stillsame.causes.scene import Scene
+from stillsame.comparison.causes.labels import SideLabels
 from stillsame.report import Finding
 
 
@@ -32,15 +32,15 @@ _FIXES = {
 }
 
 
-def finding_of(harms: list[Harm], scene: Scene) -> Finding:
+def finding_of(harms: list[Harm], labels: SideLabels) -> Finding:
     """For harms of one kind."""
     first, *others = harms
     places = [
         place for place in dict.fromkeys(harm.where for harm in others) if place and place != first.where
     ]
-    evidence = {"when": scene.when, **({"also_at": places} if places else {})}
+    evidence = {"when": labels.when, **({"also_at": places} if places else {})}
     return Finding(
-        check=scene.check,
+        check=labels.check,
         kind=first.kind,
         where=first.where,
         message=first.message,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stillsame.backends.protocol import Subject
 from stillsame.checks.damage.harm import Harm
-from stillsame.trace.inventory import Inventory, OptimizerFacts
-from stillsame.trace.values import Tree, same_leaf
+from stillsame.core.capabilities import HasStructure, needs
+from stillsame.core.runner import Runner
+from stillsame.core.structure import ModelStructure, OptimizerFacts
+from stillsame.core.values import Tree, same_leaf
 
 
-def gradients(old: Inventory, new: Inventory, notes: list[str]) -> Iterator[Harm]:
+def gradients(old: ModelStructure, new: ModelStructure, notes: list[str]) -> Iterator[Harm]:
     wiped = [
         p
         for p, now in new.tensors.items()
@@ -27,7 +28,7 @@ def gradients(old: Inventory, new: Inventory, notes: list[str]) -> Iterator[Harm
             )
 
 
-def detached(old: Inventory, new: Inventory, after: Subject, notes: list[str]) -> Iterator[Harm]:
+def detached(old: ModelStructure, new: ModelStructure, after: Runner, notes: list[str]) -> Iterator[Harm]:
     message = "it is a new Parameter, while the optimizer holds the old one: it will not learn again"
     kept = [path for path, was in old.tensors.items() if path in new.tensors and was.tied_to == path]
     replaced = [
@@ -38,7 +39,11 @@ def detached(old: Inventory, new: Inventory, after: Subject, notes: list[str]) -
     if old.optimizer and new.optimizer:
         cut_off = [path for path in kept if path in old.optimizer.trains - new.optimizer.trains]
     else:
-        held = after.still_optimised([old.tensors[path] for path in replaced]) if replaced else []
+        held = (
+            needs(after, HasStructure).still_optimised([old.tensors[path] for path in replaced])
+            if replaced
+            else []
+        )
         cut_off = [path for path, is_held in zip(replaced, held, strict=True) if is_held]
     for path in cut_off:
         yield Harm(
@@ -61,7 +66,7 @@ def _changed(old: Tree, new: Tree) -> list[str]:
     return [k for k in {**old, **new} if k not in old or k not in new or not same_leaf(old[k], new[k])]
 
 
-def process(old: Inventory, new: Inventory) -> Iterator[Harm]:
+def process(old: ModelStructure, new: ModelStructure) -> Iterator[Harm]:
     for name, was in old.process.items():
         if new.process[name] != was:
             yield Harm(

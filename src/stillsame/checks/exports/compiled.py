@@ -5,20 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from stillsame.backends.conversion import Compilation, Converter, OneStepCompiler
-from stillsame.backends.protocol import Plan, StepFailed
+from stillsame.checks.context import CheckContext
 from stillsame.checks.exports.judging import Conversion, after_one_call, harm, summed_up
 from stillsame.checks.exports.narrowing import narrowed
 from stillsame.checks.exports.probes import probes_of
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
-from stillsame.judge.contrast import contrast
-from stillsame.judge.side import Side
-from stillsame.trace.run import Call
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities.conversion import Compilation, Converter, OneStepCompiler
+from stillsame.core.run import Call
+from stillsame.core.runner import Plan
+from stillsame.errors import StepFailed
 
 
-def run(trial: Trial) -> Result:
-    probes = probes_of(trial)
+def run(context: CheckContext) -> Result:
+    probes = probes_of(context)
     converter, first = probes.converter, probes.groups[0][0].side
     compiler, narrow = "torch.compile", partial(narrowed, converter)
     if isinstance(converter, OneStepCompiler):
@@ -27,16 +28,16 @@ def run(trial: Trial) -> Result:
         "compile",
         "the compiled model",
         f"after {compiler}",
-        trial.tolerance,
+        context.tolerance,
         again=lambda side: converter.compiled(Compilation()),
         narrow=narrow,
     )
     with converter.compiled(Compilation()) as compiled:
         # One compiled model serves every form of input, by compiling again where it has to.
         results = [conversion.on_each([probe for group in probes.groups for probe in group], compiled)]
-        if results[0].status in ("identical", "rounding"):
+        if results[0].agrees:
             afterwards = converter.after_compiled_call(compiled, first.inputs)
-            results.append(harm(after_one_call(first), afterwards, "compile", trial.tolerance))
+            results.append(harm(after_one_call(first), afterwards, "compile", context.tolerance))
     return summed_up(results, probes)
 
 
@@ -44,7 +45,7 @@ def _narrowed_by_layer(converter: Converter, compiler: str, plain: Side, result:
     def differs_alone(call: Call) -> bool:
         try:
             with converter.compiled(Compilation(only=call.key.path)) as compiled:
-                return bool(contrast(plain, Side(compiled, plain.inputs)).faults)
+                return bool(compare_steady_sides(plain, Side(compiled, plain.inputs)).findings)
         except StepFailed:  # a layer that changes its state does not compile alone
             return False
 

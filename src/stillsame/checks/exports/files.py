@@ -8,32 +8,33 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from stillsame.backends.conversion import Axes, Export, Format
-from stillsame.backends.protocol import StepFailed, Subject
+from stillsame.checks.context import CheckContext
 from stillsame.checks.exports.judging import Conversion, after_one_call, harm, summed_up
 from stillsame.checks.exports.probes import Probe, Probes, probes_of
-from stillsame.checks.results import Result
-from stillsame.checks.trial import Trial
-from stillsame.judge.side import Side
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities.conversion import Axes, Export, Format
+from stillsame.core.runner import Runner
+from stillsame.errors import StepFailed
 from stillsame.report import Finding
 from stillsame.wording import count
 
 
-def export(trial: Trial) -> Result:
-    return _run(trial, "export", "the exported program", "after torch.export")
+def export(context: CheckContext) -> Result:
+    return _run(context, "export", "the exported program", "after torch.export")
 
 
-def torchscript(trial: Trial) -> Result:
-    return _run(trial, "torchscript", "the traced model", "after torch.jit.trace")
+def torchscript(context: CheckContext) -> Result:
+    return _run(context, "torchscript", "the traced model", "after torch.jit.trace")
 
 
-def onnx(trial: Trial) -> Result:
-    return _run(trial, "onnx", "the ONNX model", "after export to ONNX")
+def onnx(context: CheckContext) -> Result:
+    return _run(context, "onnx", "the ONNX model", "after export to ONNX")
 
 
-def _run(trial: Trial, check: Format, noun: str, when: str) -> Result:
-    probes = probes_of(trial)
-    conversion = Conversion(check, noun, when, trial.tolerance, partial(_at_one_size, probes, check))
+def _run(context: CheckContext, check: Format, noun: str, when: str) -> Result:
+    probes = probes_of(context)
+    conversion = Conversion(check, noun, when, context.tolerance, partial(_at_one_size, probes, check))
     result = summed_up([_on_group(group, probes, check, conversion) for group in probes.groups], probes)
     if more := len(probes.groups) - 1:
         result.notes.append(
@@ -74,7 +75,7 @@ def _exported(probes: Probes, check: Format, side: Side, axes: Axes) -> Iterator
 
 
 @contextmanager
-def _at_one_size(probes: Probes, check: Format, side: Side) -> Iterator[Subject]:
+def _at_one_size(probes: Probes, check: Format, side: Side) -> Iterator[Runner]:
     with _exported(probes, check, side, {}) as made:
         if made.artefact is None:
             raise StepFailed(made.refusal)

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from stillsame.backends.protocol import StepFailed, Subject
-from stillsame.causes.scene import Scene
 from stillsame.checks.damage import damage, with_outputs
 from stillsame.checks.exports.probes import Probe, Probes
-from stillsame.checks.results import Result
-from stillsame.checks.trial import fair_contrast
-from stillsame.judge.failure import failure_fault
-from stillsame.judge.fault import Outcome
-from stillsame.judge.side import Side
-from stillsame.progress import announce
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.failure import failure_fault
+from stillsame.comparison.pipeline import compare_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import after_calls
+from stillsame.core.progress import announce
+from stillsame.core.runner import Runner
+from stillsame.errors import StepFailed
 from stillsame.report import Finding
 
 
@@ -26,11 +27,11 @@ class Conversion:
     """As in "the traced model"."""
     when: str
     tolerance: float | None
-    again: Callable[[Side], AbstractContextManager[Subject]]
+    again: Callable[[Side], AbstractContextManager[Runner]]
     """Converts the model anew, with these inputs."""
     narrow: Callable[[Side, Result], Result] = lambda side, result: result
 
-    def on_each(self, group: list[Probe], converted: Subject) -> Result:
+    def on_each(self, group: list[Probe], converted: Runner) -> Result:
         results: list[Result] = []
         for probe in group:
             announce(f"{self.check}: {probe.words or 'the given inputs'}")
@@ -54,18 +55,18 @@ class Conversion:
                 break
         return Result.worst(results)
 
-    def on_one(self, probe: Probe, converted: Subject) -> Result:
+    def on_one(self, probe: Probe, converted: Runner) -> Result:
         when = f"{self.when}, with {probe.words}" if probe.words else self.when
-        scene = Scene(self.check, "two-models", "the model", self.noun, when)
+        labels = SideLabels(self.check, "two-models", "the model", self.noun, when)
         side = Side(converted, probe.side.inputs)
         if failure := side.native.failure:  # no attribute of the original could mend that
-            return Result.of(Outcome("differs", faults=[failure_fault(failure, side, None)]), scene)
-        return fair_contrast(probe.side, side, scene, self.tolerance)
+            return Result.of([failure_fault(failure, side, None)], labels)
+        return compare_sides(probe.side, side, labels, self.tolerance)
 
     def _at_other_size(self, probe: Probe, result: Result) -> Result:
         try:
             with self.again(probe.side) as anew:
-                mended = self.on_one(probe, anew).status in ("identical", "rounding")
+                mended = self.on_one(probe, anew).agrees
         except StepFailed:
             mended = False
         if not mended and (narrowed := self.narrow(probe.side, result)).findings != result.findings:
@@ -86,20 +87,22 @@ class Conversion:
         )
 
 
-def harm(before: Side, afterwards: Subject, check: str, tolerance: float | None) -> Result:
+def harm(before: Side, afterwards: Runner, check: str, tolerance: float | None) -> Result:
     """What converting it did to the original."""
-    scene = Scene(check, "after-block", "the model before", "the model after", "after the conversion alone")
-    outputs = fair_contrast(before, Side(afterwards, before.inputs), scene, tolerance)
-    return with_outputs(damage(before.subject, afterwards, scene), outputs)
+    labels = SideLabels(
+        check, "after-block", "the model before", "the model after", "after the conversion alone"
+    )
+    outputs = compare_sides(before, Side(afterwards, before.inputs), labels, tolerance)
+    return with_outputs(damage(before.runner, afterwards, labels), outputs)
 
 
 def after_one_call(side: Side) -> Side:
     """Tracing and compiled calls really run the model. What any call leaves behind is not their doing."""
-    return Side(side.subject.after_calls(side.inputs, 1), side.inputs) if side.native.changed_state else side
+    return Side(after_calls(side.runner, side.inputs, 1), side.inputs) if side.native.changed_state else side
 
 
 def summed_up(results: list[Result], probes: Probes) -> Result:
     result = Result.worst(results)
-    if result.status in ("identical", "rounding"):
+    if result.agrees:
         result.reason = "; ".join(filter(None, [result.reason, probes.coverage]))
     return result

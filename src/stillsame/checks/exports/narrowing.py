@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from stillsame.backends.conversion import (
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities import state_of
+from stillsame.core.capabilities.conversion import (
     Compilation,
     Converter,
     Convertible,
@@ -12,14 +16,12 @@ from stillsame.backends.conversion import (
     OneStepCompiler,
     Stage,
 )
-from stillsame.backends.protocol import Plan, StepFailed, Unsupported
-from stillsame.checks.results import Result
-from stillsame.judge.contrast import contrast
-from stillsame.judge.side import Side
-from stillsame.progress import announce
+from stillsame.core.progress import announce
+from stillsame.core.run import Call
+from stillsame.core.runner import Plan
+from stillsame.core.values import within
+from stillsame.errors import StepFailed, Unsupported
 from stillsame.report import Finding
-from stillsame.trace.run import Call
-from stillsame.trace.values import within
 
 _MOST_CAUSES = 3
 _KEEP_OUT = "Until then, keep this module out of the graph with torch.compiler.disable."
@@ -50,7 +52,7 @@ def narrow_compiled(a: Side, b: Side, result: Result) -> Result:
 def _narrow_compiled(a: Side, b: Side, result: Result) -> Result:
     fused = [finding for finding in result.findings if finding.kind == "fused-path"]
     for side in (b, a) if fused else ():
-        converter = side.subject.converter() if isinstance(side.subject, Convertible) else None
+        converter = side.runner.converter() if isinstance(side.runner, Convertible) else None
         if converter is None or not converter.is_compiled or isinstance(converter, OneStepCompiler):
             continue
         if found := _findings(converter, Side(converter.uncompiled(), side.inputs), fused[0]):
@@ -65,7 +67,7 @@ def narrowed(converter: Converter, plain: Side, result: Result) -> Result:
 
 
 def _as_named_in(a: Side, finding: Finding, seen: Finding) -> Finding:
-    if finding.where in a.subject.census().layer_types:
+    if finding.where in state_of(a.runner).layer_types:
         return finding
     message = f"{finding.message}; the module is {finding.where or 'the top level'} in b"
     return replace(finding, where=seen.where, message=message)
@@ -80,7 +82,7 @@ class _Search:
         announce(f"compiling {how.only or 'the model'}, up to {how.last_stage or 'the last stage'}")
         with self.converter.compiled(how) as compiled:
             try:
-                return bool(contrast(self.plain, Side(compiled, self.plain.inputs)).faults)
+                return bool(compare_steady_sides(self.plain, Side(compiled, self.plain.inputs)).findings)
             except NothingCompiled:
                 return False
 

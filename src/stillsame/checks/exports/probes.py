@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.backends.conversion import Axes, Converter, Convertible
-from stillsame.backends.protocol import NotApplicable, Subject
 from stillsame.checks import varying
-from stillsame.checks.trial import Trial
-from stillsame.errors import UsageError
-from stillsame.judge.side import Side
-from stillsame.trace.values import Array, Tree, within
+from stillsame.checks.context import CheckContext
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities.conversion import Axes, Converter, Convertible
+from stillsame.core.runner import Runner
+from stillsame.core.values import Array, Tree, within
+from stillsame.errors import NotApplicable, UsageError
 from stillsame.wording import count, listing
 
 DynamicAxes = Mapping[Any, Sequence[int]]
@@ -38,25 +38,25 @@ class Probes:
     coverage: str
 
     @property
-    def original(self) -> Subject:
-        return self.groups[0][0].side.subject
+    def original(self) -> Runner:
+        return self.groups[0][0].side.runner
 
 
-def probes_of(trial: Trial) -> Probes:
-    if not isinstance(trial.subject, Convertible) or trial.subject.exported:
+def probes_of(context: CheckContext) -> Probes:
+    if not isinstance(context.runner, Convertible) or context.runner.info.exported:
         raise NotApplicable("the model is an export already; compare it with its original")
     try:
-        sides = trial.steady_in_eval_mode()
+        sides = context.steady_in_eval_mode()
     except NotApplicable as reason:
         raise NotApplicable(
             "the model is random in eval mode, and converted code draws otherwise"
         ) from reason
-    assert isinstance(sides[0].subject, Convertible)
-    converter = sides[0].subject.converter()
+    assert isinstance(sides[0].runner, Convertible)
+    converter = sides[0].runner.converter()
     if converter.is_compiled:
         sides = [Side(converter.uncompiled(), side.inputs) for side in sides]
     first = sides[0]
-    axes, arrays = declared_axes(first, trial.options.dynamic_axes), varying.input_arrays(first)
+    axes, arrays = declared_axes(first, context.options.dynamic_axes), varying.input_arrays(first)
     values = _usable(first, varying.other_values(arrays), resized=False)
     sizes = _usable(first, varying.other_sizes(arrays, axes), resized=True)
     groups = {_form(first, axes): [Probe(first), *values]}
@@ -76,12 +76,12 @@ def probes_of(trial: Trial) -> Probes:
 
 
 def declared_axes(side: Side, declared: DynamicAxes | None) -> Axes:
-    if declared is None or not isinstance(side.subject, Convertible):
+    if declared is None or not isinstance(side.runner, Convertible):
         return {}
     example = "as in {'input_ids': [0, 1]} or {0: [0]}"
     if not isinstance(declared, Mapping):
         raise UsageError(f"dynamic_axes is {declared!r}. Map inputs to lists of axes, {example}.")
-    names, arrays, axes = side.subject.converter().input_names(side.inputs), varying.input_arrays(side), {}
+    names, arrays, axes = side.runner.converter().input_names(side.inputs), varying.input_arrays(side), {}
     for key, given in declared.items():
         name = names[key] if isinstance(key, int) and 0 <= key < len(names) else str(key)
         paths = [path for path in arrays if name and within(path, name)]

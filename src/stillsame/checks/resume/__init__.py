@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stillsame.checks.results import Result
 from stillsame.checks.resume import findings
-from stillsame.checks.resume.findings import Parting
+from stillsame.checks.resume.findings import Divergence
 from stillsame.checks.resume.runs import LOSS, Loop, Results, Resumed
-from stillsame.judge.measurements import FLOAT32_UNIT, ROUNDING_SLACK
-from stillsame.progress import announce
-from stillsame.trace.gap import measure
-from stillsame.trace.values import Array, Tree
+from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
+from stillsame.comparison.result import Result
+from stillsame.core.gap import measure
+from stillsame.core.progress import announce
+from stillsame.core.values import Array, Tree
 from stillsame.wording import count, listing
 
 # Kernels that add up in any order stay far below this over a few steps. Unseeded draws do not.
@@ -24,7 +24,7 @@ _MOST_SUSPECTS = 24
 def run(loop: Loop) -> Result:
     loop.require_new_objects()
     result = _compared(loop)
-    if result.status in ("identical", "rounding") and not loop.learns_before_break():
+    if result.agrees and not loop.learns_before_break():
         why = f"no weight had changed when it was saved, after step {loop.break_at}; give more steps"
         return Result("inconclusive", why)
     return result
@@ -39,19 +39,19 @@ def _compared(loop: Loop) -> Result:
     resumed = loop.resumed()
     if resumed.error is not None:
         return Result("differs", findings=[findings.raised(*resumed.error)])
-    if _parting([at_break, *unbroken], [resumed.before_break, *resumed.steps], 0, 0) is None:
+    if _divergence([at_break, *unbroken], [resumed.before_break, *resumed.steps], 0, 0) is None:
         return Result("identical", _coverage(loop), notes=_unshown(resumed))
     again = loop.unbroken()
-    if own := _parting([at_break, *unbroken], again, loop.break_at - 1, _MOST_NOISE):
+    if own := _divergence([at_break, *unbroken], again, loop.break_at - 1, _MOST_NOISE):
         return Result("differs", findings=[findings.unrepeatable(own)])
     noise = max((gap for x, y in zip(unbroken, again[1:], strict=True) for _, gap in _gaps(x, y)), default=0)
     search = _Search(loop, unbroken, ROUNDING_SLACK * max(noise, FLOAT32_UNIT))
-    parting = search.parting(resumed)
-    if parting is None:
+    divergence = search.divergence(resumed)
+    if divergence is None:
         return Result("rounding", _coverage(loop), notes=_unshown(resumed))
     cure = search.cure(resumed)
-    found = [findings.lost(name, resumed.lost[name], parting, others=len(cure) - 1) for name in cure]
-    return Result("differs", findings=found or [findings.uncured(resumed, parting)])
+    found = [findings.lost(name, resumed.lost[name], divergence, others=len(cure) - 1) for name in cure]
+    return Result("differs", findings=found or [findings.uncured(resumed, divergence)])
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class _Search:
     unbroken: list[Results]
     allowed: float
 
-    def parting(self, run: Resumed) -> Parting | None:
-        return _parting(self.unbroken, run.steps, self.loop.break_at, self.allowed)
+    def divergence(self, run: Resumed) -> Divergence | None:
+        return _divergence(self.unbroken, run.steps, self.loop.break_at, self.allowed)
 
     def cure(self, run: Resumed) -> list[str]:
         """The fewest lost parts that close the gap when restored. Plain values, mostly logs, come last."""
@@ -76,15 +76,15 @@ class _Search:
     def _cures(self, names: list[str]) -> bool:
         announce(f"restoring {listing(names, limit=2)}")
         run = self.loop.resumed(names)
-        return run.error is None and self.parting(run) is None
+        return run.error is None and self.divergence(run) is None
 
 
-def _parting(a: list[Results], b: list[Results], done: int, allowed: float) -> Parting | None:
+def _divergence(a: list[Results], b: list[Results], done: int, allowed: float) -> Divergence | None:
     """Where two runs first differ. `done`: the steps before these."""
     for number, (x, y) in enumerate(zip(a, b, strict=True), done + 1):
         for name, gap in _gaps(x, y):
             if gap > allowed:
-                return Parting(number, name, gap)
+                return Divergence(number, name, gap)
     return None
 
 

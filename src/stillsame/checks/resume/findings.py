@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from stillsame.checks.resume.runs import Lost, Resumed
+from stillsame.core.values import Array, same_leaf
 from stillsame.report import Finding
-from stillsame.trace.values import Array, same_leaf
 from stillsame.wording import listing
 
 _BOTH_WAYS = "Save {name}.state_dict() with the checkpoint, and load it"
@@ -31,7 +31,7 @@ _KINDS = {
 }
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     step: int
     """Counted from 1."""
     what: str
@@ -46,7 +46,7 @@ class Parting(NamedTuple):
         }
 
 
-def lost(name: str, part: Lost, parting: Parting, *, others: int) -> Finding:
+def lost(name: str, part: Lost, divergence: Divergence, *, others: int) -> Finding:
     kind, what, fix = _KINDS[part.sort]
     restored = "it and the others named here" if others else "it"
     return Finding(
@@ -55,7 +55,7 @@ def lost(name: str, part: Lost, parting: Parting, *, others: int) -> Finding:
         where=name,
         message=f"the checkpoint loses {what}{_detail(part)}",
         confirmed=True,
-        evidence={**parting.evidence(), "proof": f"with {restored} restored, every step agrees"},
+        evidence={**divergence.evidence(), "proof": f"with {restored} restored, every step agrees"},
         fix=fix.replace("{name}", name),
     )
 
@@ -73,14 +73,14 @@ def _detail(part: Lost) -> str:
     return f" ({listing(names, limit=3)})" if any(names) else ""
 
 
-def uncured(run: Resumed, parting: Parting) -> Finding:
+def uncured(run: Resumed, divergence: Divergence) -> Finding:
     if run.detached:
         return Finding(
             check="resume",
             kind="optimizer-detached",
             where=None,
             message="after loading, the optimizer holds other parameters than the model",
-            evidence=parting.evidence(),
+            evidence=divergence.evidence(),
             fix="Load in place (no assign=True, no new model), or build the optimizer afterwards.",
         )
     tried = (
@@ -91,18 +91,18 @@ def uncured(run: Resumed, parting: Parting) -> Finding:
         kind="unexplained",
         where=None,
         message=f"the run goes on differently, and {tried}",
-        evidence=parting.evidence(),
+        evidence=divergence.evidence(),
         fix="Look for state outside the dict from setup: a closure, a global or a running loop's position.",
     )
 
 
-def unrepeatable(parting: Parting) -> Finding:
+def unrepeatable(divergence: Divergence) -> Finding:
     return Finding(
         check="resume",
         kind="unrepeatable",
         where=None,
         message="two unbroken runs from one seed differ, so a resumed one has nothing to be held against",
-        evidence=parting.evidence("between two unbroken runs"),
+        evidence=divergence.evidence("between two unbroken runs"),
         fix="Find the unseeded draw with stillsame.reproducible, and build all state inside setup.",
     )
 

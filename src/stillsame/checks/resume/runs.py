@@ -8,18 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stillsame.backends.torch.generators import seeded
-from stillsame.backends.torch.training_state import (
+from stillsame.backends.torch.state.generators import seeded
+from stillsame.backends.torch.state.training_state import (
     global_generators,
     parts_of,
     recorded,
     trained_weights,
     weight_identities,
 )
-from stillsame.errors import UsageError, one_line
-from stillsame.shortage import stop_if_short
-from stillsame.trace.training_state import Part, Sort
-from stillsame.trace.values import Opaque, Tree, same_tree
+from stillsame.core.training_state import Part, Sort
+from stillsame.core.values import Opaque, Tree, same_tree
+from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
 
 State = MutableMapping[str, Any]
 Results = dict[str, Tree]
@@ -110,7 +109,7 @@ class Loop:
             except UsageError:
                 raise
             except Exception as error:  # it ran unbroken, so the checkpoint is at fault
-                stop_if_short(error)
+                raise_if_out_of_resources(error)
                 run.error = doing, one_line(error)
         return run
 

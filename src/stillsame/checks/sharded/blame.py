@@ -7,40 +7,39 @@ from dataclasses import replace
 
 import numpy as np
 
-from stillsame.backends.ranks.subject import Spread
-from stillsame.backends.ranks.team import named
-from stillsame.causes.scene import Cause, Scene
-from stillsame.checks.results import Result
-from stillsame.judge.contrast import contrast
-from stillsame.judge.fault import Fault
-from stillsame.judge.side import Side
+from stillsame.backends.distributed.runner import DistributedRunner
+from stillsame.backends.distributed.team import named
+from stillsame.comparison.causes.labels import Cause, SideLabels
+from stillsame.comparison.fault import Fault
+from stillsame.comparison.pipeline import compare_steady_sides
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.gap import measure
+from stillsame.core.pieces import Joined, Piece
+from stillsame.core.values import Array, Leaf, paired_paths
 from stillsame.report import Finding
-from stillsame.trace.gap import measure
-from stillsame.trace.pieces import Joined, Piece
-from stillsame.trace.values import Array, Leaf, paired_paths
 
 # Beside a gap, one this many times smaller is rounding. It only chooses words; the verdict is measured.
 NEGLIGIBLE = 0.02
 
 
-def judged(reference: Side, spread: Side, scene: Scene, tolerance: float | None) -> Result:
-    subject = spread.subject
-    assert isinstance(subject, Spread)
-    outcome = contrast(reference, spread, tolerance)
-    result = Result.of(outcome, scene)
-    both = zip(result.findings, outcome.faults, strict=True)
-    result.findings = [_with_ranks(finding, fault, subject, scene) for finding, fault in both]
+def judged(reference: Side, spread: Side, labels: SideLabels, tolerance: float | None) -> Result:
+    runner = spread.runner
+    assert isinstance(runner, DistributedRunner)
+    result = compare_steady_sides(reference, spread, labels, tolerance)
+    both = zip(result.findings, result.faults, strict=True)
+    result.findings = [_with_ranks(finding, fault, runner, labels) for finding, fault in both]
     return result
 
 
-def _with_ranks(finding: Finding, fault: Fault, subject: Spread, scene: Scene) -> Finding:
+def _with_ranks(finding: Finding, fault: Fault, runner: DistributedRunner, labels: SideLabels) -> Finding:
     pairs = [(x, y) for x, y in _values(fault) if isinstance(x, Array) and isinstance(y, Joined)]
     if not pairs:
         return finding
     expected, found = max(pairs, key=lambda pair: measure(*pair).relative)
     if not (ranks := ranks_apart(expected, found)):
         return finding
-    if fault.nature == "code" and (reduction := _reduction(expected, found, subject, scene)):
+    if fault.nature == "code" and (reduction := _reduction(expected, found, runner, labels)):
         finding = replace(finding, kind=reduction.kind, message=reduction.message, fix=reduction.fix)
     return on_ranks(finding, ranks)
 
@@ -52,8 +51,11 @@ def on_ranks(finding: Finding, ranks: list[int]) -> Finding:
 
 def _values(fault: Fault) -> Iterator[tuple[Leaf, Leaf]]:
     """Both sides' values where the difference first shows."""
-    if fault.slots:
-        a, b = (slot.read(None) if slot else {} for slot in (fault.slots[0].a, fault.slots[0].b))
+    if fault.attributes:
+        a, b = (
+            attribute.read(None) if attribute else {}
+            for attribute in (fault.attributes[0].a, fault.attributes[0].b)
+        )
     elif fault.reached is not None:
         a, b = fault.reached.a.inputs, fault.reached.b.inputs
     elif fault.call is not None:
@@ -80,19 +82,20 @@ def explains(expected: Array, found: Array, mended: object) -> bool:
     return 0 < gap < np.inf and measure(expected, Array(np.asarray(mended), "")).distance < NEGLIGIBLE * gap
 
 
-def wrong_factor(expected: Array, found: Array, subject: Spread) -> float | None:
+def wrong_factor(expected: Array, found: Array, runner: DistributedRunner) -> float | None:
     """The number of ranks, or its inverse, if that is all that sets the two apart."""
-    teams = subject.joiner.teams
-    counts = {len(teams), len(teams[0]), len(subject.team.ranks)} - {1}
+    teams = runner.joiner.teams
+    counts = {len(teams), len(teams[0]), len(runner.team.ranks)} - {1}
     factors = (factor for count in counts for factor in (count, 1 / count))
     return next((factor for factor in factors if explains(expected, found, found.data / factor)), None)
 
 
-def scaled(what: str, factor: float, scene: Scene) -> Cause:
+def scaled(what: str, factor: float, labels: SideLabels) -> Cause:
     done, due = ("sum", "mean") if factor > 1 else ("mean", "sum")
     return Cause(
         kind="reduction-scale",
-        message=f"in {scene.b} {what} {factor:.3g} times those of {scene.a}: a {done} over the ranks stands "
+        message=f"in {labels.b} {what} {factor:.3g} times those of {labels.a}: "
+        f"a {done} over the ranks stands "
         f"where a {due} is due",
         fix="Divide the sum by the number of ranks."
         if factor > 1
@@ -100,13 +103,13 @@ def scaled(what: str, factor: float, scene: Scene) -> Cause:
     )
 
 
-def _reduction(expected: Array, found: Joined, subject: Spread, scene: Scene) -> Cause | None:
-    what = "gradients" if scene.backward else "results"
+def _reduction(expected: Array, found: Joined, runner: DistributedRunner, labels: SideLabels) -> Cause | None:
+    what = "gradients" if labels.backward else "results"
     if not expected.inexact:
         return None
-    if factor := wrong_factor(expected, found, subject):
-        return scaled(f"its {what} are", factor, scene)
-    for team in subject.joiner.teams:
+    if factor := wrong_factor(expected, found, runner):
+        return scaled(f"its {what} are", factor, labels)
+    for team in runner.joiner.teams:
         terms = [found.held[rank].data for rank in team if rank in found.held]
         if len(terms) < 2 or any(term.shape != expected.data.shape for term in terms):
             continue
@@ -114,7 +117,7 @@ def _reduction(expected: Array, found: Joined, subject: Spread, scene: Scene) ->
             if explains(expected, found, total):
                 return Cause(
                     kind="missing-reduction",
-                    message=f"each rank keeps its own {what}, but {scene.a} gives their {word}",
+                    message=f"each rank keeps its own {what}, but {labels.a} gives their {word}",
                     fix=f"All-reduce them here, with a {word}.",
                 )
     return None

@@ -11,20 +11,20 @@ from .. import generators, reachable
 from ..nested import within
 from ..recorder import intercepting
 from ..snapshot import Snapshot
-from ..stage import Subject, set_mode, set_modes
+from ..stage import Runner, set_mode, set_modes
 from ..values import Copier, Tree, map_arrays, replaced
 from . import dropouts
 from .journal import Journal, Memory
 
 
-class Sampler:
-    def __init__(self, subject: Subject, inputs: dict[str, Any], training: bool) -> None:
-        self._subject, self._inputs = subject, inputs
-        framework = self._framework = subject.framework
-        self._modules = subject.enter()
+class RngWatcher:
+    def __init__(self, runner: Runner, inputs: dict[str, Any], training: bool) -> None:
+        self._runner, self._inputs = runner, inputs
+        framework = self._framework = runner.framework
+        self._modules = runner.enter()
         if any(framework.is_training(module) != training for module in self._modules.values()):
-            set_mode(framework, subject.model, training)
-        held = reachable.everything(framework, [subject.model, *self._modules.values()])
+            set_mode(framework, runner.model, training)
+        held = reachable.everything(framework, [runner.model, *self._modules.values()])
         self._memory = Memory([value for value in held if generators.is_generator(framework, value)])
         self._mark: Snapshot | None = None
         self._salt = 0, 0
@@ -40,16 +40,16 @@ class Sampler:
 
     def mark(self) -> None:
         self._mark = Snapshot(
-            self._framework, self._subject.model, self._subject.state.snapshot, with_generators=False
+            self._framework, self._runner.model, self._runner.state.snapshot, with_generators=False
         )
 
     def sample(self, take: dict[str, Any]) -> dict[str, Any]:
-        framework, model = self._framework, self._subject.model
+        framework, model = self._framework, self._runner.model
         if take["rewind"] and self._mark:
             self._mark.restore()
         self._salt = (self._salt[0], self._salt[1] + 1) if take["seed"] is None else (take["seed"], 0)
         if take["seed"] is not None:
-            generators.seed_all(self._subject.stage.frameworks, take["seed"])
+            generators.seed_all(self._runner.stage.frameworks, take["seed"])
         with ExitStack() as stack:
             if take["eval_mode"]:
                 stack.callback(
@@ -69,14 +69,14 @@ class Sampler:
         return self._framework.compilations(self._call, calls)
 
     def _call(self, watch: AbstractContextManager[Any] | None = None) -> Any:
-        given = self._subject.prepare(self._inputs, self._modules)  # unwatched: a reset may well seed
+        given = self._runner.prepare(self._inputs, self._modules)  # unwatched: a reset may well seed
         with watch or nullcontext():
             try:
-                return self._framework.call(self._subject.model, *given)
+                return self._framework.call(self._runner.model, *given)
             except RuntimeError as error:
                 if "require grad" not in str(error):
                     raise
-            return self._framework.call(self._subject.model, *given, gradients=True)  # it differentiates
+            return self._framework.call(self._runner.model, *given, gradients=True)  # it differentiates
 
     @contextmanager
     def _intercepting(self, around: Callable[..., Any], journal: Journal | None = None) -> Iterator[None]:
@@ -165,7 +165,7 @@ class Sampler:
             busy = False
             return output
 
-        start = Snapshot(framework, self._subject.model, self._subject.state.snapshot)
+        start = Snapshot(framework, self._runner.model, self._runner.state.snapshot)
         self._call(self._intercepting(around))
         start.restore()
 

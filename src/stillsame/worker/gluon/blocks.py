@@ -14,7 +14,7 @@ import mxnet.runtime
 import numpy as np
 from mxnet import gluon
 
-from ...refusals import NotApplicable, refusal_skips
+from ...errors import NotApplicable, refusal_skips
 from ..constants import Constants
 from ..framework import Held, counted, direction, is_float
 from ..patching import patched

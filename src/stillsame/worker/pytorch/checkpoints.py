@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...refusals import NotApplicable, refusal_skips
+from ...errors import NotApplicable, refusal_skips
 from .. import pretrained
 from ..framework import Framework
 

@@ -6,19 +6,19 @@ import json
 from typing import Any
 
 from ..decoder import Decoder
-from ..draws.sampler import Sampler
-from ..stage import Subject
+from ..draws.sampler import RngWatcher
+from ..stage import Runner
 
 STEPS = ("open_sampler", "open_decoder", "go_on")
 
 
-def open_sampler(subject: Subject, inputs: dict[str, Any], training: bool) -> int:
-    return subject.stage.hold(Sampler(subject, inputs, training))
+def open_sampler(runner: Runner, inputs: dict[str, Any], training: bool) -> int:
+    return runner.stage.hold(RngWatcher(runner, inputs, training))
 
 
-def open_decoder(subject: Subject, prompt: list[int], settings: str) -> int:
-    return subject.stage.hold(Decoder(subject, prompt, json.loads(settings)))
+def open_decoder(runner: Runner, prompt: list[int], settings: str) -> int:
+    return runner.stage.hold(Decoder(runner, prompt, json.loads(settings)))
 
 
-def go_on(subject: Subject, number: int, method: str, arguments: list[Any]) -> Any:
-    return getattr(subject.stage.held[number], method)(*arguments)
+def go_on(runner: Runner, number: int, method: str, arguments: list[Any]) -> Any:
+    return getattr(runner.stage.held[number], method)(*arguments)

@@ -1,4 +1,4 @@
-"""A model's backward pass, as a subject that the judge can run like any other."""
+"""A model's backward pass, as a runner that the judge can run like any other."""
 
 from __future__ import annotations
 
@@ -8,30 +8,35 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from stillsame.backends.differentiation import BackwardFacts, Wanted
-from stillsame.backends.protocol import NATIVE, Inputs, Plan
-from stillsame.backends.torch import calling, private, sources
+from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.backward.gradients import Gradients, pull_back
 from stillsame.backends.torch.backward.redraws import Redraws
 from stillsame.backends.torch.backward.taps import Taps
 from stillsame.backends.torch.branch import Branch
-from stillsame.backends.torch.census import layer_type, transplant
-from stillsame.backends.torch.precision import Precision
-from stillsame.trace.padding import Padding
-from stillsame.trace.run import ROOT, Arithmetic, Call, Run
-from stillsame.trace.state import Census
+from stillsame.backends.torch.float64.precision import Precision
+from stillsame.backends.torch.run import calling, sources
+from stillsame.backends.torch.state.attributes import layer_type, transplant
+from stillsame.core.capabilities import Inspectable
+from stillsame.core.capabilities.differentiation import Backward, BackwardFacts, Wanted
+from stillsame.core.padding import Padding
+from stillsame.core.run import ROOT, Arithmetic, Call, Run
+from stillsame.core.runner import NATIVE, Inputs, Plan, RunnerInfo
+from stillsame.core.state import ModelState
 
 
 @dataclass(frozen=True)
-class TorchBackward:
+class TorchBackward(Backward, Inspectable):
     forward: Branch
     wanted: Wanted
-    dtype: str | None
-    settings: Census
-    exported = False
+    forward_info: RunnerInfo
+    settings: ModelState
 
-    def census(self) -> Census:
+    @property
+    def info(self) -> RunnerInfo:
+        return replace(self.forward_info, exported=False, operators=False, editable=False)
+
+    def model_state(self) -> ModelState:
         return self.settings
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
@@ -44,7 +49,7 @@ class TorchBackward:
         model = self.forward.model
         with self.forward.visit() as visit, ExitStack() as stack:
             modules = visit.modules
-            for pair in plan.edits.slots:
+            for pair in plan.edits.attributes:
                 transplant(pair, modules, lambda tensor: tensor)
             given = self.forward.prepare(inputs)
             top = modules.get("")
@@ -80,7 +85,9 @@ class TorchBackward:
         return Run(root, arithmetic=precision.arithmetic() if precision else Arithmetic()), facts
 
 
-def backward_of(forward: Branch, wanted: Wanted, dtype: str | None, census: Census) -> TorchBackward:
-    """Weights are left out of the census: where they differ they are another layout of the same ones."""
-    settings = {path: slot for path, slot in census.slots.items() if slot.role != "parameter"}
-    return TorchBackward(forward, wanted, dtype, replace(census, slots=settings))
+def backward_of(forward: Branch, wanted: Wanted, info: RunnerInfo, model_state: ModelState) -> TorchBackward:
+    """Weights are left out of its state: where they differ they are another layout of the same ones."""
+    settings = {
+        path: attribute for path, attribute in model_state.attributes.items() if attribute.role != "parameter"
+    }
+    return TorchBackward(forward, wanted, info, replace(model_state, attributes=settings))

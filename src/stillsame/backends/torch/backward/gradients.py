@@ -12,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from stillsame.backends.differentiation import INPUTS, PARAMETERS, WEIGHTS, Wanted
-from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch import calling, nested, private, shards
+from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import dtype_name, view_of
-from stillsame.trace.padding import Padding
-from stillsame.trace.run import Call, CallKey
-from stillsame.trace.values import Array, Tree, join, within
+from stillsame.backends.torch.run import calling
+from stillsame.core.capabilities.differentiation import INPUTS, PARAMETERS, WEIGHTS, Wanted
+from stillsame.core.padding import Padding
+from stillsame.core.run import Call, CallKey
+from stillsame.core.runner import Inputs
+from stillsame.core.values import Array, Tree, join, within
 
 
 def pull_back(outputs: Any, padding: Padding, wanted: Wanted) -> None:

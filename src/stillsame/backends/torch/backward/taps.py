@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Edits
-from stillsame.backends.torch import nested, private, sources
+from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import dtype_name, replaced
 from stillsame.backends.torch.backward.gradients import values_of
-from stillsame.backends.torch.census import layer_type
-from stillsame.trace.run import Call, CallKey
-from stillsame.trace.values import Array, Tree
+from stillsame.backends.torch.run import sources
+from stillsame.backends.torch.state.attributes import layer_type
+from stillsame.core.run import Call, CallKey
+from stillsame.core.runner import Edits
+from stillsame.core.values import Array, Tree
 
 
 class Taps:

@@ -12,7 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.decoding import (
+from stillsame.backends.torch import private
+from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
+from stillsame.backends.torch.decoding.plain import PlainModel
+from stillsame.backends.torch.decoding.pretrained import PretrainedModel, generating_part, tokenizer_of
+from stillsame.backends.torch.decoding.recording import HalfPrecision, Recording
+from stillsame.backends.torch.decoding.values import as_array, tokens_in
+from stillsame.backends.torch.float64.precision import Precision
+from stillsame.backends.torch.run import sources
+from stillsame.backends.torch.state import reachable
+from stillsame.backends.torch.state.generators import is_generator, seeded
+from stillsame.backends.torch.state.placement import Placement
+from stillsame.backends.torch.state.snapshot import restored
+from stillsame.core.capabilities.decoding import (
     Decoder,
     Layer,
     Logits,
@@ -24,19 +37,8 @@ from stillsame.backends.decoding import (
     Watch,
     Watched,
 )
-from stillsame.backends.protocol import Inputs, NotApplicable, Plan, StepFailed
-from stillsame.backends.torch import private, reachable, sources
-from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
-from stillsame.backends.torch.decoding.plain import PlainModel
-from stillsame.backends.torch.decoding.pretrained import PretrainedModel, generating_part, tokenizer_of
-from stillsame.backends.torch.decoding.recording import HalfPrecision, Recording
-from stillsame.backends.torch.decoding.values import as_array, tokens_in
-from stillsame.backends.torch.generators import is_generator, seeded
-from stillsame.backends.torch.placement import Placement
-from stillsame.backends.torch.precision import Precision
-from stillsame.backends.torch.snapshot import restored
-from stillsame.errors import UsageError
+from stillsame.core.runner import Inputs, Plan
+from stillsame.errors import NotApplicable, StepFailed, UsageError
 from stillsame.worker.reachable import closure_of
 
 _TOKENS_A_BATCH = 256

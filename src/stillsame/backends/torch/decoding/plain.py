@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.decoding import Request, Tokens
 from stillsame.backends.torch.decoding.values import logits_in, tokens_in
-from stillsame.backends.torch.reachable import named_modules
-from stillsame.errors import UsageError, one_line
-from stillsame.shortage import stop_if_short
+from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.core.capabilities.decoding import Request, Tokens
+from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
 
 _NEW_TOKENS = 12
 _OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -53,7 +52,7 @@ class PlainModel:
                 tried(form, self.prompt)
                 break
             except Exception as error:
-                stop_if_short(error)
+                raise_if_out_of_resources(error)
                 errors.append(error)
         else:
             raise UsageError(
@@ -70,7 +69,7 @@ class PlainModel:
             if not errors and self.root is not None and not reads_context(form):
                 form = self._column if reads_context(self._column) else form
         except Exception as error:  # it has no such layout
-            stop_if_short(error)
+            raise_if_out_of_resources(error)
         self._form = form
 
     def forward(self, texts: Sequence[Tokens]) -> list[torch.Tensor]:

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.decoding import Request, Tokens
-from stillsame.backends.protocol import Inputs, NotApplicable
-from stillsame.errors import UsageError, one_line
-from stillsame.shortage import stop_if_short
+from stillsame.core.capabilities.decoding import Request, Tokens
+from stillsame.core.runner import Inputs
+from stillsame.errors import NotApplicable, UsageError, one_line, raise_if_out_of_resources
 from stillsame.worker.pretrained import effective_settings
 
 _NEW_TOKENS = 16
@@ -109,7 +108,7 @@ class PretrainedModel:
                 self._encoded = self.root.get_encoder()(**self._signals, return_dict=True)
             self.forward([self.prompt])
         except Exception as error:
-            stop_if_short(error)
+            raise_if_out_of_resources(error)
             if self._prompt_is_made:
                 raise NotApplicable(f"it cannot score a prompt alone ({one_line(error, 100)})") from error
             raise UsageError(

@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from stillsame.backends.decoding import Layer, Pass, Position
-from stillsame.backends.torch import nested, private, sources
-from stillsame.backends.torch.census import layer_type
+from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.decoding.values import as_array, logits_in
+from stillsame.backends.torch.run import sources
+from stillsame.backends.torch.state.attributes import layer_type
+from stillsame.core.capabilities.decoding import Layer, Pass, Position
 
 # Speculative decoding reads several positions of one pass.
 _LAST_POSITIONS = 16

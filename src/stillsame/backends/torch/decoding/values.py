@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stillsame.backends.decoding import Logits, Tokens
+from stillsame.core.capabilities.decoding import Logits, Tokens
 
 
 def tokens_in(value: Any) -> Tokens | None:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch.devices.inputs import Kept, choices
 from stillsame.backends.torch.devices.requests import DEVICE, PLAIN_DEVICE
 from stillsame.backends.torch.devices.simulation import REFUSAL, Simulation
 from stillsame.backends.torch.devices.tags import Tags
-from stillsame.trace.run import Failure
-from stillsame.trace.strays import Diagnosis, Stray
+from stillsame.core.run import Failure
+from stillsame.core.runner import Inputs
+from stillsame.core.strays import Diagnosis, Stray
 
 Attempt = Callable[[Simulation, Kept], Failure | None]
 

@@ -9,9 +9,9 @@ import optree
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from stillsame.backends.protocol import Inputs
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.arrays import is_inexact
+from stillsame.core.runner import Inputs
 
 Kept = frozenset[str]
 """The paths of inputs that stay on the CPU."""

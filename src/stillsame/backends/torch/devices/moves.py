@@ -7,12 +7,12 @@ from itertools import chain
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import NotApplicable
 from stillsame.backends.torch.devices.requests import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import Tag, Tags
-from stillsame.backends.torch.reachable import everything, named_modules
-from stillsame.trace.strays import Origin
+from stillsame.backends.torch.state.reachable import everything, named_modules
+from stillsame.core.strays import Origin
+from stillsame.errors import NotApplicable
 from stillsame.wording import listing
 
 CPU = torch.device("cpu")

@@ -12,10 +12,11 @@ from types import FrameType
 import torch
 from torch import nn
 
-from stillsame.backends.torch import nested, sources
-from stillsame.backends.torch.census import layer_type, take_census
-from stillsame.trace.strays import Nature, Origin
-from stillsame.trace.values import join
+from stillsame.backends.torch import nested
+from stillsame.backends.torch.run import sources
+from stillsame.backends.torch.state.attributes import layer_type, take_model_state
+from stillsame.core.strays import Nature, Origin
+from stillsame.core.values import join
 
 
 class Whereabouts:
@@ -49,8 +50,8 @@ def _frames_in(modules: dict[int, tuple[str, str]]) -> list[FrameType]:
 
 
 def held_tensors(modules: dict[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
-    for path, slot in take_census(modules).slots.items():
-        for tensor in nested.tensors(slot.handle).values():
+    for path, attribute in take_model_state(modules).attributes.items():
+        for tensor in nested.tensors(attribute.handle).values():
             yield path, tensor
 
 

@@ -19,7 +19,7 @@ from stillsame.backends.torch.devices.kernels import Kernels, binds_to_device, m
 from stillsame.backends.torch.devices.origins import Whereabouts
 from stillsame.backends.torch.devices.requests import DEVICE, Request, request_of
 from stillsame.backends.torch.devices.tags import ANYWHERE, ON_DEVICE, Tag, Tags, key_of, tensors_in
-from stillsame.trace.strays import Nature, Origin, Stray
+from stillsame.core.strays import Nature, Origin, Stray
 
 REFUSAL = "on a GPU this raises"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from stillsame.backends.torch.private import SIMULATION, memory_of
-from stillsame.trace.strays import Origin
+from stillsame.core.strays import Origin
 
 
 @dataclass(frozen=True)

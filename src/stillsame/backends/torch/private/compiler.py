@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from stillsame.backends.torch.noise import quiet
 from stillsame.backends.torch.private.modules import COMPILED_CALL, COMPILED_CHILD, COMPILED_FUNCTION
 from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.backends.torch.quiet import quiet
 from stillsame.worker.reachable import closure_of
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from stillsame.backends.torch.noise import quiet
 from stillsame.backends.torch.private.compiler import forgotten_afterwards, never_quietly_eager
 from stillsame.backends.torch.private.modes import probing
 from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.backends.torch.quiet import quiet
 
 _WRAPPER_NAMES = ("compile_wrapper", "_fn")
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stillsame.backends.protocol import Unsupported
-from stillsame.errors import one_line
+from stillsame.errors import Unsupported, one_line
 
 TESTED = "2.6 to 2.14"
 

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs, Subject
-from stillsame.backends.torch import reachable
-from stillsame.backends.torch.subject import TorchSubject
+from stillsame.backends.torch.runner import TorchRunner
+from stillsame.backends.torch.state import reachable
 from stillsame.backends.torch.summary import flags
 from stillsame.backends.torch.summary.inventory import Inventory, Sizes
 from stillsame.backends.torch.summary.shapes import find_shapes
 from stillsame.backends.torch.summary.watch import Seen, forms
+from stillsame.core.runner import Inputs, Runner
 from stillsame.report.summary import Layer, Memory, Summary
 from stillsame.wording import listing
 
 
-def summarise(subject: Subject, inputs: Inputs | None) -> Summary:
-    assert isinstance(subject, TorchSubject)
-    seen = Seen("not-run") if inputs is None else find_shapes(subject, inputs)
-    with subject.worn() as modules:
-        return listed(modules, seen, None if inputs is None else flags.input_tensors(subject.model, inputs))
+def summarise(runner: Runner, inputs: Inputs | None) -> Summary:
+    assert isinstance(runner, TorchRunner)
+    seen = Seen("not-run") if inputs is None else find_shapes(runner, inputs)
+    with runner.activated() as modules:
+        return listed(modules, seen, None if inputs is None else flags.input_tensors(runner.model, inputs))
 
 
 def listed(modules: dict[str, nn.Module], seen: Seen, inputs: dict[str, torch.Tensor] | None) -> Summary:

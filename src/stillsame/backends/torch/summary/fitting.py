@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.summary.watch import held_in
 
 

@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch import calling, nested, private, reachable
+from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.placement import Placement
+from stillsame.backends.torch.run import calling
+from stillsame.backends.torch.state import reachable
+from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.summary.fitting import Fit
 from stillsame.backends.torch.summary.inventory import identity, unregistered
 from stillsame.backends.torch.summary.watch import held_by, held_in
+from stillsame.core.runner import Inputs
+from stillsame.core.values import join
 from stillsame.report.summary import Flag
-from stillsame.trace.values import join
 from stillsame.wording import count, listing
 
 _MOST_NAMES = 3

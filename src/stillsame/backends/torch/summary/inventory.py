@@ -11,10 +11,10 @@ from torch import nn
 
 from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import dtype_name, is_inexact
-from stillsame.backends.torch.census import layer_type
+from stillsame.backends.torch.state.attributes import layer_type
 from stillsame.backends.torch.summary.watch import Seen, held_by
+from stillsame.core.values import join
 from stillsame.report.summary import Layer
-from stillsame.trace.values import join
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.protocol import Inputs
-from stillsame.backends.torch import nested, private, sources
+from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.run import sources
+from stillsame.core.run import Failure
+from stillsame.core.runner import Inputs
+from stillsame.core.values import join
 from stillsame.report.summary import Shapes, TensorForm
-from stillsame.trace.run import Failure
-from stillsame.trace.values import join
 
 
 @dataclass

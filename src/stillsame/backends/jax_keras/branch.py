@@ -1,0 +1,127 @@
+"""A model in one state. As in the torch back end, steps work on the user's objects and put them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, TypeVar
+
+from stillsame.backends.jax_keras import trees
+from stillsame.backends.jax_keras.model import Model, Weight
+from stillsame.backends.torch.branch import attempt
+from stillsame.backends.torch.state.generators import seeded
+from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
+from stillsame.core.run import ROOT, Call
+from stillsame.core.runner import NATIVE, Inputs, Plan
+from stillsame.core.values import within
+from stillsame.errors import users_mistake
+
+B = TypeVar("B", bound="Branch")
+
+
+class State:
+    def __init__(self, model: Model, earlier: State | None = None) -> None:
+        """With `earlier`, its objects as they are now."""
+        self._model = model
+        self.objects: Snapshot = earlier.objects.retaken() if earlier else Snapshot(model.holders())
+        self._weights: list[Weight] = model.weights()  # an nnx variable has slots, which a snapshot misses
+
+    def restore(self) -> bool:
+        changed = self.objects.restore()
+        for kept, now in zip(self._weights, self._model.weights(), strict=False):
+            if kept.value is not now.value:
+                kept.put(kept.value)
+                changed = True
+        return changed
+
+
+@dataclass
+class Visit:
+    changed: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    model: Model
+    reset: Callable[[Any], object] | None = None
+    state: State | None = None
+    seed: int = 0
+    names: Mapping[str, str] | None = None
+    original: Branch | None = None
+    """What this model was copied from. It is guarded too, since a copy may still reach into it."""
+
+    def shown(self, path: str) -> str:
+        """The path under the names that the user gave."""
+        names = self.names or {}
+        old = max((old for old in names if within(path, old)), key=len, default=None)
+        return path if old is None else names[old] + path[len(old) :]
+
+    @contextmanager
+    def activated(self) -> Iterator[Model]:
+        """The model in this state, to be looked at but not changed."""
+        if self.state is None:
+            yield self.model
+            return
+        found = State(self.model, self.state)
+        try:
+            self.state.restore()
+            yield self.model
+        finally:
+            found.restore()
+
+    @contextmanager
+    def visit(self) -> Iterator[Visit]:
+        """The model in this state, with all that happens to it and to the generators undone after."""
+        with self._surroundings():
+            visit, found = Visit(), State(self.model)
+            values = KeptValues(found.objects)
+            try:
+                with values.watching():
+                    yield visit
+            finally:
+                visit.changed = found.restore() | values.restore()
+
+    def after(self: B, work: Callable[[Model], object]) -> B:
+        """The branch that `work` leads to."""
+        with self._surroundings(), ExitStack() as stack:
+            found = State(self.model)
+            stack.callback(found.restore)
+            for tensor in found.objects.tensors:  # unlike JAX's arrays, torch's are written in place
+                tensor.data = tensor.data.clone()
+            attempt(work, self.model)
+            return replace(self, state=State(self.model))
+
+    @contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.original is not None:
+                stack.enter_context(self.original.visit())
+            stack.enter_context(seeded(self.seed))
+            stack.enter_context(self.model.surroundings())
+            stack.enter_context(self.activated())
+            yield
+
+    def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
+        """Of the whole call only: JAX returns from a layer before its work is done."""
+        with self.visit():
+            given = self.prepare(inputs)
+            start = perf_counter()
+            trees.recorded(attempt(self.call, given))  # reading the outputs waits for them
+            return {"": perf_counter() - start}
+
+    def call(self, given: Inputs) -> Any:
+        """Inside a visit: one plain call, on prepared inputs."""
+        with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
+            return self._forward(given, NATIVE)
+
+    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
+        return self.model.call(inputs)
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        """Inside a visit: reset the model, and give it inputs of its own."""
+        if self.reset is not None:
+            with users_mistake("reset(model)", "Mend it, or leave it out."):
+                self.model.hand_to(self.reset)
+        return trees.map_arrays(self.model.engine.taken, self.model.arranged(inputs))

@@ -1,0 +1,1 @@
+"""Exported files, each run by its own runtime."""

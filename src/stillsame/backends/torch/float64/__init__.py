@@ -1,0 +1,1 @@
+"""Runs a PyTorch model at a wider precision, with no copy of its weights."""

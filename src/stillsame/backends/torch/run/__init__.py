@@ -1,0 +1,1 @@
+"""One call of a PyTorch model, with its layers or operators recorded."""

@@ -1,0 +1,277 @@
+"""The runner of a PyTorch model or function, with every capability."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch import checkpoints, nested, training
+from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.backward import backward_of
+from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
+from stillsame.backends.torch.environment import environment_for
+from stillsame.backends.torch.rng import watcher
+from stillsame.backends.torch.run import calling
+from stillsame.backends.torch.run.running import run_once
+from stillsame.backends.torch.state import fresh, structure
+from stillsame.backends.torch.state.attributes import take_model_state, transplant
+from stillsame.backends.torch.state.placement import through_wider_dtype
+from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.core.capabilities import (
+    BindsInputs,
+    Copyable,
+    DescribesEnvironment,
+    Inspectable,
+    Loaded,
+    Movable,
+    OnSecondDevice,
+    Renamable,
+    Saveable,
+    Timed,
+    Trainable,
+)
+from stillsame.core.capabilities.conversion import Converter, Convertible
+from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
+from stillsame.core.capabilities.rng import RngWatcher
+from stillsame.core.run import Run
+from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
+from stillsame.core.state import Attribute, ModelState
+from stillsame.core.structure import ModelStructure, TensorFacts
+from stillsame.core.values import Tree
+from stillsame.errors import UsageError, refusal_skips
+
+# Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
+BUILD_SEED = 0x5711_5A3E
+
+
+@dataclass(frozen=True)
+class TorchRunner(
+    Branch,
+    Inspectable,
+    Renamable,
+    BindsInputs,
+    DescribesEnvironment,
+    Timed,
+    Trainable,
+    Saveable,
+    Copyable,
+    Movable,
+    Convertible,
+    Differentiable,
+):
+    """The steps that `Branch` does not take already."""
+
+    @classmethod
+    def of(cls, model: object, reset: Callable[[Any], object] | None) -> TorchRunner:
+        return cls(model, reset)
+
+    @property
+    def dtype(self) -> str | None:
+        return dtype_name(self.placement.dtype) if self.placement.dtype else None
+
+    @cached_property
+    def info(self) -> RunnerInfo:
+        graph = isinstance(
+            self.model, torch.jit.ScriptModule | torch.jit.ScriptFunction | torch.fx.GraphModule
+        )
+        return RunnerInfo(
+            "torch",
+            dtype=self.dtype,
+            float64=True,
+            layers=True,
+            operators=True,
+            editable=not graph,
+            backward=True,
+            exported=graph,
+            train_mode=not graph,
+            is_module=isinstance(self.model, nn.Module),
+        )
+
+    def environment(self) -> dict[str, str]:
+        return environment_for(self.model, self.placement.device)
+
+    def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        device = self.placement.device
+        if plan.bounds is None and device is not None and device.type != "cpu":
+            plan = replace(plan, bounds="check")
+        run = self._run(inputs, plan, gradients=plan.backward)
+        if run.failure and "require grad" in run.failure.error:  # it differentiates inside its forward
+            return self._run(inputs, plan, gradients=True)
+        return run
+
+    def _run(self, inputs: Inputs, plan: Plan, *, gradients: bool) -> Run:
+        dtype = self.placement.dtype
+        with self.visit() as visit:
+            for pair in plan.edits.attributes:
+                transplant(pair, visit.modules, self._taking)
+            run = run_once(self.model, visit.modules, self.prepare(inputs), plan, dtype, gradients=gradients)
+        return replace(run, changed_state=visit.changed)
+
+    def model_state(self) -> ModelState:
+        with self.activated() as modules:
+            return take_model_state(modules)
+
+    def structure(self, optimizer: object = None) -> ModelStructure:
+        with self.activated() as modules:
+            return structure.take_structure(modules, optimizer)
+
+    def still_optimised(self, tensors: list[TensorFacts]) -> list[bool]:
+        return list(structure.held_by_an_optimizer([tensor.handle for tensor in tensors]))
+
+    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
+        mistake = calling.wrong_arguments(self.model, inputs, error)
+        if mistake is None and rank:
+            return calling.wrong_rank(self.model, inputs, error, lambda tried: not self.run(tried).failure)
+        return mistake
+
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        return calling.edited(self.model, inputs, values)
+
+    def fitted_to(self, other: Runner) -> Runner:
+        if not isinstance(other, TorchRunner) or other.placement == self.placement:
+            return self
+        return replace(self, inputs_made_for=other.placement)
+
+    def renamed(self, names: Mapping[str, str]) -> Runner:
+        return replace(self, names=names)
+
+    def with_seed(self, seed: int) -> Runner:
+        return replace(self, seed=seed)
+
+    def frozen(self) -> Runner:
+        return self.after(lambda model: None)
+
+    def in_eval_mode(self) -> Runner:
+        return self.after_adjusting(partial(set_mode, training=False)) if self.training else self
+
+    def in_train_mode(self) -> Runner:
+        return self if all(self.modes.values()) else self.after_adjusting(partial(set_mode, training=True))
+
+    def after_mode_switch(self) -> Runner:
+        modes = self.modes
+
+        def switch(model: object) -> None:
+            set_mode(model, training=not modes.get("", False))
+            set_modes(model, modes)
+
+        return self.after_adjusting(switch)
+
+    def moved(self, how: Literal["device", "dtype"]) -> Runner:
+        from stillsame.backends.torch import devices  # it builds on this class
+
+        return self.after(devices.there_and_back if how == "device" else through_wider_dtype)
+
+    def on_second_device(self) -> tuple[OnSecondDevice, bool]:
+        from stillsame.backends.torch import devices
+
+        return devices.second_device(self)
+
+    def after_calls(self, inputs: Inputs, calls: int) -> Runner:
+        @torch.no_grad()
+        def call(model: object) -> None:
+            for _ in range(calls):
+                self.call(inputs)
+
+        return self.after(call)
+
+    @contextmanager
+    def rng_watcher(self, inputs: Inputs, *, training: bool) -> Iterator[RngWatcher]:
+        with self.visit() as visit:
+            if any(mode != training for mode in modes_of(visit.modules).values()):
+                attempt(partial(set_mode, training=training), self.model)
+            prepare = partial(self.prepare, inputs)
+            with watcher.of_model(self.model, prepare, visit.modules, visit.snapshot.objects) as calls:
+                yield calls
+
+    def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Runner:
+        modes = self.modes
+
+        def train(model: nn.Module) -> None:
+            set_mode(model, training=True)
+            set_mode(model, training=train_mode)
+            training.train(model, partial(self.call, inputs), steps, gradients=gradients)
+            set_mode(model, training=True)  # as real training ends: caches of eval mode may hang on it
+            set_modes(model, modes)
+
+        return self.after(train)
+
+    def disturbed(self, attributes: list[Attribute]) -> Runner:
+        def disturb(model: object) -> None:
+            held = take_model_state(named_modules(model)).attributes
+            fresh.scramble_tensors(
+                nested.tensors([held[attribute.path].handle for attribute in attributes]).values()
+            )
+
+        return self.after(disturb)
+
+    def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
+        builder = replace(self, seed=BUILD_SEED)
+        with builder.visit():
+            new = given = None if build is None else fresh.built(build, self.placement)
+            if given is None or fresh.same_weights(self.model, given):
+                new = attempt(fresh.from_config, self.model)
+        if new is not None:
+            return self._other(new), True
+        stand_in = self if given is None or given is self.model else self._other(given)
+        return stand_in.after(fresh.scramble), False
+
+    def _other(self, model: object) -> TorchRunner:
+        other = TorchRunner(model, self.reset, seed=self.seed)
+        return other if other.placement == self.placement else replace(other, inputs_made_for=self.placement)
+
+    def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
+        if isinstance(how, str):
+            return self.after_adjusting(lambda model: checkpoints.WRITERS[how](model, path))
+        return self.after(lambda model: how(model, path))
+
+    def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
+        misfits: list[list[str]] = []
+
+        def load(model: nn.Module) -> None:
+            misfits.extend(checkpoints.LOADERS[file_format](model, path))
+            set_modes(model, modes)
+
+        return Loaded(self.after(load), *misfits)
+
+    def reopen(self, how: str | Callable[[Path], object], path: Path) -> tuple[Runner, bool]:
+        modes, opened = self.modes, []
+
+        def reopen(model: object) -> None:
+            opened.append(checkpoints.OPENERS[how](model, path) if isinstance(how, str) else how(path))
+            if not callable(opened[0]):
+                raise UsageError(
+                    f"load(path) returned a {type(opened[0]).__name__}. It must return the model."
+                )
+            set_modes(opened[0], modes)
+
+        # The user's code may load into the very model that it saved, so it gets a branch.
+        builder = replace(self, seed=BUILD_SEED)
+        if not isinstance(how, str):
+            loaded_into = builder.after(reopen)
+            if opened[0] is self.model:
+                return loaded_into.with_seed(self.seed), False
+        else:
+            with builder.visit():
+                attempt(reopen, self.model)
+        return self._other(opened[0]), True
+
+    def deep_copies(self) -> tuple[Runner, Runner]:
+        with self.visit(), refusal_skips("deepcopy"):
+            copied = replace(self._other(copy.deepcopy(self.model)), original=self)
+        return copied, replace(copied, scrambles_original=True)
+
+    def converter(self) -> Converter:
+        from stillsame.backends.torch.export import TorchConverter  # it builds on this class
+
+        return TorchConverter(self)
+
+    def backward(self, wanted: Wanted) -> Backward:
+        return backward_of(self, wanted, self.info, self.model_state())

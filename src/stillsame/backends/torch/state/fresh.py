@@ -1,0 +1,74 @@
+"""A new instance to load a checkpoint into. Loading into the one that wrote it hides most faults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch.private import built_from_config, is_freed
+from stillsame.backends.torch.shards import local
+from stillsame.backends.torch.state.placement import Placement
+from stillsame.backends.torch.state.reachable import everything
+from stillsame.errors import UsageError, users_mistake
+from stillsame.worker.pretrained import is_pretrained_model as is_pretrained_model
+from stillsame.worker.pretrained import placed_like
+
+
+def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    found = model.state_dict().items()
+    return {key: local(t) for key, t in found if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)}
+
+
+def from_config(model: Any) -> nn.Module | None:
+    """None unless the model has a config that describes it as it is now."""
+    if not is_pretrained_model(model):
+        return None
+    built = built_from_config(model, Placement.of(model.modules()).dtype)
+    if built is None:
+        return None
+    ours, theirs = ({key: t.shape for key, t in saved_tensors(m).items()} for m in (model, built))
+    return placed_like(model, built) if ours == theirs else None
+
+
+def same_weights(a: nn.Module, b: nn.Module) -> bool:
+    ours, theirs = saved_tensors(a), saved_tensors(b)
+    return (
+        ours.keys() == theirs.keys()
+        and any(tensor.is_floating_point() for tensor in ours.values())
+        and all(_equal(tensor, theirs[key]) for key, tensor in ours.items())
+    )
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    plain = a.layout == b.layout == torch.strided and not (a.is_meta or b.is_meta)
+    return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
+
+
+def built(build: Callable[[], object], placement: Placement) -> nn.Module:
+    with users_mistake("fresh()", "It must build a model with no arguments."):
+        model = build()
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"fresh() returned a {type(model).__name__}. It must return a new torch.nn.Module.")
+    elsewhere = placement.device not in (None, Placement.of(model.modules()).device)
+    return model.to(placement.device) if elsewhere else model
+
+
+def scramble(model: nn.Module) -> None:
+    """Overwrite what a checkpoint should bring back: saved tensors, and whatever can be trained."""
+    trainable = [
+        value for value in everything([model]) if isinstance(value, nn.Parameter) and value.requires_grad
+    ]
+    scramble_tensors([*saved_tensors(model).values(), *trainable])
+
+
+def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in map(local, tensors):
+        plain = (
+            not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
+        )
+        if plain and tensor.is_floating_point() and tensor.dtype.itemsize > 1 and not is_freed(tensor):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.mul_(1.25).add_(0.05)  # through `.data`, which a pending backward pass cannot see

@@ -1,0 +1,56 @@
+"""Gives a model tensors of its own, so that it can be moved, loaded into or trained without harm."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from typing import Any
+
+import torch
+from torch import nn
+
+from stillsame.backends.torch import private
+from stillsame.backends.torch.state.snapshot import Snapshot
+
+
+def isolate(snapshot: Snapshot) -> None:
+    """Replace every tensor by a copy, keeping ties and shared memory. The snapshot undoes it."""
+    memo: dict[int, Any] = {}
+    copies = {id(tensor): _copy(tensor, memo) for tensor in snapshot.tensors}
+
+    def swapped(value: Any) -> Any:
+        if isinstance(value, tuple):
+            items = [swapped(item) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return copies.get(id(value), value)
+
+    for holder in snapshot.objects:
+        if isinstance(holder, torch.jit.ScriptModule):
+            for name, value in private.script_attributes(holder).items():
+                if (new := swapped(value)) is not value:
+                    private.set_script_attribute(holder, name, new)
+        elif isinstance(holder, dict | list | deque):
+            for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+                if (new := swapped(value)) is not value:
+                    holder[key] = new
+
+
+def _copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        return copy.deepcopy(tensor, memo) if isinstance(tensor, nn.Parameter) else _empty_buffer(tensor)
+    # Not the tensor itself: deepcopy refuses computed tensors, and splits parameters that share memory.
+    with torch.inference_mode(tensor.is_inference()):
+        data = copy.deepcopy(tensor.detach(), memo)
+        if isinstance(tensor, nn.Parameter) and type(data) is torch.Tensor:
+            data = private.as_parameter_like(tensor, data)
+        elif tensor.is_leaf:
+            data.requires_grad = tensor.requires_grad
+    vars(data).update({name: value for name, value in vars(tensor).items() if name not in vars(data)})
+    return data
+
+
+def _empty_buffer(tensor: Any) -> torch.Tensor:
+    kind: Any = nn.parameter.UninitializedBuffer
+    buffer: torch.Tensor = kind(device=tensor.data.device, dtype=tensor.data.dtype)
+    return buffer

@@ -1,0 +1,134 @@
+"""Searches a history, and reports the first change with the layer that it is in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from stillsame.cli.bisect.history import Unusable
+from stillsame.cli.bisect.probe import Probe
+from stillsame.cli.bisect.search import Search
+from stillsame.errors import UsageError
+from stillsame.report import AcceptRules, CheckResult, Report
+from stillsame.traces.diff import diff_traces
+from stillsame.traces.diff.inputs import OtherInputs
+from stillsame.traces.file import write_trace
+from stillsame.traces.model import Trace
+from stillsame.wording import listing
+
+
+@dataclass(frozen=True, repr=False)
+class Bisection(Report):
+    last_good: str | None = None
+    first_bad: str | None = None
+    suspects: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = ("last_good", "first_bad", "suspects", "skipped")
+        return {**super().to_dict(), "bisect": {name: getattr(self, name) for name in fields}}
+
+
+class Bisector:
+    def __init__(
+        self,
+        probe: Probe,
+        inputs_file: Path | None,
+        tolerance: float | None,
+        rules: AcceptRules,
+        scratch: Path,
+    ) -> None:
+        self._probe, self._history = probe, probe.history
+        self._inputs_file, self._replay = inputs_file, scratch / "good.trace"
+        self._tolerance, self._rules = tolerance, rules
+        self._good, *_, self._bad = self._history.parents
+        self._traces: dict[str, Trace] = {}
+        self._notes: list[str] = []
+
+    def run(self) -> Bisection:
+        good, bad = self._history.label(self._good), self._history.label(self._bad)
+        self._start()
+        try:
+            whole = self._against_good(self._bad)
+        except Unusable as why:
+            raise UsageError(f"{bad}, given as --bad, cannot be used, as {why}. Try one near it.") from None
+        if whole.verdict != "differs":
+            note = f"There is nothing to bisect: no change was found between {good} and {bad}."
+            return Bisection(whole.checks, whole.findings, [note, *whole.notes, *self._history.notes])
+        return self._result(Search.over(self._history.parents, self._has_changed))
+
+    def _start(self) -> None:
+        """A target that differs from itself would put the blame on whatever comes next."""
+        good = self._history.label(self._good)
+        try:
+            first, again = (self._probe.trace(self._good, self._inputs_file) for _ in range(2))
+        except Unusable as why:
+            raise UsageError(f"{good}, given as --good, cannot be used, as {why}. Try one near it.") from None
+        self._traces[self._good] = first
+        write_trace(first, self._replay)
+        try:
+            control = self._diff(first, again, ("one run", "the next"))
+        except OtherInputs:  # it draws them anew, so each version gets those of the first run
+            control = self._against_good(self._good)
+            self._traces[self._good] = first
+        if control.verdict != "same":
+            reason = control.findings[0].message if control.findings else control.checks[0].reason
+            raise UsageError(
+                f"Two runs of {good} are not the same ({reason}), so no change could be told from that. "
+                "Seed or load the weights inside the target, and put the model in eval mode."
+            )
+
+    def _diff(self, a: Trace, b: Trace, names: tuple[str, str]) -> Report:
+        return diff_traces(a, b, names, tolerance=self._tolerance, rules=self._rules)
+
+    def _between(self, a: str, b: str) -> Report:
+        return self._diff(self._traces[a], self._traces[b], (self._history.label(a), self._history.label(b)))
+
+    def _against_good(self, version: str) -> Report:
+        reference, names = (
+            self._traces[self._good],
+            (self._history.label(self._good), self._history.label(version)),
+        )
+        for inputs_file in (self._inputs_file, self._replay):
+            self._traces[version] = self._probe.trace(version, inputs_file)
+            try:
+                return self._diff(reference, self._traces[version], names)
+            except OtherInputs:
+                self._notes.append(
+                    f"The target gives other inputs at {names[1]}, so those of {names[0]} were used."
+                )
+        raise Unusable(f"it does not take the inputs of {names[0]}")
+
+    def _has_changed(self, version: str) -> bool:
+        report = self._against_good(version)
+        if report.verdict == "inconclusive":
+            raise Unusable(f"it could not be judged: {report.checks[0].reason}")
+        return report.verdict == "differs"
+
+    def _result(self, search: Search) -> Bisection:
+        history, suspects = self._history, search.suspects
+        # Neighbours show the one change alone, unless it only adds up with earlier ones.
+        report = self._between(search.last_good, search.bad)
+        if report.verdict != "differs":
+            report = self._between(self._good, search.bad)
+        first, *rest = report.findings
+        bad, good = history.described(search.bad), history.described(search.last_good)
+        when = f"since {history.label(search.bad)}"
+        answer = f"the first {history.noun} that differs is {bad}, after {good}"
+        if len(suspects) > 1:
+            when += f" or a skipped {history.noun} before it"
+            answer = f"the change came after {good}, with one of {listing(map(history.label, suspects), 8)}"
+        skipped = {
+            version: search.skipped[version] for version in history.parents if version in search.skipped
+        }
+        notes = [f"Skipped {history.label(version)}, as {why}." for version, why in skipped.items()]
+        return Bisection(
+            [CheckResult("outputs", "differs", answer)],
+            [replace(first, evidence={**first.evidence, "when": when}), *rest],
+            list(dict.fromkeys([*notes, *report.notes, *self._notes, *history.notes])),
+            last_good=search.last_good,
+            first_bad=search.bad,
+            suspects=suspects,
+            skipped=skipped,
+        )

@@ -1,0 +1,154 @@
+"""Reads `--inputs` files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from stillsame.cli.targets.inputs.numpy_files import read_arrays, require_small
+from stillsame.cli.targets.target import Trust
+from stillsame.cli.targets.text import parsed_json, read_text
+from stillsame.core.limits import LARGEST_TEXT
+from stillsame.core.values import Array
+from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
+from stillsame.traces.file import is_trace, read_trace
+from stillsame.traces.replay import rebuilt
+from stillsame.wording import listing
+
+_BEYOND_TORCH = {"g": np.dtype("float64"), "G": np.dtype("complex128")}  # long doubles
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Text that still needs a tokenizer, by its line or place in the file."""
+
+    lines: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The batches that a trace was made from."""
+
+    batches: list[tuple[Any, ...] | dict[str, Any]]
+
+
+Content = tuple[Any, ...] | dict[str, Any] | Prompts | Replay
+
+
+def read_inputs(path: Path, trust: Trust) -> Content:
+    """Positional arguments, keyword arguments, prompts, or the batches of a trace under any name."""
+    reader = _read_trace if is_trace(path) else _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise UsageError(
+            f"{path} is not a kind of file that --inputs reads. Those are {listing(_READERS)}, or a trace."
+        )
+    try:
+        content = reader(path, trust) if path.stat().st_size else ()
+    except UsageError:
+        raise
+    # NumPy, zipfile and safetensors share no exception type for a damaged file.
+    except Exception as error:
+        raise_if_out_of_resources(error)
+        raise UsageError(
+            f"{path} could not be read as {path.suffix} ({one_line(error, 120)}). Save it again."
+        ) from None
+    if not (content.lines if isinstance(content, Prompts) else content):
+        raise UsageError(f"{path} holds no inputs. Save it again, or leave out --inputs.")
+    return content
+
+
+def _read_numpy(path: Path, trust: Trust) -> Content:
+    arrays = read_arrays(path, trust_pickle=trust.pickle)
+    unnamed = [f"arr_{index}" for index in range(len(arrays))]
+    if set(arrays) == set(unnamed):
+        return tuple(_tensor(arrays[name], str(path)) for name in unnamed)
+    return {name: _tensor(array, f"{name!r} in {path}") for name, array in arrays.items()}
+
+
+def _read_safetensors(path: Path, trust: Trust) -> Content:
+    require_small(path.stat().st_size, path)
+    tensors = safetensors.torch.load_file(path)
+    for name, tensor in tensors.items():
+        _require_values(tensor.numel(), f"{name!r} in {path}")
+    return tensors
+
+
+def _read_trace(path: Path, trust: Trust) -> Content:
+    def tensor(array: Array) -> torch.Tensor:
+        made = torch.from_numpy(array.data.copy())
+        dtype = getattr(torch, array.dtype, None)  # NumPy holds bfloat16 as float32
+        return made.to(dtype) if isinstance(dtype, torch.dtype) else made
+
+    batches: list[tuple[Any, ...] | dict[str, Any]] = []
+    for batch in read_trace(path).batches:
+        if batch.call is None:
+            raise UsageError(
+                f"The inputs of {path} include objects other than tensors, numbers, text, lists and dicts, "
+                "so they cannot be replayed. Have the target build them, and leave out --inputs."
+            )
+        call = rebuilt(batch.call, tensor)
+        batches.append(dict(call.kwargs) or call.args)
+    return Replay(batches)
+
+
+def _read_json(path: Path, trust: Trust) -> Content:
+    data = parsed_json(_text(path), path, "Give one array, or one object of arrays by argument name.")
+    if isinstance(data, dict):
+        return {
+            name: _tensor(value, f"{name!r} in {path}") if isinstance(value, list) else value
+            for name, value in data.items()
+        }
+    if not isinstance(data, list):
+        raise UsageError(f"{path} holds a single value. Give an array, or an object of arrays by name.")
+    if all(isinstance(item, str) for item in data):
+        return Prompts({number: item for number, item in enumerate(data, start=1) if item.strip()})
+    return (_tensor(data, str(path)),)
+
+
+def _read_prompts(path: Path, trust: Trust) -> Content:
+    # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
+    lines = (line.strip() for line in re.split(r"\r*\n|\r", _text(path)))
+    return Prompts({number: line for number, line in enumerate(lines, start=1) if line})
+
+
+def _text(path: Path) -> str:
+    return read_text(path, LARGEST_TEXT, "Keep a few rows of it, or save arrays with numpy.savez.")
+
+
+def _tensor(value: Any, label: str) -> torch.Tensor:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except ValueError as error:
+        if "maximum number of dimension" in str(error):
+            raise UsageError(f"{label} has more axes than an array can. Remove the spare brackets.") from None
+        raise UsageError(
+            f"{label} has rows of unequal length. Pad them to one length, and give the model its mask."
+        ) from None
+    _require_values(array.size, label)
+    if array.dtype.kind not in "biufc":
+        raise UsageError(f"{label} holds something other than numbers. Give arrays of numbers alone.")
+    dtype = _BEYOND_TORCH.get(array.dtype.char, array.dtype.newbyteorder("="))
+    return torch.from_numpy(array.astype(dtype, order="C"))
+
+
+def _require_values(size: int, label: str) -> None:
+    if size == 0:
+        raise UsageError(f"{label} is an empty array, which holds no inputs. Give at least one row.")
+
+
+_READERS: dict[str, Callable[[Path, Trust], Content]] = {
+    ".npy": _read_numpy,
+    ".npz": _read_numpy,
+    ".safetensors": _read_safetensors,
+    ".json": _read_json,
+    ".txt": _read_prompts,
+}

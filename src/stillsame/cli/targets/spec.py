@@ -1,0 +1,180 @@
+"""The syntax of a target: `LOCATION[,name=value...]`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from stillsame.backends.registry import backend_for
+from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
+from stillsame.errors import UsageError
+
+Kind = Literal["file", "module", "pretrained", "exported"]
+
+_FORMS = (
+    "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
+    "or an .onnx, .pt2 or TorchScript file."
+)
+_MODEL_FILES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".keras")
+_ARGUMENT_NAME = re.compile(r"\s*([^\W\d][\w.]*)\s*=\s*")
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """A parsed target. It is JSON data, so another process can build the same model from it."""
+
+    kind: Kind
+    location: str
+    function: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weights: str | None = None
+
+    @property
+    def label(self) -> str:
+        """How messages name this target."""
+        return f"{self.location}:{self.function}" if self.function else self.location
+
+
+def parse_target(text: str) -> TargetSpec:
+    if len(text) > LONGEST_TARGET:
+        raise UsageError(
+            f"The target has {len(text):,} characters, over the limit of {LONGEST_TARGET:,}. "
+            "Put its arguments into a function that builds the model."
+        )
+    if "\0" in text:
+        raise UsageError(
+            f"The target {text!r} holds a NUL character, which no path or name can. Take it out."
+        )
+    head = next((part for part in _comma_prefixes(text) if _names_a_path(part)), text.partition(",")[0])
+    kind, location, function = _locate(head)
+    arguments = _parse_arguments(text[len(head) + 1 :])
+    if kind == "exported" and arguments:
+        raise UsageError(f"{location} is an exported file, which takes no arguments. Leave them out.")
+    weights = arguments.pop("weights", None)
+    if weights is not None:
+        weights = _expanded(weights)
+        if not _is_file(weights):
+            raise UsageError(f"weights={weights} is not a file. Give the path of a checkpoint.")
+    return TargetSpec(kind, location, function, arguments, weights)
+
+
+def _locate(head: str) -> tuple[Kind, str, str | None]:
+    if head.startswith("hf:"):
+        name = _expanded(head.removeprefix("hf:"))
+        if not name:
+            raise UsageError("hf: needs a model's name, as in hf:distilbert/distilgpt2.")
+        if _exists(name):
+            return "pretrained", _saved_folder(name), None
+        return "pretrained", name, None
+    head = _expanded(head)
+    if Path(head).suffix.lower() != ".py" and _is_file(head):
+        backend_for(Path(head))  # refuses a foreign file before any model is loaded
+        return "exported", head, None
+    if _exists(head):
+        return "pretrained", _saved_folder(head), None
+
+    location, colon, function = head.rpartition(":")
+    if not colon and head.lower().endswith(_MODEL_FILES):
+        raise UsageError(f"There is no file {head}. Check the path, which starts at {Path.cwd()}.")
+    if not colon or not _is_dotted_name(function):
+        hint = (
+            f"For a model on the hub, write hf:{head}." if re.fullmatch(r"[\w-]+/[\w.-]+", head) else _FORMS
+        )
+        raise UsageError(f"{head!r} is not a file or folder, and names no function. {hint}")
+    if location.lower().endswith(".py"):
+        if not _is_file(location):
+            raise UsageError(f"There is no file {location}. Check the path, which starts at {Path.cwd()}.")
+        return "file", location, function
+    if not _is_dotted_name(location):
+        raise UsageError(f"{location!r} is neither a .py file nor a module's name. {_FORMS}")
+    return "module", location, function
+
+
+def _saved_folder(name: str) -> str:
+    """An existing path that names no function has to be a folder saved by transformers."""
+    path = Path(name)
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        if any(path.glob("config.json")) or any(path.glob("*/config.json")):
+            return name
+        raise UsageError(f"The folder {name} has no config.json. Give one written by save_pretrained().")
+    if suffix == ".py":
+        raise UsageError(f"Name the function in {name} that builds the model, as in {name}:build.")
+    raise UsageError(f"{name} is not a target. {_FORMS}")
+
+
+def _parse_arguments(text: str) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    while text.strip():
+        match = _ARGUMENT_NAME.match(text)
+        if match is None:
+            raise UsageError(
+                f"{text.partition(',')[0]!r} is not an argument. After a comma, write name=value; "
+                "a list goes in brackets, as in sizes=[8,4]."
+            )
+        name, text = match[1], text[match.end() :]
+        if name in arguments:
+            raise UsageError(f"The argument {name} is given twice. Remove one.")
+        written, value = _first_value(name, text)
+        arguments[name] = written if name == "weights" and not isinstance(value, str) else value
+        text = text[len(written) + 1 :]
+    return arguments
+
+
+def _first_value(name: str, text: str) -> tuple[str, Any]:
+    """The first value in `text`, as written and as parsed."""
+    candidates = _comma_prefixes(text)
+    for written in candidates[:-1]:
+        if _exists(_expanded(written)):
+            return written, written
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+        too_deep = is_too_deep(value)
+    except ValueError:
+        value, end, too_deep = None, 0, False
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise UsageError(f"The value of {name} is nested over the limit of {DEEPEST} levels. Flatten it.")
+    if end and not (rest := text[end:].partition(",")[0]).strip():
+        return text[:end] + rest, value
+    if text.startswith(("[", "{")):
+        raise UsageError(
+            f"The value of {name} is not valid JSON. Close its brackets, put text in double quotes, "
+            "and quote the whole target for the shell."
+        )
+    return candidates[-1], candidates[-1].strip()
+
+
+def _comma_prefixes(text: str) -> list[str]:
+    """All of `text`, then what comes before each comma, longest first."""
+    return [text, *(text[:index] for index in reversed(range(len(text))) if text[index] == ",")]
+
+
+def _names_a_path(head: str) -> bool:
+    location, _, function = head.rpartition(":")
+    return _exists(_expanded(head.removeprefix("hf:"))) or (
+        _is_dotted_name(function) and _exists(_expanded(location))
+    )
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _exists(text: str) -> bool:
+    # Path.exists raises on text that is too long for a file name, and takes "" for the current folder.
+    return os.path.exists(text)  # noqa: PTH110
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(text)  # noqa: PTH113
+
+
+def _expanded(text: str) -> str:
+    # The shell leaves a tilde alone after `hf:` or `weights=`. Path would also rewrite a hub name's slash.
+    return os.path.expanduser(text)  # noqa: PTH111

@@ -1,0 +1,125 @@
+"""One side's operators, each marked by whether the other side computes its result too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from stillsame.comparison.by_value.pool import Pool, Values, is_informative
+from stillsame.core.gap import measure
+from stillsame.core.operators import INPUT, Operator, OperatorKey
+from stillsame.core.run import Run
+from stillsame.core.values import Array, same_leaf
+
+Identity = tuple[OperatorKey, int]
+"""Names an operator across runs of one model."""
+
+
+def identity(operator: Operator) -> Identity:
+    return operator.key, operator.occurrence
+
+
+def measured_noise(run: Run, again: Run, slack: float) -> dict[Identity, float]:
+    """The relative gap at each operator between two runs that differ by noise alone."""
+    others = {identity(operator): operator.value for operator in again.operators}
+    noise = {}
+    for operator in run.operators:
+        other = others.get(identity(operator))
+        if (
+            operator.value
+            and other
+            and not operator.view
+            and (gap := measure(operator.value, other).relative) < 1
+        ):
+            noise[identity(operator)] = slack * gap
+    return noise
+
+
+def noise_along(operators: list[Operator], measured: dict[Identity, float], floor: float) -> list[float]:
+    """An operator that was not measured carries the noise of its operands."""
+    noise: list[float] = []
+    for operator in operators:
+        inherited = max((noise[parent] for parent in operator.parents), default=floor)
+        noise.append(measured[identity(operator)] + floor if identity(operator) in measured else inherited)
+    return noise
+
+
+class Graph:
+    def __init__(self, run: Run, noise: dict[Identity, float], floor: float, pool: Pool) -> None:
+        self.run, self.operators, self._pool = run, run.operators, pool
+        self.noise = noise_along(self.operators, noise, floor)
+        self.places = {identity(operator): index for index, operator in enumerate(self.operators)}
+        self._matches: dict[int, list[int]] = {}
+
+    def values(self, index: int) -> Values:
+        value = self.operators[index].value
+        assert value is not None
+        return value.data
+
+    @cached_property
+    def informative(self) -> list[bool]:
+        return [is_informative(operator.value) for operator in self.operators]
+
+    def matches(self, index: int) -> list[int]:
+        """The other side's operators that give the same values."""
+        if index not in self._matches:
+            found = self.informative[index] and self._pool.find(self.values(index), self.noise[index])
+            self._matches[index] = found or []
+        return self._matches[index]
+
+    @cached_property
+    def matched_there(self) -> set[int]:
+        return {match for index in range(len(self.operators)) for match in self.matches(index)}
+
+    @cached_property
+    def settled(self) -> set[int]:
+        """Matched, or on the way to a match: what a fused or folded layer hides is not at fault."""
+        return self.ancestors(index for index in range(len(self.operators)) if self.matches(index))
+
+    def ancestors(self, starts: Iterable[int]) -> set[int]:
+        """With the starts themselves."""
+        found = set(starts)
+        for index in reversed(range(max(found, default=-1) + 1)):
+            if index in found:
+                found.update(self.operators[index].parents)
+        return found
+
+    def descendants(self, starts: Iterable[int]) -> set[int]:
+        """With the starts themselves."""
+        found = set(starts)
+        for index in range(min(found, default=len(self.operators)), len(self.operators)):
+            if not found.isdisjoint(self.operators[index].parents):
+                found.add(index)
+        return found
+
+    def producer(self, index: int) -> int:
+        """The operator that computed these values, before any view of them."""
+        while self.operators[index].view and self.operators[index].parents:
+            index = self.operators[index].parents[0]
+        return index
+
+    def lost(self, outputs: Iterable[str]) -> list[int]:
+        """What those outputs are made of, less all that is settled."""
+        ends = [end for path in outputs if (end := self._maker_of(self.run.outputs[path])) is not None]
+        return sorted(self.ancestors(ends or range(len(self.operators))[-1:]) - self.settled)
+
+    def _maker_of(self, leaf: object) -> int | None:
+        if not isinstance(leaf, Array):
+            return None
+        for index in reversed(range(len(self.operators))):
+            value = self.operators[index].value
+            if value and value.data.shape == leaf.data.shape and same_leaf(value, leaf):
+                return index
+        return None
+
+    def frontier(self, lost: list[int]) -> Iterator[int]:
+        """Lost operators that work on agreed data and on nothing else that depends on it."""
+        inputs = [index for index, operator in enumerate(self.operators) if operator.key.name == INPUT]
+        from_inputs = self.descendants(inputs)
+        agreed = {index for index in from_inputs if self.matches(index)}
+        on_path = self.descendants(agreed).intersection(lost)
+        first = [index for index in sorted(on_path) if on_path.isdisjoint(self.operators[index].parents)]
+        yield from first
+        if not first:  # nothing agrees, not even the first lookup
+            worth = [index for index in lost if self.informative[index]] or lost
+            yield from [index for index in worth if index in from_inputs][:1] or worth[:1]

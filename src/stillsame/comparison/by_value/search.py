@@ -1,0 +1,280 @@
+"""Changes the side that has module names, one cause after another, until it computes what the other does."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+
+from stillsame.comparison.by_value import twins
+from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
+from stillsame.comparison.by_value.pool import Pool
+from stillsame.comparison.by_value.site import Rename, Site, Variant, same_place
+from stillsame.comparison.by_value.slips import QUICK, VARIANTS
+from stillsame.comparison.by_value.swap import StandIn, described, stand_ins
+from stillsame.comparison.exhibits import sample_of
+from stillsame.comparison.fault import Fault
+from stillsame.comparison.noise import NoiseBudget, roots
+from stillsame.comparison.side import Side
+from stillsame.core.alignment import CallPair
+from stillsame.core.capabilities import AcrossFrameworks, state_of
+from stillsame.core.gap import measure
+from stillsame.core.progress import announce
+from stillsame.core.run import CallKey, Run
+from stillsame.core.runner import Edits, Plan
+from stillsame.core.values import Array
+from stillsame.wording import count
+
+_MOST_ROUNDS = 8
+_MOST_SITES = 4
+_MOST_STAND_INS = 14
+_MOST_VARIANTS = 40
+# How many operators past a change its effect is looked for.
+_LOOK_AHEAD = 60
+
+
+@dataclass
+class _Step:
+    site: Site
+    variant: Variant
+    stand_in: StandIn | None = None
+
+
+class ValueSearch:
+    def __init__(
+        self, sides: dict[str, Side], named: str, plan: Plan, noise: NoiseBudget, mended: Edits
+    ) -> None:
+        """`named`: the side to change. `mended`: what is known to be wrong in `b` already."""
+        self._named, other = named, "b" if named == "a" else "a"
+        self._side, self._noise = sides[named], noise
+        self._plan = replace(plan, layers=True, operators=True)
+        self._other_is_exported = sides[other].runner.info.exported
+        known = {"a": Edits(), "b": mended}
+        self._edits = known[named]
+        self._other = sides[other].run(replace(self._plan, edits=known[other]))
+        start = self._side.run(replace(self._plan, edits=self._edits))
+        self._operator_noise = self._noise_of(named, self._side, start, known[named])
+        measured = self._noise_of(other, sides[other], self._other, known[other])
+        self._floor = 10 * noise.floor
+        self._pool = Pool(
+            self._other.operators, noise_along(self._other.operators, measured, 0.0), noise.padding
+        )
+        self._graph = self._graph_of(start)
+        self._model_state = cache(partial(state_of, self._side.runner))
+        self._from_other_side = partial(ValueSearch, sides, other, plan, noise, mended)
+
+    def _noise_of(self, name: str, side: Side, run: Run, edits: Edits) -> dict[Identity, float]:
+        measured: dict[Identity, float] = {}
+        for plans, slack in self._noise.sources[name]:
+            recording = [replace(plan, layers=True, operators=True) for plan in plans]
+            one, again = (
+                run if plan == self._plan else side.run(replace(plan, edits=edits)) for plan in recording
+            )
+            for key, gap in measured_noise(one, again, slack).items():
+                measured[key] = max(measured.get(key, 0.0), gap)
+        return measured
+
+    def _graph_of(self, run: Run) -> Graph:
+        return Graph(run, self._operator_noise, self._floor, self._pool)
+
+    def _differing_outputs(self, run: Run) -> list[str]:
+        pair = roots(run, self._other) if self._named == "a" else roots(self._other, run)
+        excesses = self._noise.excesses(pair, "outputs")
+        return [excess.path_a if self._named == "a" else excess.path_b for excess in excesses]
+
+    def faults(self) -> list[Fault]:
+        """Empty if the values do not tell."""
+        found = self._own_faults()
+        across = isinstance(self._side.runner, AcrossFrameworks) and not self._other_is_exported
+        if not across or all(map(_is_proven_by_name, found)):
+            return found
+        # Each framework has its own operators, and a cause may be known only by those of the other.
+        places = [fault for fault in found if fault.nature != "remainder"]
+        theirs = self._from_other_side()._own_faults()
+        if len(theirs) != len(places) or not all(map(_is_proven_by_name, theirs)):
+            return found
+        return [
+            replace(fault, where=place.where, call=place.call, also_at=place.also_at)
+            for fault, place in zip(theirs, places, strict=True)
+        ]
+
+    def _own_faults(self) -> list[Fault]:
+        found: list[Fault] = []
+        if self._graph.run.failure or self._other.failure or not self._other.operators:
+            return found
+        for _ in range(_MOST_ROUNDS):
+            outputs = self._differing_outputs(self._graph.run)
+            lost = self._graph.lost(outputs) if outputs else []
+            sites = [
+                self._site(first, lost) for first in itertools.islice(self._graph.frontier(lost), _MOST_SITES)
+            ]
+            if not sites:
+                break
+            editable = self._side.runner.info.editable
+            step = next(filter(None, map(self._step_at, sites if editable else ())), None)
+            _merge(found, self._take(step) if step else self._unproven(sites[0]))
+            if step is None:
+                return found
+        closed = not self._differing_outputs(self._graph.run)
+        for fault in found:
+            fault.confirmed = closed
+        return found if closed or not found else [*found, Fault("remainder", None)]
+
+    def unmatched_note(self) -> str | None:
+        """With the causes undone: the layers whose results the other side never has."""
+        graph = self._graph
+        leaves = {call.key.path for call in graph.run.root.walk() if not call.children and call.key.path}
+        computing = {op.key.path for i, op in enumerate(graph.operators) if graph.informative[i]} & leaves
+        matched = {op.key.path for i, op in enumerate(graph.operators) if graph.matches(i)} & computing
+        if not computing:
+            return None
+        share = f"{len(computing - matched)} of {count(len(computing), 'layer')} of {self._named}"
+        return (
+            f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
+        )
+
+    def _site(self, first: int, lost: list[int]) -> Site:
+        return Site(
+            self._graph, self._pool, first, lost, self._other_is_exported, self._model_state, self._rerun
+        )
+
+    def _rerun(self, edits: Edits, index: int) -> Graph | None:
+        later = self._graph.operators[index + _LOOK_AHEAD : index + 2 * _LOOK_AHEAD]
+        last = max(later, key=lambda operator: operator.key.path.count("."), default=None)
+        until = CallKey(last.key.path, last.occurrence) if last and last.key.path else None
+        run = self._side.run(replace(self._plan, edits=self._edits | edits, until=until))
+        return None if run.failure else self._graph_of(run)
+
+    def _step_at(self, site: Site) -> _Step | None:
+        announce(f"testing {self._graph.operators[site.first].key.path or 'the top level'}")
+        if quick := next(
+            (v for module in QUICK for v in module.variants(site) if self._mends(site, v)), None
+        ):
+            return _Step(site, quick)
+        tried = itertools.islice(stand_ins(site), _MOST_STAND_INS)
+        stand_in = next((s for s in tried if self._mends(site, s.variant())), None)
+        if stand_in is not None:
+            site.rejoin = stand_in.index, stand_in.values
+        guesses = itertools.islice((v for module in VARIANTS for v in module.variants(site)), _MOST_VARIANTS)
+        if variant := next((variant for variant in guesses if self._mends(site, variant)), None):
+            return _Step(site, variant)
+        return _Step(site, stand_in.variant(), stand_in) if stand_in else None
+
+    def _mends(self, site: Site, variant: Variant) -> bool:
+        """With the change, this side goes on to compute something that only the other side had."""
+        before = self._graph
+        edits = variant.edits(same_place)
+        after = self._rerun(edits, max(variant.at, site.first))
+        if after is None:
+            return False
+        if after.run.root.outputs is not None and not self._differing_outputs(after.run):
+            return True
+        put_in = [i for i, operator in enumerate(after.operators) if operator.key in edits.rewrites]
+        trivial = before.matched_there.union(*map(after.matches, put_in))
+        # A half-right guess mends a step or two, but not all the way to where the sides rejoin.
+        start = site.first if site.rejoin is None else site.rejoin[0]
+        lost = {identity(before.operators[index]) for index in before.descendants([start])}
+        later = (i for i, operator in enumerate(after.operators) if identity(operator) in lost)
+        return any(after.matches(i) and trivial.isdisjoint(after.matches(i)) for i in later)
+
+    def _take(self, step: _Step) -> Fault:
+        """Make the change, and make it in every later block that it mends too."""
+        before, variant = self._graph, step.variant
+        renames = list(twins.later_twins(before, variant.at))
+        graph = self._with(variant, renames)
+        kept = list(
+            itertools.takewhile(lambda rename: graph is not None and _holds(step, graph, rename), renames)
+        )
+        if graph is None or len(kept) < len(renames):
+            graph = self._with(variant, kept)
+        assert graph is not None, "the change alone has run before"
+        self._edits |= _in_all(variant, kept)
+        self._graph = graph
+        path = before.operators[variant.at].key.path
+        where = path if variant.where is None else variant.where
+        if step.stand_in is not None:
+            kept = [rename for rename in kept if rename(path) in step.stand_in.changed]
+        fault = self._fault(before, where, variant)
+        fault.also_at = [place for rename in kept if (place := rename(where)) != where]
+        changed = graph.places.get(identity(before.operators[variant.at]))
+        if rejoin := step.site.rejoin or (
+            changed is not None and before.informative[variant.at] and (variant.at, graph.values(changed))
+        ):
+            ours = Array(before.values(rejoin[0]), "")
+            keep = self._noise.padding.keep(ours)
+            if gap := measure(ours, Array(rejoin[1], ""), keep).relative:
+                fault.evidence["layer_gap"] = gap
+                theirs = Array(rejoin[1], rejoin[1].dtype.name)
+                both = (Array(ours.data, ours.data.dtype.name), theirs)[:: 1 if self._named == "a" else -1]
+                fault.sample = sample_of(fault.call.a.inputs if fault.call else {}, *both)
+        return fault
+
+    def _with(self, variant: Variant, renames: list[Rename]) -> Graph | None:
+        run = self._side.run(replace(self._plan, edits=self._edits | _in_all(variant, renames)))
+        return None if run.failure and renames else self._graph_of(run)
+
+    def _unproven(self, site: Site) -> Fault:
+        graph, pool = site.graph, site.pool
+        where = graph.operators[site.first].key.path
+        ours = [graph.operators[i] for i in site.window if graph.operators[i].key.path == where]
+        unmatched = [i for i in site.nearby_there if i not in graph.matched_there]
+        agreed = [match for i in site.last_agreed for match in graph.matches(i)]
+        theirs = [
+            pool.operators[i] for i in unmatched if not set(agreed).isdisjoint(pool.operators[i].parents)
+        ]
+        variant = described(site.first, ours, theirs, lambda rename: Edits())
+        fault = self._fault(graph, where, variant)
+        if graph.informative[site.first] and (near := site.counterparts(site.first)):
+            values = graph.values(site.first)
+            fault.evidence["layer_gap"] = measure(
+                Array(values, ""), Array(pool.arranged(near[0], values.shape), "")
+            ).relative
+        fault.tried = False
+        return fault
+
+    def _fault(self, graph: Graph, where: str, variant: Variant) -> Fault:
+        call = next((call for call in graph.run.root.walk() if call.key.path == where), None)
+        return Fault(
+            "port",
+            where,
+            CallPair(call, call, []) if call else None,
+            side="a" if self._named == "a" else "b",
+            explanation=(variant.kind, variant.message, variant.fix),
+            evidence=dict(variant.evidence),
+        )
+
+
+def _is_proven_by_name(fault: Fault) -> bool:
+    return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
+
+
+def _in_all(variant: Variant, renames: list[Rename]) -> Edits:
+    return reduce(Edits.__or__, map(variant.edits, renames), variant.edits(same_place))
+
+
+def _holds(step: _Step, graph: Graph, rename: Rename) -> bool:
+    """In that block too, agreed values go in and agreed values come out."""
+    before = step.site.graph
+
+    def twin(index: int) -> int | None:
+        key = before.operators[index].key
+        return graph.places.get((key._replace(path=rename(key.path)), before.operators[index].occurrence))
+
+    if step.stand_in is None:  # a changed branch may run other operators, so the first that is left counts
+        left = next((found for found in map(twin, step.site.window) if found is not None), None)
+        return left in graph.settled
+    first, changed = twin(step.site.first), twin(step.variant.at)
+    if first is None or changed is None or not graph.matches(changed):
+        return False
+    return any(graph.matches(parent) for parent in graph.operators[first].parents)
+
+
+def _merge(found: list[Fault], new: Fault) -> None:
+    for known in found:
+        alike = twins.pattern(known.where or "") == twins.pattern(new.where or "")
+        named = new.explanation is not None and new.explanation[0] != "computation"
+        if (alike or named) and known.explanation == new.explanation:
+            places = dict.fromkeys([*known.also_at, new.where or "", *new.also_at])
+            known.also_at = [place for place in places if place != known.where]
+            return
+    found.append(new)

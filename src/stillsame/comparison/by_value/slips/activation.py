@@ -1,0 +1,144 @@
+"""Another activation function, or another form of the same one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from stillsame.comparison.by_value.pool import Values
+from stillsame.comparison.by_value.site import Rename, Site, Variant
+from stillsame.core.gap import measure
+from stillsame.core.run import Call, CallKey
+from stillsame.core.runner import Edits, Seen
+from stillsame.core.values import Array
+
+Function = Callable[[Values], Values]
+Step = tuple[int, Values, Callable[[Function], Callable[[Rename], Edits]]]
+"""An operator, the input of the function that ends there, and how to put another function in its place."""
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _sigmoid(x: Values) -> Values:
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
+
+
+_FUNCTIONS: dict[str, Function] = {
+    "the exact form of GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "the tanh form of GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "the sigmoid (quick) form of GELU": lambda x: x * _sigmoid(1.702 * x),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "ReLU": lambda x: np.maximum(x, 0),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
+    **{
+        f"leaky ReLU with slope {s}": partial(lambda s, x: np.where(x > 0, x, s * x), s)
+        for s in (0.01, 0.1, 0.2, 0.3)
+    },
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "hard swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "hard sigmoid with slope 1/6": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hard sigmoid with slope 0.2": lambda x: np.clip(x / 5 + 0.5, 0, 1),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+}
+# The closest two of them differ by about 1e-4, and float32 rounds each by about 1e-7.
+_SAME_FUNCTION = 3e-6
+_SAMPLES = 2048
+_LONGEST_FORMULA = 16
+
+
+def variants(site: Site) -> Iterator[Variant]:
+    for index, x, applying in (*_elementwise_steps(site), *_spelled_out(site)):
+        ours = name_of(x, site.graph.values(index))
+        if ours is None:
+            continue
+        rejoins = site.rejoin is not None and site.rejoin[0] == index
+        known = name_of(x, site.rejoin[1]) if site.rejoin and rejoins else None
+        for theirs, function in _FUNCTIONS.items():
+            if theirs != ours and (theirs == known if rejoins else site.is_new_there(index, function(x))):
+                yield Variant(
+                    "activation-variant",
+                    f"{{ours}} computes {ours}, {{theirs}} {theirs}",
+                    f"Use {ours} in {{theirs}}, or {theirs} in {{ours}}.",
+                    index,
+                    applying(function),
+                )
+
+
+def _elementwise_steps(site: Site) -> Iterator[Step]:
+    """Each with its input: a single operator, or a module that spells the function out."""
+    graph, calls = site.graph, site.graph.run.calls()
+    last_of_call = {
+        CallKey(op.key.path, op.occurrence): index for index, op in site.operators() if not op.view
+    }
+    for index, operator in site.operators():
+        key = CallKey(operator.key.path, operator.occurrence)
+        if operator.view or not graph.informative[index]:
+            continue
+        x = _first_input(calls[key]) if last_of_call[key] == index and key.path and key in calls else None
+        if x is not None and x.shape == graph.values(index).shape:
+            yield index, x, partial(_applied, site, index, lambda seen: np.asarray(_first_input(seen.call)))
+        if len(operator.parents) == 1 and graph.informative[operator.parents[0]]:
+            x = graph.values(operator.parents[0])
+            if x.shape == graph.values(index).shape:
+                yield index, x, partial(_applied, site, index, _operand)
+
+
+def _spelled_out(site: Site) -> Iterator[Step]:
+    """Several operators in the middle of a module, as every activation of JAX's is."""
+    if site.rejoin is None:
+        return
+    graph, end = site.graph, site.rejoin[0]
+    last = graph.operators[end]
+    chain = [i for i in sorted(graph.ancestors([end])) if graph.operators[i].key.path == last.key.path]
+    starts: dict[int, int] = {}  # by each agreed value, the first of them to work on it
+    for index in chain[-_LONGEST_FORMULA:-1]:
+        for source in graph.operators[index].parents[:1]:
+            if graph.matches(source) and graph.values(source).shape == graph.values(end).shape:
+                starts.setdefault(source, index)
+    for source, start in starts.items():
+        yield end, graph.values(source), partial(_applied_from, site, start, end)
+
+
+def _operand(seen: Seen) -> Values:
+    return np.asarray(seen.operand and seen.operand.data)
+
+
+def _applied(
+    site: Site, index: int, input_of: Callable[[Seen], Values], function: Function
+) -> Callable[[Rename], Edits]:
+    return site.new_result(index, lambda seen: function(input_of(seen)))
+
+
+def _applied_from(site: Site, start: int, end: int, function: Function) -> Callable[[Rename], Edits]:
+    given: list[Values] = []
+
+    def remember(seen: Seen) -> Values:
+        given[:] = [_operand(seen)]
+        return seen.value
+
+    at_start, at_end = site.new_result(start, remember), _applied(site, end, lambda _: given[0], function)
+    return lambda rename: at_start(rename) | at_end(rename)
+
+
+def _first_input(call: Call) -> Values | None:
+    return next(
+        (leaf.data for leaf in call.inputs.values() if isinstance(leaf, Array) and leaf.inexact), None
+    )
+
+
+def name_of(x: Values, y: Values) -> str | None:
+    # The extremes too, since a cap shows nowhere else.
+    places = np.r_[np.arange(0, x.size, max(1, x.size // _SAMPLES)), x.argmin(), x.argmax()]
+    x, y = x.ravel()[places].astype(np.float64), y.ravel()[places]
+    gaps = {
+        name: measure(Array(function(x), ""), Array(y, "")).relative for name, function in _FUNCTIONS.items()
+    }
+    best = min(gaps, key=gaps.__getitem__)
+    return best if gaps[best] < _SAME_FUNCTION else None

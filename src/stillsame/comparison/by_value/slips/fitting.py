@@ -1,0 +1,58 @@
+"""Finds the value of one scalar argument that makes this side give the other's result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from stillsame.comparison.by_value.graph import identity
+from stillsame.comparison.by_value.pool import Values
+from stillsame.comparison.by_value.site import Rename, Site, same_place
+from stillsame.core.runner import Edits
+
+_STEPS = 8
+_FILL = 1e30
+
+
+def with_scalar(site: Site, index: int, name: str, value: float) -> Callable[[Rename], Edits]:
+    return site.new_arguments(index, lambda arguments: {name: value})
+
+
+def fitted(site: Site, index: int, name: str, start: float, probe: float) -> float | None:
+    """By secant steps on the result where the sides rejoin. None if this scalar does not explain the gap."""
+    if site.rejoin is None or index not in site.graph.ancestors([site.rejoin[0]]):
+        return None
+    end, target = site.rejoin
+    usable = np.abs(target) < _FILL
+
+    def residual(values: Values) -> Values:
+        return np.asarray(values[usable] - target[usable], dtype=np.float64)
+
+    old, old_residual, new = start, residual(site.graph.values(end)), probe
+    gap = np.linalg.norm(old_residual)
+    resolution = float(np.finfo(target.dtype).eps * np.linalg.norm(target[usable]))
+    for step in range(_STEPS):
+        graph = site.rerun(with_scalar(site, index, name, new)(same_place), end)
+        if graph is None or (place := graph.places.get(identity(site.graph.operators[end]))) is None:
+            return None
+        new_residual = residual(graph.values(place))
+        slope = (new_residual - old_residual) / (new - old)
+        steepness = float(np.linalg.norm(slope))
+        if not 0 < steepness < np.inf:
+            return None
+        shift = float((slope * new_residual).sum()) / steepness**2
+        left = float(np.linalg.norm(new_residual - shift * slope))
+        if step == 0 and left > 0.7 * gap:
+            return None
+        best = new - shift if (new - shift) * start > 0 else new / 10
+        if abs(shift) * steepness <= left or abs(shift) < 1e-12 * abs(best):
+            return shortest(best, max(4 * max(left, resolution) / steepness, 1e-9 * abs(best)))
+        old, old_residual, new = new, new_residual, best
+    return shortest(new, 1e-6 * abs(new))
+
+
+def shortest(value: float, error: float) -> float:
+    """The number with the fewest digits within that error: people write 1e-6, not 9.99998e-7."""
+    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 7)))
+    return next((short for short in candidates if abs(short - value) <= error), value)

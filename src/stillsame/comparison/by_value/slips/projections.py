@@ -1,0 +1,108 @@
+"""Linear layers that share one input, such as q, k and v, whether separate or fused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stillsame.comparison.by_value.pool import Values
+from stillsame.comparison.by_value.site import Rename, Site
+from stillsame.comparison.by_value.twins import common_parent
+from stillsame.core.operators import Operand
+from stillsame.core.runner import Edits
+from stillsame.core.state import AttributePair
+from stillsame.core.values import Array
+
+_NEIGHBOURS = 40
+
+
+@dataclass(frozen=True)
+class Projections:
+    site: Site
+    operators: list[int]
+    sizes: list[int]
+    """Of the parts, side by side."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.site.graph.operators[index].key.path for index in self.operators]
+
+    @property
+    def where(self) -> str:
+        return common_parent(self.paths)
+
+    @property
+    def values(self) -> Values:
+        return np.concatenate([self.site.graph.values(index) for index in self.operators], axis=-1)
+
+    def reordered(self, rows: Values) -> Callable[[Rename], Edits]:
+        """With the output features, taken side by side, in that order."""
+        widths = [self.site.graph.values(index).shape[-1] for index in self.operators]
+
+        def edits(rename: Rename) -> Edits:
+            pairs = []
+            held = [
+                attribute
+                for attribute in self.site.model_state().attributes.values()
+                if attribute.role == "parameter"
+            ]
+            for ndim in (2, 1):  # weights, then biases
+                found = [
+                    (s, leaf.data)
+                    for path in self.paths
+                    for s in held
+                    if s.module == rename(path)
+                    if isinstance(leaf := s.read(None).get(""), Array) and leaf.data.ndim == ndim
+                ]
+                if len(found) != len(widths):
+                    continue
+                axes = [
+                    0 if len(data) == width else 1 for (_, data), width in zip(found, widths, strict=True)
+                ]
+                stacked = np.concatenate(
+                    [np.swapaxes(data, 0, axis) for (_, data), axis in zip(found, axes, strict=True)]
+                )
+                parts = np.split(stacked[rows], np.cumsum(widths)[:-1])
+                for (attribute, _), part, axis in zip(found, parts, axes, strict=True):
+                    pairs.append(
+                        AttributePair(replace(attribute, handle=np.swapaxes(part, 0, axis).copy()), attribute)
+                    )
+            return Edits(tuple(pairs))
+
+        return edits
+
+
+def projections_at(site: Site) -> Iterator[Projections]:
+    graph = site.graph
+    groups: list[list[int]] = []
+    for index in (*site.last_agreed, site.first):
+        if (source := _linear_input(site, index)) is not None:
+            near = range(max(0, index - _NEIGHBOURS), min(index + _NEIGHBOURS, len(graph.operators)))
+            group = [other for other in near if _linear_input(site, other) == source]
+            if group not in groups:
+                groups.append(group)
+    for group in groups:
+        widths = [graph.values(index).shape[-1] for index in group]
+        if len(group) > 1:
+            yield Projections(site, group, widths)
+            continue
+        after = graph.operators[group[0] : group[0] + _NEIGHBOURS]
+        given = [
+            op.arguments["split_sizes"]
+            for op in after
+            if sum(op.arguments.get("split_sizes") or ()) == widths[0]
+        ]
+        for sizes in given[:1] or [
+            [widths[0] // parts] * parts for parts in (3, 2) if widths[0] % parts == 0
+        ]:
+            yield Projections(site, group, sizes)
+
+
+def _linear_input(site: Site, index: int) -> int | None:
+    operator = site.graph.operators[index]
+    weight = operator.arguments.get("mat2")
+    if not (isinstance(weight, Operand) and weight.place is None and operator.parents and operator.value):
+        return None
+    return site.graph.producer(operator.parents[0]) if operator.value.data.ndim == 2 else None

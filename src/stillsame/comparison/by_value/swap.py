@@ -1,0 +1,146 @@
+"""Where no named cause fits: put the other side's own result in, at the first place that has one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from stillsame.comparison.by_value.pool import Counterpart, Values, is_informative
+from stillsame.comparison.by_value.site import Rename, Site, Variant
+from stillsame.core.operators import Operator
+from stillsame.core.runner import Edits, Rewrite, Seen
+from stillsame.core.values import Array
+from stillsame.wording import listing
+
+# Below this correlation, one array is no more another's counterpart than any of its size.
+_LEAST_LIKENESS = 0.3
+_MOST_NAMED = 5
+_MOST_NEXT_STEPS = 4
+
+
+def described(
+    at: int, ours: list[Operator], theirs: list[Operator], edits: Callable[[Rename], Edits]
+) -> Variant:
+    """A difference with no name, told by the operators that each side runs there."""
+    names = [list(dict.fromkeys(op.key.name for op in side if not op.view)) for side in (ours, theirs)]
+    told = [listing(some, limit=_MOST_NAMED) or "nothing" for some in names]
+    return Variant(
+        "computation",
+        f"from equal values, {{ours}} runs {told[0]} and {{theirs}} runs {told[1]}, with other results",
+        "Compare the code and the weights of these steps on the two sides.",
+        at,
+        edits,
+        evidence={"operators": names[0], "other_operators": names[1]},
+    )
+
+
+class StandIn:
+    def __init__(self, site: Site, index: int, counterpart: Counterpart) -> None:
+        self._site, self.index, self._counterpart = site, index, counterpart
+        self.values = site.pool.arranged(counterpart, site.graph.values(index).shape)
+        self._past_anchor: int | None = None
+        self.changed: set[str] = set()
+        """The modules where a result was really replaced, in any run so far."""
+
+    def variant(self) -> Variant:
+        site = self._site
+        ours = [site.graph.operators[i] for i in sorted(site.suspects) if i <= self.index]
+        theirs = [site.pool.operators[i] for i in _unmatched_ancestors(site, self._counterpart.index)]
+        start, end = (site.graph.operators[i].key.path for i in (min(site.first, self.index), self.index))
+        variant = described(self.index, ours, theirs, self._edits)
+        return replace(
+            variant, where=start, evidence={**variant.evidence, **({"up_to": end} if end != start else {})}
+        )
+
+    def _edits(self, rename: Rename) -> Edits:
+        key = self._site.graph.operators[self.index].key
+        return Edits(rewrites={key._replace(path=rename(key.path)): Rewrite(result=self._nearest)})
+
+    def _nearest(self, seen: Seen) -> Values:
+        """In another block or call, the other side's result that stands where the counterpart does here."""
+        site, pool = self._site, self._site.pool
+        operator = site.graph.operators[self.index]
+        if seen.call.key == (operator.key.path, operator.occurrence):
+            anchor = self._anchor(seen)
+            self._past_anchor = None if anchor is None else self._counterpart.index - anchor
+            return self.values
+        if pool.find(seen.value, site.graph.noise[self.index]):
+            return seen.value
+        best = self._by_position(seen) or self._by_likeness(seen)
+        if best is None:
+            return seen.value
+        self.changed.add(seen.call.key.path)
+        return pool.arranged(best, seen.value.shape)
+
+    def _anchor(self, seen: Seen) -> int | None:
+        """Where the other side has what this operator, or else its module, was given."""
+        noise = self._site.graph.noise[self.index]
+        given = (leaf for leaf in (seen.operand, *seen.call.inputs.values()) if isinstance(leaf, Array))
+        found = (self._site.pool.find(leaf.data, noise) for leaf in given if is_informative(leaf))
+        return next((matches[0] for matches in found if matches), None)
+
+    def _by_position(self, seen: Seen) -> Counterpart | None:
+        operators = self._site.pool.operators
+        if self._past_anchor is None or (anchor := self._anchor(seen)) is None:
+            return None
+        index = anchor + self._past_anchor
+        if not 0 <= index < len(operators) or (value := operators[index].value) is None:
+            return None
+        first = operators[self._counterpart.index]
+        fits = value.data.size == seen.value.size and value.data.ndim == len(self._counterpart.order)
+        return (
+            replace(self._counterpart, index=index)
+            if fits and operators[index].key[1] == first.key[1]
+            else None
+        )
+
+    def _by_likeness(self, seen: Seen) -> Counterpart | None:
+        operators, start = self._site.pool.operators, self._counterpart.index
+        name = operators[start].key.name
+        later = (i for i in range(start + 1, len(operators)) if operators[i].key.name == name)
+        best = next(iter(self._site.pool.counterparts(seen.value, later)), None)
+        return best if best and best.likeness >= _LEAST_LIKENESS else None
+
+
+def stand_ins(site: Site) -> Iterator[StandIn]:
+    """In execution order, side branches first. For the first operator also guesses by position alone."""
+    graph = site.graph
+    feeding = [p for p in graph.operators[site.first].parents if p in site.lost]
+    places = [graph.producer(index) for index in (*feeding, *site.window) if graph.informative[index]]
+    for index in (i for i in dict.fromkeys(places) if graph.informative[i] and graph.operators[i].parents):
+        # A step that the other side lacks has its own operand for counterpart.
+        operands = {match for parent in graph.operators[index].parents for match in graph.matches(parent)}
+        found = [
+            c for c in site.counterparts(index) if c.index in operands or c.index not in graph.matched_there
+        ]
+        distinct = {round(c.likeness, 9): c for c in reversed(found) if c.likeness >= _LEAST_LIKENESS}
+        guesses = [distinct[likeness] for likeness in sorted(distinct, reverse=True)[:2]]
+        if index == site.first:
+            guesses += _next_steps(site, [c for c in found if c.index not in operands], operands)
+        for counterpart in {(c.index, c.order): c for c in guesses}.values():
+            yield StandIn(site, index, counterpart)
+
+
+def _next_steps(site: Site, found: list[Counterpart], operands: set[int]) -> Iterator[Counterpart]:
+    """What the other side computes next from the agreed values, however little it resembles this result."""
+    graph, pool = site.graph, site.pool
+    # Where likeness cannot tell the layout, that of the agreed values is the best guess.
+    agreed = [parent for parent in graph.operators[site.first].parents if graph.matches(parent)]
+    layouts = [c.order for parent in agreed for c in pool.counterparts(graph.values(parent), operands)[:1]]
+    later = [c for c in found if c.index >= min(operands, default=0) and not pool.operators[c.index].view]
+    for counterpart in sorted(later, key=lambda c: c.index)[:_MOST_NEXT_STEPS]:
+        axes = pool.values(counterpart.index).ndim
+        if counterpart.likeness < _LEAST_LIKENESS:
+            order = next((order for order in layouts if len(order) == axes), tuple(range(axes)))
+            counterpart = replace(counterpart, order=order)
+        yield counterpart
+
+
+def _unmatched_ancestors(site: Site, end: int) -> list[int]:
+    found, waiting = set(), [end]
+    while waiting:
+        index = waiting.pop()
+        if index not in found and index not in site.graph.matched_there and index in site.nearby_there:
+            found.add(index)
+            waiting += site.pool.operators[index].parents
+    return sorted(found)

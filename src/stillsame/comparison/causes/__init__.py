@@ -1,0 +1,92 @@
+"""Turns a located fault into a finding. A cause is one file with an `explain` function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stillsame.comparison.causes import (
+    arithmetic,
+    attribute,
+    backward,
+    changed_by_block,
+    computation,
+    detached_weights,
+    neighbours,
+    outputs,
+    port,
+    raises,
+    rearranged_weights,
+    self_disagreement,
+    shared_with_original,
+    stale_cache,
+    unsaved_state,
+)
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.fault import Fault
+from stillsame.report import Finding
+
+# The first that fits is taken, so the specific come before the general.
+_CAUSES = (
+    port,
+    backward,
+    self_disagreement,
+    neighbours,
+    shared_with_original,
+    changed_by_block,
+    detached_weights,
+    stale_cache,
+    unsaved_state,
+    raises,
+    arithmetic,
+    rearranged_weights,
+    attribute,
+    computation,
+    outputs,
+)
+
+
+def finding_for(fault: Fault, labels: SideLabels) -> Finding:
+    cause = next(cause for module in _CAUSES if (cause := module.explain(fault, labels)))
+    evidence: dict[str, Any] = {**fault.evidence, **cause.evidence}
+    source = None
+    if labels.when:
+        evidence["when"] = labels.when
+    if fault.failure is not None:
+        source = fault.failure.source
+        evidence["layer_type"] = fault.failure.layer_type
+    elif fault.call is not None:
+        source = (fault.reached and fault.reached.a.call_site) or fault.call.a.source
+        evidence.update(layer_type=fault.call.a.layer_type, input="equal")
+        evidence.update({"given": "incoming gradient"} if labels.backward else {})
+    if fault.attributes:
+        evidence["role"] = fault.attributes[0].attribute.role
+    if fault.also_at:
+        evidence["also_at"] = fault.also_at
+    if proof := cause.proof or _proof(fault, labels):
+        evidence["proof"] = proof
+    return Finding(
+        check=labels.check,
+        kind=cause.kind,
+        where=fault.where,
+        source=source,
+        message=cause.message,
+        confirmed=fault.confirmed,
+        evidence=evidence,
+        fix=cause.fix,
+        exhibit=fault.exhibit,
+    )
+
+
+def _proof(fault: Fault, labels: SideLabels) -> str | None:
+    if fault.nature == "raises" and fault.attributes:
+        return f"with the value from {labels.a} put in here, it runs"
+    if fault.nature not in ("state", "code", "quantised"):
+        return None
+    if fault.nature == "code" and not fault.where and not fault.confirmed:
+        return "the model's own top-level code cannot be swapped out to prove it"
+    what, places = "value" if fault.attributes else "result", len(fault.also_at) + 1
+    undone = f"the {what}s from {labels.a} put in at these {places} places"
+    if places == 1:
+        undone = f"the {what} from {labels.a} put in here"
+    compared = "gradients" if labels.backward else "outputs"
+    return f"with {undone}, the {compared} {'agree' if fault.confirmed else 'still differ'}"

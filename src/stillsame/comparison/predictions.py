@@ -1,0 +1,54 @@
+"""What a gap in logits means for the user: changed predictions, and the KL divergence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.core import spill
+from stillsame.core.blocks import BLOCK
+from stillsame.core.padding import Padding
+from stillsame.core.run import Run
+from stillsame.core.values import Array, Leaf, same_leaf
+
+
+def logits_path(native: Run, recorded: Run | None) -> str | None:
+    """The output that is named logits, or else one that a last linear layer made."""
+    named = next((path for path in native.outputs if "logits" in path.lower()), None)
+    if named is not None or recorded is None:
+        return named
+    *_, last = recorded.root.walk()
+    made = (last.outputs or {}).get("") if "Linear" in last.layer_type else None
+    return next((path for path, leaf in recorded.outputs.items() if made and same_leaf(leaf, made)), None)
+
+
+def effect_on_predictions(a: Leaf | None, b: Leaf | None, padding: Padding) -> dict[str, Any] | None:
+    if not (isinstance(a, Array) and isinstance(b, Array)) or a.data.shape != b.data.shape:
+        return None
+    if a.data.dtype.kind != "f" or a.data.ndim not in (2, 3) or a.data.shape[-1] < 2 or not a.data.size:
+        return None
+    rows = np.ones(a.data.shape[:-1], dtype=bool)
+    if (keep := padding.keep(a)) is not None:
+        if keep.shape[-1] > 1:  # the last axis is the position, so these are not class scores
+            return None
+        rows &= keep[..., 0]
+    places = np.nonzero(rows)
+    step, changed, kl = max(1, BLOCK // a.data.shape[-1]), 0, 0.0
+    for start in range(0, len(places[0]), step):
+        x, y = (side.data[tuple(axis[start : start + step] for axis in places)] for side in (a, b))
+        changed += int((x.argmax(-1) != y.argmax(-1)).sum())
+        with np.errstate(all="ignore"):
+            kl += _divergence(x, y)
+        spill.note_read(x.nbytes + y.nbytes)
+    return {"changed": changed, "total": len(places[0]), "kl": max(kl / len(places[0]), 0.0)}
+
+
+def _divergence(x: NDArray[Any], y: NDArray[Any]) -> float:
+    """Summed over these rows of logits."""
+    x, y = (np.subtract(side, side.max(axis=-1, keepdims=True), dtype=np.float64) for side in (x, y))
+    odds = np.exp(x)
+    total = odds.sum(axis=-1)
+    expected = np.einsum("ij,ij->i", odds, np.where(x > -np.inf, x - y, 0)) / total
+    return float((expected + np.log(np.exp(y).sum(axis=-1) / total)).sum())

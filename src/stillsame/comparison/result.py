@@ -1,0 +1,98 @@
+"""What one check found, and how the results of several make a report."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+
+from stillsame.comparison.causes import finding_for
+from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.fault import Fault
+from stillsame.errors import NotApplicable, Unsupported
+from stillsame.report import CheckResult, Finding, Report, Status
+from stillsame.wording import listing
+
+# An undecided part outranks a finding, which may yet be accepted.
+_SEVERITY: tuple[Status, ...] = ("skipped", "identical", "rounding", "differs", "inconclusive")
+
+
+@dataclass
+class Result:
+    status: Status
+    reason: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unsupported: bool = False
+    """It applies, but all or part of it cannot run on this version of torch."""
+    faults: list[Fault] = field(default_factory=list)
+    """What the findings were worded from, for a check that can add to the evidence."""
+
+    def __post_init__(self) -> None:
+        assert self.findings or self.status != "differs", "a difference needs a finding"
+
+    @property
+    def agrees(self) -> bool:
+        return self.status in ("identical", "rounding")
+
+    @classmethod
+    def skipped(cls, reason: NotApplicable) -> Result:
+        return cls("skipped", str(reason), unsupported=isinstance(reason, Unsupported))
+
+    @classmethod
+    def of(cls, faults: list[Fault], labels: SideLabels, notes: Iterable[str] = ()) -> Result:
+        findings = [finding_for(fault, labels) for fault in faults]
+        return cls("differs", None, findings, list(notes), faults=faults)
+
+    @classmethod
+    def worst(cls, results: Iterable[Result]) -> Result:
+        """Of one check on several batches, or in several parts."""
+        parts = list(results)
+        worst = max(parts, key=lambda result: _SEVERITY.index(result.status))
+        findings = [finding for part in parts for finding in part.findings]
+        notes = [note for part in parts for note in part.notes]
+        lacking = [part for part in parts if part.unsupported]
+        if lacking and worst.status not in ("differs", "inconclusive"):
+            worst = lacking[0]
+        return cls(worst.status, worst.reason, findings, notes, bool(lacking))
+
+
+def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:
+    """One cause that trips several checks or batches is one finding.
+
+    Two faults may share a layer, but not an attribute: that is any place not among `layers`.
+    """
+    findings: list[Finding] = []
+    for name, result in results.items():
+        for finding in result.findings:
+            attribute = layers is not None and finding.where is not None and finding.where not in layers
+            places = (
+                i
+                for i, f in enumerate(findings)
+                if finding.where in (f.where, *f.evidence.get("also_at", ()))
+            )
+            index = next((i for i in places if attribute or findings[i].kind == finding.kind), None)
+            if index is None:
+                findings.append(finding)
+                continue
+            if (findings[index].kind, finding.kind) == ("unsaved-state", "detached-weights"):  # it says why
+                findings[index] = replace(
+                    findings[index], kind=finding.kind, message=finding.message, fix=finding.fix
+                )
+            if name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
+                findings[index] = replace(
+                    findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
+                )
+    checks = [CheckResult(name, result.status, result.reason) for name, result in results.items()]
+    # Skipped checks do not bear on the verdict, but these apply, so the model may not pass without them.
+    if lacking := [name for name, result in results.items() if result.unsupported]:
+        reason = f"{listing(lacking)} cannot run on this version of torch"
+        checks.append(CheckResult("coverage", "inconclusive", reason))
+    return Report(
+        checks,
+        findings,
+        list(dict.fromkeys(note for result in results.values() for note in result.notes)),
+    )
+
+
+def all_skipped(names: Iterable[str], lack: Unsupported) -> Report:
+    return report_of({name: Result.skipped(lack) for name in names})

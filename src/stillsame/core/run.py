@@ -1,0 +1,91 @@
+"""One run of a model: its results, and each module call that led to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stillsame.core.operators import Operator
+from stillsame.core.values import Tree
+
+
+class CallKey(NamedTuple):
+    path: str
+    occurrence: int
+
+
+ROOT = CallKey("", 0)
+
+
+@dataclass(eq=False)
+class Call:
+    key: CallKey
+    layer_type: str
+    source: str | None
+    """The file and line that best show this layer: its own code, or for a stock layer its caller's."""
+    call_site: str | None
+    inputs: Tree
+    outputs: Tree | None = None
+    """As the layer made them, before any swap. None if it never returned."""
+    children: list[Call] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Call]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that the model raised."""
+
+    error: str
+    where: str | None
+    layer_type: str | None
+    source: str | None
+    frames: list[str]
+    evidence: dict[str, Any] = field(default_factory=dict)
+    is_about_indices: bool = False
+
+
+def constant_fingerprint(pieces: Iterable[tuple[int, int]]) -> int:
+    """From each piece's size and the sum of its bits, so that it is the same however the tensor is cut up."""
+    sums = list(pieces)
+    return hash((sum(size for size, _ in sums), sum(bits for _, bits in sums) % 2**64))
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a run at another precision learned of the model's arithmetic."""
+
+    constants: frozenset[int] = frozenset()
+    """Fingerprints of the weights, tables and scalars that it used."""
+    narrow_casts: frozenset[str] = frozenset()
+    """Dtypes it asked for that are narrower than its own."""
+    choices: tuple[int, ...] = ()
+    """A fingerprint of each argmax, top-k, comparison or the like, which rounding can flip."""
+    partly_native: bool = False
+    """Some arithmetic stayed at the model's own precision, as in a detour through NumPy."""
+    quantised: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Call
+    """The call of the model itself. Its inputs go by argument name."""
+    failure: Failure | None = None
+    changed_state: bool = False
+    """The call changed the model, which was then put back."""
+    arithmetic: Arithmetic = Arithmetic()
+    operators: list[Operator] = field(default_factory=list)
+    """If the plan asked for them, in execution order."""
+    written_inputs: dict[str, CallKey] = field(default_factory=dict)
+    """If the plan watched them: the call that first wrote into each input."""
+
+    @property
+    def outputs(self) -> Tree:
+        return self.root.outputs or {}
+
+    def calls(self) -> dict[CallKey, Call]:
+        return {call.key: call for call in self.root.walk()}

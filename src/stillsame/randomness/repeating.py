@@ -1,0 +1,250 @@
+"""One seed gives one result. Where it does not, suspects are put right one by one until it does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby, zip_longest
+
+from stillsame.core.capabilities.rng import CLOCK, Event, Origin, Sample, Site, Step
+from stillsame.core.values import same_tree
+from stillsame.randomness.runs import SeedRuns, generator_of
+
+_WHEN = "between two runs with one seed"
+_MOST_SUSPECTS = 8
+# Two runs can agree by chance, as they do if a layer is dropped one time in ten.
+_RUNS_TO_AGREE, _RUNS_FOR_RARE_EFFECT = 3, 24
+
+Suspects = dict[Origin, list[Event]]
+"""With the events of a run in which each was seen."""
+
+
+def holds(lab: SeedRuns, seed: int, a: Sample, b: Sample) -> bool:
+    """Whether the runs repeat, if need be with what was found put right in `lab.base`."""
+    if not same_tree(a.result, b.result):
+        _explain(lab, seed, a, b, _RUNS_TO_AGREE)
+    elif stray := _first_to_differ(a, b, frozenset()):
+        _try_more_often(lab, seed, b, stray)
+    else:
+        _try_another_time(lab, seed, b)
+        if b.compiled and not lab.findings and not lab.agrees(2, seed, watch=False):
+            lab.repeats = False
+            message = "its compiled code gives two results for one seed; uncompiled, it gives one"
+            fix = "Compile less of it to find the part, or set torch._inductor.config.fallback_random."
+            lab.report([], kind="unrepeatable", when=_WHEN, message=message, fix=fix)
+    return lab.repeats
+
+
+def _try_more_often(lab: SeedRuns, seed: int, sample: Sample, stray: Event) -> None:
+    for _ in range(_RUNS_FOR_RARE_EFFECT):
+        if not same_tree(sample.result, (later := lab.run(seed)).result):
+            _explain(lab, seed, sample, later, _RUNS_FOR_RARE_EFFECT)
+            return
+    lab.notes.append(
+        f"The seed does not reach {generator_of(stray)} in {stray.site.function} ({stray.site.source}), "
+        f"but {_RUNS_FOR_RARE_EFFECT} more runs gave the same result."
+    )
+
+
+def _try_another_time(lab: SeedRuns, seed: int, sample: Sample) -> None:
+    """A seed made of the clock's whole seconds looks like a constant to runs that follow at once."""
+    clocks = frozenset(event.origin for event in sample.events if event.library == CLOCK)
+    if clocks and any(event.act == "seed" for event in sample.events):
+        earlier = lab.run(seed, also=clocks)
+        if not same_tree(sample.result, earlier.result) and (
+            stray := _first_to_differ(sample, earlier, clocks)
+        ):
+            _blame(lab, seed, {stray.origin: sample.events}, confirmed=lab.agrees(2, seed, also=clocks))
+            lab.base = replace(lab.base, steered=lab.base.steered | {stray.origin})
+
+
+def _explain(lab: SeedRuns, seed: int, a: Sample, b: Sample, runs: int) -> None:
+    if lasting := [event for event in a.events if event.outlives and event.act == "draw"]:
+        _blame_lasting_workers(lab, seed, lasting[0])
+        return
+    if not _first_to_differ(a, b, frozenset()):  # the first run may have built what the others only use
+        first, a, b = a, b, lab.run(seed)
+        settled = same_tree(a.result, b.result) and not _first_to_differ(a, b, frozenset())
+        if settled and not lab.model and lab.agrees(runs, seed):
+            _blame_first_call(lab, seed, first, a)
+            return
+    suspects: Suspects = {}
+    while len(suspects) < _MOST_SUSPECTS and (suspect := _next_suspect(a, b, frozenset(suspects))):
+        suspects[suspect.origin] = b.events
+        a, b = (lab.run(seed, also=frozenset(suspects)) for _ in range(2))
+        if same_tree(a.result, b.result) and lab.agrees(runs, seed, also=frozenset(suspects)):
+            _blame_those_needed(lab, seed, suspects, runs)
+            return
+    steered = frozenset(suspects)
+    if not lab.base.rewind and lab.agrees(runs, seed, also=steered, rewind=True):
+        step = _first_step_to_differ(lab, seed, steered)
+        lab.base = replace(lab.base, rewind=True)
+        _blame_those_needed(lab, seed, suspects, runs, at_least_one=False)
+        _blame_state(lab, [step[0].site] if step else [], "each run", confirmed=True)
+    else:
+        _blame_step(lab, seed, steered, runs)
+        _blame(lab, seed, {o: events for o, events in suspects.items() if o.act != "read"}, confirmed=False)
+        lab.repeats = False
+
+
+def _in_step(a: Sample, b: Sample) -> Iterator[tuple[Event | None, Event | None]]:
+    """Each process's events side by side, up to and including the first pair of unlike ones."""
+    ours, theirs = (
+        {
+            worker: [e for e in events if e.act != "read"]
+            for worker, events in groupby(s.events, lambda e: e.worker)
+        }
+        for s in (a, b)
+    )
+    for worker in sorted(ours.keys() | theirs.keys()):
+        for x, y in zip_longest(ours.get(worker, ()), theirs.get(worker, ())):
+            yield x, y
+            if not _alike(x, y):
+                break
+
+
+def _alike(x: Event | None, y: Event | None) -> bool:
+    return x is not None and y is not None and (x.origin, x.site) == (y.origin, y.site)
+
+
+def _first_to_differ(a: Sample, b: Sample, known: frozenset[Origin]) -> Event | None:
+    pairs = ((x, y) for x, y in _in_step(a, b) if x and y and _alike(x, y))
+    return next((y for x, y in pairs if x.state != y.state and y.origin not in known), None)
+
+
+def _next_suspect(a: Sample, b: Sample, known: frozenset[Origin]) -> Event | None:
+    reads = [event for event in b.events if event.act == "read" and event.origin not in known]
+    return _first_to_differ(a, b, known) or min(reads, key=lambda e: e.library == CLOCK, default=None)
+
+
+def _blame_those_needed(
+    lab: SeedRuns, seed: int, suspects: Suspects, runs: int, *, at_least_one: bool = True
+) -> None:
+    needed = dict(suspects)
+    for origin in suspects:
+        if len(needed) > at_least_one and lab.agrees(runs + 1, seed, also=frozenset(needed) - {origin}):
+            del needed[origin]
+    _blame(lab, seed, needed, confirmed=True)
+    lab.base = replace(lab.base, steered=lab.base.steered.union(needed))
+
+
+def _blame(lab: SeedRuns, seed: int, suspects: Suspects, *, confirmed: bool) -> None:
+    for origin, events in suspects.items():
+        own = [event for event in events if event.origin == origin]
+        message, fix, remedy = _words(own[0], events[: events.index(own[0])])
+        if seed == 0:
+            message, fix = f"if the seed is 0, {message}", f"Test for `seed is None`, as 0 is a seed. {fix}"
+        proof = _proof(remedy, confirmed)
+        sites = [event.site for event in own]
+        lab.report(
+            sites, kind="ignores-seed", when=_WHEN, message=message, fix=fix, proof=proof, confirmed=confirmed
+        )
+
+
+def _proof(remedy: str, confirmed: bool) -> str:
+    return f"with {remedy}, the runs {'agree' if confirmed else 'still differ'}"
+
+
+def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
+    """The cause, the fix, and the remedy that was tried."""
+    function, generator = event.site.function, generator_of(event)
+    if event.act == "read":
+        return (
+            f"the result depends on {_read(event)}, which {function} reads",
+            "Take the value from a generator that is seeded, or keep it out of the result.",
+            "that reading held still",
+        )
+    remedy = "that generator made to follow the seed"
+    if event.act != "draw":
+        reads = [e for e in earlier if e.act == "read" and e.site.function == function]
+        if event.unseeded:
+            how = "without a seed, and so from the system's entropy"
+        else:
+            how = f"from {_read(reads[-1])}" if reads else "from a value that changes from run to run"
+        verb = "re-seeds" if event.shared else "starts"
+        fix = (
+            "Take this re-seeding out."
+            if event.shared
+            else "Draw from the global generator, or pass in the seed."
+        )
+        return f"{function} {verb} {generator} {how}", fix, remedy
+    if event.shared and not event.worker:
+        fix = f"Seed {event.library} as well, or leave out seed= to have Python, NumPy and torch seeded."
+    elif event.worker:
+        fix = "Seed it in worker_init_fn, from get_worker_info().seed."
+    else:
+        fix = "Draw from the global generator, or seed this one wherever you seed the others."
+    return f"{function} draws from {generator}, which the seed does not reach", fix, remedy
+
+
+def _read(event: Event) -> str:
+    return "the clock" if event.library == CLOCK else "the system's entropy"
+
+
+def _blame_lasting_workers(lab: SeedRuns, seed: int, draw: Event) -> None:
+    lab.repeats, confirmed = False, lab.agrees(2, seed, rewind=True, watch=False)
+    lab.report(
+        [draw.site],
+        kind="ignores-seed",
+        when=_WHEN,
+        message=f"{draw.site.function} draws in workers that outlive the run and miss the next seed",
+        fix="Build the loader after seeding, or leave out persistent_workers.",
+        proof="with new workers for each run, the runs agree" if confirmed else None,
+        confirmed=confirmed,
+    )
+
+
+def _blame_first_call(lab: SeedRuns, seed: int, first: Sample, later: Sample) -> None:
+    sites = [event.site for x, y in _in_step(first, later) if not _alike(x, y) and (event := x or y)]
+    again = lab.run(seed, rewind=True, steps=not sites)
+    if not sites and (step := _differing(again, lab.run(seed, steps=True))):
+        sites = [step[0].site]
+    lab.run(seed)  # later runs are to find it built
+    _blame_state(lab, sites[:1], "the first run", confirmed=same_tree(first.result, again.result))
+
+
+def _blame_state(lab: SeedRuns, sites: list[Site], which: str, *, confirmed: bool) -> None:
+    lab.report(
+        sites,
+        kind="drift",
+        when=_WHEN,
+        message=f"no generator is at fault: {which} leaves state behind that changes the next",
+        fix="Build that state inside the function, or reset it in seed().",
+        proof="with what the function can reach put back first, the runs agree" if confirmed else None,
+        confirmed=confirmed,
+    )
+
+
+def _differing(a: Sample, b: Sample) -> tuple[Step, Step] | None:
+    return next(((x, y) for x, y in zip(a.steps, b.steps, strict=False) if x.result != y.result), None)
+
+
+def _first_step_to_differ(lab: SeedRuns, seed: int, steered: frozenset[Origin]) -> tuple[Step, Step] | None:
+    first = lab.run(seed, also=steered, steps=True)
+    tries = (_differing(first, lab.run(seed, also=steered, steps=True)) for _ in range(_RUNS_TO_AGREE))
+    return next(filter(None, tries), None)
+
+
+def _blame_step(lab: SeedRuns, seed: int, steered: frozenset[Origin], runs: int) -> None:
+    x, y = _first_step_to_differ(lab, seed, steered) or (None, None)
+    if x and y and x.operator and (x.site, x.operator, x.given) == (y.site, y.operator, y.given):
+        confirmed = lab.agrees(runs, seed, also=steered, deterministic=True)
+        lab.report(
+            [x.site],
+            kind="nondeterministic-kernel",
+            when=_WHEN,
+            message=f"no generator is at fault: the operator {x.operator} gives two results for one input",
+            fix="Call torch.use_deterministic_algorithms(True), or use another operator.",
+            proof=_proof("deterministic kernels on one thread", confirmed),
+            confirmed=confirmed,
+            operator=x.operator,
+        )
+        return
+    place = f"; the values first differ in {x.site.function}" if x else ""
+    lab.report(
+        [x.site] if x else [],
+        kind="unrepeatable",
+        when=_WHEN,
+        message=f"no generator or operator that can be watched explains it{place}",
+        fix="Look for another library's generator, threads, files, uninitialised memory or a global.",
+    )

@@ -1,0 +1,93 @@
+"""The runs made of one function or model, and what has been found in them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stillsame.core.capabilities.rng import Event, Origin, RngWatcher, Sample, Site, Take
+from stillsame.core.values import same_tree
+from stillsame.report import Finding
+
+SEED, OTHER_SEED = 1201, 0
+
+
+@dataclass
+class SeedRuns:
+    rng_watcher: RngWatcher
+    model: bool
+    """Places are module paths, not function names."""
+    check: str = "seeding"
+    base: Take = field(default_factory=lambda: Take(None))
+    """It holds the remedies for what has been found, so that the search can go on past it."""
+    repeats: bool = True
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    undecided: str | None = None
+    _latest: dict[Take, Sample] = field(default_factory=dict)
+
+    def run(self, seed: int | None, *, also: frozenset[Origin] = frozenset(), **options: Any) -> Sample:
+        take = replace(self.base, seed=seed, steered=self.base.steered | also, **options)
+        sample = self._latest[take] = self.rng_watcher.sample(take)
+        return sample
+
+    def latest(self, seed: int) -> Sample:
+        return self._latest.get(replace(self.base, seed=seed)) or self.run(seed)
+
+    def two_calls(self, seed: int, also: frozenset[Origin] = frozenset()) -> tuple[Sample, Sample]:
+        return self.run(seed, also=also), self.run(None, also=also)
+
+    def agrees(self, runs: int, seed: int, **options: Any) -> bool:
+        first = self.run(seed, **options)
+        return all(same_tree(first.result, self.run(seed, **options).result) for _ in range(runs - 1))
+
+    def rewind_to_here(self) -> None:
+        self.rng_watcher.mark()
+        self.base = replace(self.base, rewind=True)
+
+    def place(self, site: Site) -> str:
+        return (site.module or "") if self.model else site.function
+
+    def report(
+        self,
+        sites: Sequence[Site],
+        *,
+        kind: str,
+        when: str,
+        message: str,
+        fix: str,
+        proof: str | None = None,
+        confirmed: bool = False,
+        **evidence: Any,
+    ) -> None:
+        """One finding for all the sites, which share a cause. Without any, the place is unknown."""
+        places = list(dict.fromkeys(map(self.place, sites)))
+        if any((found.kind, [found.where]) == (kind, places[:1]) for found in self.findings):
+            return
+        facts: dict[str, Any] = {"when": when, "proof": proof, "also_at": places[1:], **evidence}
+        if sites:
+            facts |= {
+                "function": sites[0].function,
+                "layer_type": sites[0].layer_type if self.model else None,
+            }
+        self.findings.append(
+            Finding(
+                check=self.check,
+                kind=kind,
+                where=places[0] if places else None,
+                source=sites[0].source if sites else None,
+                message=message,
+                confirmed=confirmed,
+                evidence={name: value for name, value in facts.items() if value not in (None, [])},
+                fix=fix,
+            )
+        )
+
+
+def generator_of(event: Event) -> str:
+    if event.shared:
+        return f"{event.library}'s global generator"
+    inside = event.site.iterator
+    elsewhere = f" in {inside}" if inside and inside != event.site.function and event.picks else ""
+    return f"a private {event.library} generator{elsewhere}"

@@ -1,0 +1,97 @@
+"""Judges two traces, with neither model nor framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from stillsame.comparison.result import Result, report_of
+from stillsame.core.state import in_training
+from stillsame.errors import UsageError
+from stillsame.report import AcceptRules, CheckResult, Finding, Report
+from stillsame.traces.diff.attributes import WEIGHTS, Change, changed_attributes
+from stillsame.traces.diff.inputs import require_same_inputs
+from stillsame.traces.diff.pair import Pair, Recorded
+from stillsame.traces.diff.verdict import judge
+from stillsame.traces.model import Trace
+from stillsame.wording import count, listing
+
+_MOST_ENVIRONMENT_SHOWN = 12
+
+
+def diff_traces(
+    a: Trace, b: Trace, names: tuple[str, str], *, tolerance: float | None, rules: AcceptRules
+) -> Report:
+    if len(a.batches) != len(b.batches):
+        raise UsageError(
+            f"The traces are not comparable: {names[0]} holds {count(len(a.batches), 'batch', 'batches')} "
+            f"and {names[1]} holds {len(b.batches)}. Record the second with --inputs {names[0]}."
+        )
+    pairs, notes = [], []
+    for ours, theirs in zip(a.batches, b.batches, strict=True):
+        sides = Recorded(names[0], a, ours), Recorded(names[1], b, theirs)
+        rearranged, remarks = require_same_inputs(*sides)
+        pairs.append(Pair(*sides, rearranged))
+        notes += remarks
+    report = report_of({"outputs": Result.worst(judge(pair, tolerance) for pair in pairs)})
+    changed = _changed_environment(a, b)
+    others = _spread(report, changed_attributes(pairs[0]))
+    if changed and report.findings:
+        report.findings[0].evidence["environment"] = changed
+    report = rules.apply(report)
+    if report.findings and report.verdict == "same":
+        notes.append("What follows an accepted finding could not be judged. Record a new trace to guard it.")
+        if others:
+            reason = "more differs than was accepted, and the accepted change hides its effect"
+            report = replace(report, checks=[CheckResult("outputs", "inconclusive", reason)])
+    notes += [*report.notes, *_about_the_models(pairs[0], report, others)]
+    notes = list(dict.fromkeys([*notes, *_about_environments(changed, report)]))
+    return replace(
+        report, notes=notes, environments=dict(zip(names, (a.environment, b.environment), strict=True))
+    )
+
+
+def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:
+    old, new = ({**trace.environment, "dtype": trace.dtype} for trace in (a, b))
+    return {name: [old.get(name), new.get(name)] for name in {**old, **new} if old.get(name) != new.get(name)}
+
+
+def _spread(report: Report, changes: Iterable[Change]) -> list[str]:
+    """List under each finding the later layers with the same change. Returns the places left over."""
+    others = []
+    for change in changes:
+        named = (f.evidence.get(key, ()) for f in report.findings for key in ("differing_here", "also_at"))
+        if any(change.where in places for places in named):
+            continue
+        if finding := next((f for f in report.findings if _is_like(change, f)), None):
+            finding.evidence.setdefault("also_at", []).append(change.where)
+        else:
+            others.append(change.where)
+    return others
+
+
+def _is_like(change: Change, finding: Finding) -> bool:
+    evidence = finding.evidence
+    if change.role in WEIGHTS:
+        return change.role == finding.kind
+    same_values = all(evidence.get(side) == change.evidence.get(side) for side in "ab")
+    return evidence.get("attribute") == change.name and same_values
+
+
+def _about_the_models(pair: Pair, report: Report, others: list[str]) -> Iterator[str]:
+    training = [side.name for side in pair.sides if in_training(side.trace.modes)]
+    if training and report.verdict != "same":
+        yield f"The model of {listing(training)} was in training mode, where random draws count too."
+    if others and report.verdict == "same":
+        yield f"These weights or settings differ, to no effect on these inputs: {listing(others, 4)}."
+    elif others:
+        yield f"These weights or settings differ too, to an unknown effect: {listing(others, 4)}."
+
+
+def _about_environments(changed: dict[str, list[str | None]], report: Report) -> Iterator[str]:
+    # Back ends state different things, and a long list of absences would bury the rest.
+    steps = [f"{name} {old} -> {new}" for name, (old, new) in changed.items() if None not in (old, new)]
+    if steps:
+        yield f"The environments differ: {listing(steps, limit=_MOST_ENVIRONMENT_SHOWN)}."
+    elif report.verdict != "same" and not changed:
+        yield "The recorded library versions, device and numeric flags are equal."

@@ -1,0 +1,155 @@
+"""How far apart two sketched tensors are, and how far rounding lets them be."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
+from stillsame.comparison.noise import FLOAT64_NOISE
+from stillsame.core.values import unit_roundoff
+from stillsame.traces.diff.pair import Pair
+from stillsame.traces.model import OWN_LAYOUT, Reading, Value
+
+Layouts = Literal["equal", "by-shape", "any"]
+"""Which orders of the axes count as one tensor: none, those that the shapes show, or also hidden ones."""
+
+# What adding the same numbers in another order does to a projection.
+SUMMING_NOISE = 3e-14
+# An ordinary model's results are off by a few roundings. Past this many, the size needs a reason.
+ORDINARY_ROUNDINGS = 1000
+# Constants are a few of the numbers that a native run rounds, so they explain about as much as it does.
+_CONSTANTS_SLACK = 2
+_UNMEASURED_ROUNDINGS = 30
+# Below this many values, one measurement of their rounding can be far too low by chance.
+_FEW_VALUES = 64
+_FEW_VALUES_SLACK = 4
+
+
+@dataclass(frozen=True)
+class Apart:
+    """L2 distances between two tensors."""
+
+    native: float
+    float64: float | None = None
+    rounding: tuple[float | None, float | None] = (None, None)
+    """Of each from itself in float64."""
+    scale: float = 1.0
+    magnitude: float = 0.0
+    """Like `scale`, but with fill values."""
+    size: int = 0
+    inexact: bool = False
+    identical: bool = False
+    readings: tuple[Reading, ...] = ()
+    """The two that were compared."""
+
+    def relative(self, distance: float) -> float:
+        return distance / self.scale if self.scale else distance
+
+
+def comparable(a: Value, b: Value, layouts: Layouts) -> bool:
+    return a.shape == b.shape if layouts == "equal" else a.lengths == b.lengths
+
+
+def apart(a: Value, b: Value, layouts: Layouts) -> Apart:
+    if not comparable(a, b, layouts):
+        return Apart(math.inf)
+    masked = a.main_reading.masked and b.main_reading.masked
+    others = layouts == "any" or a.shape != b.shape
+    options = [
+        (x, y)
+        for x in a.readings
+        for y in b.readings
+        if x.masked == y.masked == masked
+        and (x.layout == y.layout == OWN_LAYOUT or (others and OWN_LAYOUT in (x.layout, y.layout)))
+    ]
+    x, y = min(options, key=lambda both: both[0].native.distance(both[1].native))
+    native, magnitude = x.native.distance(y.native), max(x.native.magnitude, y.native.magnitude)
+    same_bits = masked or a.checksum == b.checksum or a.inexact != b.inexact
+    return Apart(
+        native,
+        x.float64.distance(y.float64) if x.float64 and y.float64 else None,
+        (_rounding(x), _rounding(y)),
+        max(x.native.norm, y.native.norm) or magnitude,
+        magnitude,
+        a.size,
+        a.inexact or b.inexact,
+        identical=same_bits and native <= SUMMING_NOISE * magnitude,
+        readings=(x, y),
+    )
+
+
+def _rounding(reading: Reading) -> float | None:
+    if reading.float64 is None:
+        return None
+    distance = reading.native.distance(reading.float64)
+    return distance if math.isfinite(distance) else 0.0  # an overflow excuses nothing
+
+
+@dataclass(frozen=True)
+class NoiseBudget:
+    wide: bool
+    """It measures the float64 runs."""
+    slacks: tuple[float, float]
+    """How many times its own rounding each side may add."""
+    floor: float
+    unit: float
+    layouts: Layouts
+    ceiling: float = math.inf
+    """No relative gap above this is excused."""
+
+    def distance(self, gap: Apart) -> float:
+        return gap.float64 if self.wide and gap.float64 is not None else gap.native
+
+    def exceeded(self, gap: Apart) -> bool:
+        distance, noise = self.distance(gap), SUMMING_NOISE * gap.magnitude
+        if not gap.inexact:
+            # Huge integers can differ by less than a projection shows; the checksum has seen that.
+            return not gap.identical and (distance > noise or gap.native <= noise)
+        if self.wide and gap.float64 is None:  # the float64 run went another way
+            return distance > ORDINARY_ROUNDINGS * self.unit * gap.scale
+        allowed = sum(slack * (own or 0.0) for slack, own in zip(self.slacks, gap.rounding, strict=True))
+        allowed *= _FEW_VALUES_SLACK if gap.size < _FEW_VALUES else 1
+        return distance > min(allowed + self.floor * gap.scale, self.ceiling * gap.scale) + noise
+
+
+def _noise(pair: Pair, wide: bool, slacks: list[float], floor: float) -> NoiseBudget:
+    unit = max(side.unit for side in pair.sides)
+    return NoiseBudget(wide, (slacks[0], slacks[1]), floor, unit, "any" if pair.ported else "by-shape")
+
+
+def same_formula(pair: Pair) -> NoiseBudget:
+    """What is left in float64 of two ways to write one formula."""
+    slacks = [ROUNDING_SLACK * unit_roundoff("float64") / side.unit for side in pair.sides]
+    return _noise(pair, True, slacks, FLOAT64_NOISE)
+
+
+def rounded_constants(pair: Pair) -> NoiseBudget:
+    """What is left in float64 if a side rounded constants to float32 in advance, as folding does."""
+    slack = ROUNDING_SLACK if any(side.batch.partly_native for side in pair.sides) else _CONSTANTS_SLACK
+    slacks = [slack * min(1.0, FLOAT32_UNIT / side.unit) for side in pair.sides]
+    return _noise(pair, True, slacks, _CONSTANTS_SLACK * FLOAT32_UNIT)
+
+
+def own_rounding(pair: Pair, *, wide: bool = False) -> NoiseBudget:
+    """A side that has no float64 run is taken to round as the other does, in its own dtype."""
+    a, b = pair.sides
+    slacks = [
+        ROUNDING_SLACK * (1.0 if other.has_float64 else max(1.0, other.unit / side.unit))
+        for side, other in ((a, b), (b, a))
+    ]
+    unit = max(a.unit, b.unit)
+    return _noise(pair, wide, slacks, unit if rounding_is_known(pair) else _UNMEASURED_ROUNDINGS * unit)
+
+
+def better_rounding(pair: Pair, better: int) -> NoiseBudget:
+    """The rounding of one side alone."""
+    slacks = [ROUNDING_SLACK * float(number == better) for number in (0, 1)]
+    return _noise(pair, False, slacks, ROUNDING_SLACK * FLOAT32_UNIT)
+
+
+def rounding_is_known(pair: Pair) -> bool:
+    """A float64 model's distance from itself says nothing of the other side's rounding."""
+    measured = [side for side in pair.sides if side.has_float64]
+    return len(measured) == 2 or any(side.unit >= FLOAT32_UNIT for side in measured)
