@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -15,6 +16,22 @@ def listing(items: Iterable[object], limit: int = 6) -> str:
     if len(names) > limit:
         names = [*names[:limit], f"{len(names) - limit:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def suggestion(name: object, known: Iterable[str], limit: int = 8, otherwise: str | None = None) -> str:
+    """For a misspelt name: a sentence that offers the closest known one, or else lists the choices."""
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    typed = str(name).lower()
+    # A name cut short, such as `eps` or `mask`, is close in spelling to nothing.
+    longer = [choice for choice in choices if choice.startswith(typed)]
+    longer += [choice for choice in choices if f"_{typed}" in choice or f".{typed}" in choice]
+    slips = get_close_matches(typed, choices, n=1, cutoff=0.85)
+    close = slips or longer or get_close_matches(typed, choices, n=1)
+    if typed and close:
+        return f"Did you mean {choices[close[0]]!r}?"
+    if otherwise is not None:
+        return otherwise
+    return f"The choices are {listing(choices.values(), limit)}." if choices else "There are none."
 
 
 def scientific(value: float) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -12,6 +11,7 @@ from stillsame.core.capabilities import BindsInputs, state_of
 from stillsame.core.limits import DEEPEST, is_too_deep
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
+from stillsame.wording import suggestion
 
 
 def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:
@@ -70,8 +70,7 @@ def reversed_names(names: object, a: Runner, b: Runner) -> dict[str, str]:
     for side, runner, paths in (("a", a, names.keys()), ("b", b, names.values())):
         known = [path for path in state_of(runner).layer_types if path]
         for path in (path for path in paths if path not in known):
-            close = difflib.get_close_matches(str(path), known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Use the paths of named_modules()."
+            hint = suggestion(path, known, otherwise="Use the paths of named_modules().")
             raise UsageError(f"names holds {path!r}, but {side} has no such module. {hint}")
     if len(set(names.values())) < len(names):
         raise UsageError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from stillsame.cli.targets.text import read_text
 from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError, one_line
 from stillsame.report import AcceptRules
-from stillsame.wording import listing
+from stillsame.wording import listing, suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -94,6 +93,4 @@ def _require_keys(table: Any, known: tuple[str, ...]) -> None:
     if not isinstance(table, dict):
         raise UsageError(f"{table!r} is not a table. It may hold {listing(known)}.")
     for key in (key for key in table if key not in known):
-        close = difflib.get_close_matches(key, known, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {listing(known)}."
-        raise UsageError(f"there is no setting {key!r}. {hint}")
+        raise UsageError(f"there is no setting {key!r}. {suggestion(key, known)}")

@@ -13,10 +13,10 @@ import torch
 from stillsame.cli.targets.importing import import_file, import_module
 from stillsame.cli.targets.seeding import BUILD_SEED, seeded
 from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.suggest import suggestion
 from stillsame.cli.targets.target import Target
 from stillsame.cli.targets.user_code import running_user_code
 from stillsame.errors import UsageError
+from stillsame.wording import suggestion
 
 _FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")
 _KEYS = ("model", "inputs", "prompt", "settings", *_FUNCTION_KEYS)

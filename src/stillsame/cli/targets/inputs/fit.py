@@ -12,9 +12,9 @@ import torch
 
 from stillsame.backends.registry import Opened
 from stillsame.cli.targets.pretrained import is_transformers_model
-from stillsame.cli.targets.suggest import suggestion
 from stillsame.cli.targets.target import Target
 from stillsame.errors import UsageError
+from stillsame.wording import suggestion
 
 # transformers 5 reads these from **kwargs, so no signature shows them.
 _OUTPUT_SWITCHES = ("output_attentions", "output_hidden_states", "return_dict", "use_cache")

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from stillsame.cli.targets.pretrained import import_transformers
-from stillsame.cli.targets.suggest import suggestion
 from stillsame.errors import UsageError, one_line
+from stillsame.wording import suggestion
 
 REPOSITORY_OPTIONS = {"revision": str, "subfolder": str, "cache_dir": str, "local_files_only": bool}
 MODEL_OPTIONS = {
