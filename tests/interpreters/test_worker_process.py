@@ -152,11 +152,12 @@ def test_arrays_cross_the_wire_whole_and_once():
 
 
 def test_the_worker_keeps_to_python_3_7_and_imports_nothing_else_of_stillsame():
-    folder = Path(worker.__file__).parent
-    shared = ("errors", "refusals", "shortage", "wording")
-    for path in [*folder.rglob("*.py"), *(folder.parent / f"{name}.py" for name in shared)]:
+    package = Path(worker.__file__).parents[1]
+    shared = ("errors", "portable", "wording")
+    files = [package / "errors.py", package / "wording.py"]
+    for path in [*files, *package.glob("worker/**/*.py"), *package.glob("portable/*.py")]:
         for node in ast.parse(path.read_text(), feature_version=(3, 7)).body:
             if isinstance(node, ast.ImportFrom):
                 assert not (node.module or "").startswith("stillsame"), path
-                leaves = node.level > len(path.relative_to(folder.parent).parts) - 1
-                assert not leaves or node.module in shared, path
+                leaves = node.level > len(path.relative_to(package).parts) - 1
+                assert not leaves or node.module.partition(".")[0] in shared, path

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from . import generators, nested, parcels, reachable
-from .framework import Framework
-from .values import Copier, Tree, is_array, tensors_in
+from ..portable import generators, nested, parcels, reachable
+from ..portable.framework import Framework
+from ..portable.values import Copier, Tree, is_array, tensors_in
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")  # torch and Gluon name them alike
 _DEEPEST_OBJECT = 2

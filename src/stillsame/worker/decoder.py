@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from ..errors import NotApplicable, UsageError, raise_if_out_of_resources
-from . import pretrained, reachable, sources
-from .constants import Constants
+from ..portable import reachable
+from ..portable.constants import Constants
+from ..portable.values import leaf_of
+from . import pretrained, sources
 from .inventory import placement, size_of
 from .running import in_float64
 from .snapshot import Snapshot
 from .stage import Runner, State, set_mode
-from .values import leaf_of
 
 _NEW_TOKENS = 16
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")

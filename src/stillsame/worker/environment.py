@@ -6,7 +6,7 @@ import platform
 import sys
 from typing import Any
 
-from .framework import Framework
+from ..portable.framework import Framework
 from .inventory import placement
 
 

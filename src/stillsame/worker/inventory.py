@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import attributes, nested, reachable
-from .framework import Framework, is_float
+from ..portable import nested, reachable
+from ..portable.framework import Framework, is_float
+from . import attributes
 
 
 def size_of(tensor: Any) -> int:

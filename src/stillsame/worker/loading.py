@@ -11,14 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError, one_line, users_mistake
-from . import functions, parcels, pretrained
-from .framework import Framework
-from .generators import seed_all
+from ..portable import parcels
+from ..portable.framework import Framework
+from ..portable.generators import seed_all
+from ..portable.reachable import named_modules
+from ..portable.values import map_arrays, tensors_in
+from . import functions, pretrained
 from .inventory import placement
-from .reachable import named_modules
 from .running import Inputs
 from .stage import Stage
-from .values import map_arrays, tensors_in
 
 _FRAMEWORKS = {"torch": ("pytorch", "Torch"), "mxnet": ("gluon", "Gluon")}
 

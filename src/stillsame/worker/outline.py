@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from . import nested
-from .framework import Framework
-from .values import is_array
+from ..portable import nested
+from ..portable.framework import Framework
+from ..portable.values import is_array
 
 
 def form_of(framework: Framework, tensor: Any) -> dict[str, Any]:

@@ -11,16 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UsageError, one_line
+from ..portable.pretrained import effective_settings, is_pretrained_model, placed_like
 from ..wording import count, listing
 from .functions import suggestion
 
 _REPOSITORY_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
 _MODEL_OPTIONS = ("variant", "attn_implementation", "experts_implementation", "ignore_mismatched_sizes")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
-
-
-def is_pretrained_model(model: object) -> bool:
-    return isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
 def described(model: Any) -> dict[str, Any] | None:
@@ -41,12 +38,6 @@ def generation_config(model: Any) -> dict[str, Any] | None:
     if config is None or model.config.is_encoder_decoder or not model.can_generate():
         return None
     return effective_settings(config)
-
-
-def effective_settings(config: Any) -> dict[str, Any]:
-    # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
-    defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
-    return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -169,15 +160,6 @@ def from_config(model: Any) -> Any:
         return None
     ours, theirs = ({key: t.shape for key, t in m.state_dict().items()} for m in (model, built))
     return placed_like(model, built) if ours == theirs else None
-
-
-def placed_like(model: Any, built: Any) -> Any:
-    """`built`, with each tensor on the device and in the dtype of its namesake in the model."""
-    originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    for name, tensor in (*built.named_parameters(), *built.named_buffers()):
-        if name in originals:
-            tensor.data = tensor.data.to(originals[name].device, originals[name].dtype)
-    return built
 
 
 def reopened(model: Any, path: str) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import lookups, nested, sources
-from .constants import Constants
-from .framework import Framework, is_float
+from ..portable import lookups, nested
+from ..portable.constants import Constants
+from ..portable.framework import Framework, is_float
+from ..portable.values import Copier, Tree, is_array, leaf_of, replaced, same_leaf, tensors_in
+from . import sources
 from .patching import patched
-from .values import Copier, Tree, is_array, leaf_of, replaced, same_leaf, tensors_in
 
 _WRITTEN = "arguments"
 

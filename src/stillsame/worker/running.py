@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import reachable, sources
-from .constants import Constants
-from .framework import Framework, is_float
+from ..portable import reachable
+from ..portable.constants import Constants
+from ..portable.framework import Framework, is_float
+from ..portable.values import map_arrays, tensors_in
+from . import sources
 from .inventory import placement
 from .recorder import Recorder, Stop, intercepting, new_call
-from .values import map_arrays, tensors_in
 
 
 class Inputs(NamedTuple):

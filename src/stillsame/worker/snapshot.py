@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from . import generators, reachable
-from .containers import remember_array, remember_dict, remember_items
-from .framework import Framework, Kept
-from .values import Copier, same_leaf
+from ..portable import generators, reachable
+from ..portable.containers import remember_array, remember_dict, remember_items
+from ..portable.framework import Framework, Kept
+from ..portable.values import Copier, same_leaf
 
 
 class Snapshot:

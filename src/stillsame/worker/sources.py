@@ -12,10 +12,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..errors import one_line, raise_if_out_of_resources
-from . import nested
-from .framework import Framework
+from ..portable import nested
+from ..portable.framework import Framework
 
-_OURS = os.path.dirname(__file__) + os.sep
+_OURS = tuple(os.path.dirname(file) + os.sep for file in (__file__, nested.__file__))
 _MOST_FRAMES = 4
 _LONGEST = 300
 _NATIVE_NOISE = re.compile(
@@ -29,7 +29,7 @@ def is_ours(file: str) -> bool:
 
 def is_users(framework: Framework, file: str) -> bool:
     library = bool(framework.folder) and file.startswith(framework.folder + os.sep)
-    return not (library or file.startswith((_OURS, "<frozen")) or nested.is_standard_file(file))
+    return not (library or file.startswith((*_OURS, "<frozen")) or nested.is_standard_file(file))
 
 
 def _place(code: CodeType, line: int) -> str:

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import users_mistake
-from . import parcels
-from .framework import Framework
-from .generators import seed_all
+from ..portable import parcels
+from ..portable.framework import Framework
+from ..portable.generators import seed_all
+from ..portable.nested import within
+from ..portable.reachable import named_modules
+from ..portable.values import map_arrays
 from .inventory import placement
-from .nested import within
-from .reachable import named_modules
 from .running import Inputs
 from .snapshot import Snapshot
-from .values import map_arrays
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import NotApplicable
-from .framework import Framework, is_float
-from .reachable import held_in, named_modules
-from .values import tensors_in
+from ..portable.framework import Framework, is_float
+from ..portable.reachable import held_in, named_modules
+from ..portable.values import tensors_in
 
 # Each step moves each weight by this share of its tensor's size: plain in bfloat16, and safe.
 _STEP = 0.02

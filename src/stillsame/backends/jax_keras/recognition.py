@@ -17,7 +17,7 @@ from stillsame.backends.jax_keras.function import Function
 from stillsame.backends.jax_keras.model import Model
 from stillsame.backends.torch.state import reachable
 from stillsame.errors import UsageError
-from stillsame.worker.reachable import closure_of
+from stillsame.portable.reachable import closure_of
 
 _DEEPEST_WRAPPER = 3
 _LONGEST_CONTAINER = 64

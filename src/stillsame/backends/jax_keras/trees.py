@@ -17,7 +17,7 @@ from stillsame.core import spill
 from stillsame.core.limits import DEEPEST
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Array, Opaque, Tree, join
-from stillsame.worker.nested import extended
+from stillsame.portable.nested import extended
 
 
 def is_jax_array(value: object) -> bool:

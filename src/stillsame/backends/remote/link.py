@@ -11,7 +11,7 @@ from typing import Any
 from stillsame.backends.remote.process import Process
 from stillsame.core.runner import Inputs
 from stillsame.errors import StepFailed, UsageError
-from stillsame.worker import parcels
+from stillsame.portable import parcels
 from stillsame.worker.pytorch.tensors import TorchTensors
 
 # Whatever the framework there, its tensors are torch's here: that is what --inputs files are read as.

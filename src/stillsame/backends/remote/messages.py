@@ -13,8 +13,8 @@ from stillsame.core.runner import Plan
 from stillsame.core.state import Attribute, AttributePair, ModelState
 from stillsame.core.structure import Hook, LayerFacts, ModelStructure, TensorFacts
 from stillsame.core.values import Array, Label, Opaque, Tree
-from stillsame.worker import parcels
-from stillsame.worker.constants import rounded
+from stillsame.portable import parcels
+from stillsame.portable.constants import rounded
 
 _BAD_INDICES = re.compile(r"index out of range|is out of (bounds?|range)|outside a table|Expected idx")
 

@@ -20,8 +20,8 @@ from typing import Any
 from stillsame import worker
 from stillsame.core.interrupts import uninterrupted
 from stillsame.errors import NotApplicable, StepFailed, UsageError, one_line, raise_if_out_of_resources
+from stillsame.portable.nested import is_standard_file
 from stillsame.worker import wire
-from stillsame.worker.nested import is_standard_file
 
 TIMEOUT_VARIABLE = "STILLSAME_TIMEOUT"
 _DEFAULT_TIMEOUT = 600.0

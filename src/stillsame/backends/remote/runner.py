@@ -33,7 +33,7 @@ from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure
 from stillsame.core.values import Tree
 from stillsame.errors import NotApplicable
-from stillsame.worker import parcels
+from stillsame.portable import parcels
 
 
 @dataclass(frozen=True, eq=False)

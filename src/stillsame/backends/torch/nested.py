@@ -12,7 +12,7 @@ import numpy as np
 import optree
 import torch
 
-from stillsame.worker.nested import extended, object_fields, rebuilt
+from stillsame.portable.nested import extended, object_fields, rebuilt
 
 _DEEPEST_OBJECT = 8
 _ATOMS = (torch.Tensor, np.ndarray, str, bytes, int, float, type(None), enum.Enum, ModuleType)

@@ -17,7 +17,7 @@ from stillsame.cli.targets.spec import TargetSpec
 from stillsame.cli.targets.target import Repository, Target, Trust
 from stillsame.cli.targets.weights import load_weights
 from stillsame.errors import StepFailed, UsageError
-from stillsame.worker import parcels
+from stillsame.portable import parcels
 
 
 def load_foreign(spec: TargetSpec, trust: Trust, device: str | None, python: str | Path) -> Target:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..framework import Framework
-from ..generators import seed_all
+from ...portable.framework import Framework
+from ...portable.generators import seed_all
+from ...portable.rates import rate_as_dropout, rates_in
+from ...portable.values import Copier, Tree, same_tree
 from ..snapshot import Snapshot
-from ..values import Copier, Tree, same_tree
-from .rates import rate_as_dropout, rates_in
 
 _RATE = re.compile(r"(\w*_)?(dropout|p_?drop|drop_(p|prob|rate|path))(_(p|prob|rate))?")
 # With this many drops due, tries that all agree by chance come once in 10^8.

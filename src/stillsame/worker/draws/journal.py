@@ -18,8 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import generators, sources
-from ..framework import Framework
+from ...portable import generators
+from ...portable.framework import Framework
+from .. import sources
 from ..patching import patched
 from .dropouts import own_rate
 

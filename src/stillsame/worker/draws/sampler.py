@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .. import generators, reachable
-from ..nested import within
+from ...portable import generators, reachable
+from ...portable.nested import within
+from ...portable.values import Copier, Tree, map_arrays, replaced
 from ..recorder import intercepting
 from ..snapshot import Snapshot
 from ..stage import Runner, set_mode, set_modes
-from ..values import Copier, Tree, map_arrays, replaced
 from . import dropouts
 from .journal import Journal, Memory
 

@@ -8,8 +8,8 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from ..framework import Framework, Kept
-from ..values import same_bits
+from ...portable.framework import Framework, Kept
+from ...portable.values import same_bits
 
 
 def context(device: str) -> Any:

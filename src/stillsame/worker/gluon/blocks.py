@@ -15,10 +15,10 @@ import numpy as np
 from mxnet import gluon
 
 from ...errors import NotApplicable, refusal_skips
-from ..constants import Constants
-from ..framework import Held, counted, direction, is_float
+from ...portable.constants import Constants
+from ...portable.framework import Held, counted, direction, is_float
+from ...portable.values import tensors_in
 from ..patching import patched
-from ..values import tensors_in
 from . import float64
 from .arrays import GluonArrays, context
 from .generator import GlobalGenerator

@@ -9,8 +9,8 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import register
 
-from ..constants import Constants
-from ..framework import Framework
+from ...portable.constants import Constants
+from ...portable.framework import Framework
 from ..patching import patched
 
 _NARROW = ("float16", "float32")

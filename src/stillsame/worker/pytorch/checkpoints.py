@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ...errors import NotApplicable, refusal_skips
+from ...portable.framework import Framework
+from ...portable.pretrained import is_pretrained_model
 from .. import pretrained
-from ..framework import Framework
 
 
 def save(framework: Framework, model: Any, file_format: str, path: str) -> None:
@@ -30,7 +31,7 @@ def save(framework: Framework, model: Any, file_format: str, path: str) -> None:
                 # By number, since a slash in a key would open a group.
                 data = file.create_dataset(str(number), data=framework.array(tensor))
                 data.attrs.update(key=key, dtype=framework.dtype(tensor))
-    elif file_format == "pretrained" and pretrained.is_pretrained_model(model):
+    elif file_format == "pretrained" and is_pretrained_model(model):
         os.mkdir(path)  # early versions do not make it
         with refusal_skips("save_pretrained"):
             model.save_pretrained(path)

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..constants import Constants
-from ..framework import Framework
+from ...portable.constants import Constants
+from ...portable.framework import Framework
 from ..patching import patched
 from .tensors import real_dtype
 

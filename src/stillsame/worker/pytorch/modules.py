@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..constants import Constants
-from ..framework import Held, counted, direction
-from ..values import tensors_in
+from ...portable.constants import Constants
+from ...portable.framework import Held, counted, direction
+from ...portable.values import tensors_in
 from . import checkpoints, float64
 from .tensors import TorchTensors, is_lazy
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..framework import Framework, Kept
+from ...portable.framework import Framework, Kept
 
 _NUMPY_FLOATS = ("float16", "float32", "float64")
 # During a float64 run, `.dtype` answers as it would in a native one.

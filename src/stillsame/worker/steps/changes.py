@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ...errors import NotApplicable
-from .. import nested, training
+from ...portable import nested
+from ...portable.reachable import held_in
+from ...portable.values import tensors_in
+from .. import training
 from ..inventory import placement
-from ..reachable import held_in
 from ..stage import Runner, set_mode, set_modes
-from ..values import tensors_in
 
 STEPS = ("in_mode", "after_mode_switch", "moved", "after_calls", "trained", "disturbed", "compiled")
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UsageError, refusal_skips, users_mistake
-from .. import parcels, pretrained, training
+from ...portable import parcels
+from ...portable.reachable import held_in, named_modules
+from ...portable.values import leaf_of, same_leaf
+from .. import pretrained, training
 from ..inventory import placement
-from ..reachable import held_in, named_modules
 from ..snapshot import Snapshot
 from ..stage import Runner, State, set_modes
-from ..values import leaf_of, same_leaf
 
 STEPS = ("fresh", "save", "load", "with_weights", "reopen", "deep_copies")
 

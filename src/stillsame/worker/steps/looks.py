@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import attributes, parcels, sources
+from ...portable import parcels
+from ...portable.values import Tree, replaced, tensors_in
+from .. import attributes, sources
 from ..environment import describe
 from ..inventory import placement, take_structure
 from ..outline import form_of, outline_of
 from ..recorder import new_call
 from ..running import Inputs, by_name, run_once
 from ..stage import Runner
-from ..values import Tree, replaced, tensors_in
 
 STEPS = ("run", "model_state", "structure", "outline", "environment", "edited_inputs")
 

@@ -39,7 +39,7 @@ from stillsame.core.capabilities.decoding import (
 )
 from stillsame.core.runner import Inputs, Plan
 from stillsame.errors import NotApplicable, StepFailed, UsageError
-from stillsame.worker.reachable import closure_of
+from stillsame.portable.reachable import closure_of
 
 _TOKENS_A_BATCH = 256
 

@@ -16,7 +16,7 @@ from torch import nn
 from stillsame.core.capabilities.decoding import Request, Tokens
 from stillsame.core.runner import Inputs
 from stillsame.errors import NotApplicable, UsageError, one_line, raise_if_out_of_resources
-from stillsame.worker.pretrained import effective_settings
+from stillsame.portable.pretrained import effective_settings
 
 _NEW_TOKENS = 16
 _FEW_TOKENS = 4

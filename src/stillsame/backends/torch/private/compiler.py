@@ -14,7 +14,7 @@ import torch
 from stillsame.backends.torch.private.modules import COMPILED_CALL, COMPILED_CHILD, COMPILED_FUNCTION
 from stillsame.backends.torch.private.needs import Need, expect
 from stillsame.backends.torch.quiet import quiet
-from stillsame.worker.reachable import closure_of
+from stillsame.portable.reachable import closure_of
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MOST_RECOMPILES = 1024

@@ -20,7 +20,7 @@ from stillsame.backends.torch.rng.watcher import TorchRngWatcher
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
 from stillsame.errors import UsageError, one_line
-from stillsame.worker.reachable import closure_of
+from stillsame.portable.reachable import closure_of
 
 _DEEPEST_CALL = 3
 _HOLDERS = (*reachable.CONTAINERS, *generators.GENERATORS, torch.Tensor, np.ndarray)

@@ -7,7 +7,7 @@ import re
 
 from torch import nn
 
-from stillsame.worker.draws.rates import rate_as_dropout, rates_in
+from stillsame.portable.rates import rate_as_dropout, rates_in
 
 _RATE = re.compile(r"(\w+_)?(dropout|p_?drop|drop_(p|prob|rate|path))(_(p|prob|rate))?")
 

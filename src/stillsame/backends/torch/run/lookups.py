@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import private
-from stillsame.worker.lookups import in_words
+from stillsame.portable.lookups import in_words
 
 BAD_INDICES = re.compile(
     r"index out of range in self|is out of bounds|outside a table|is out of range|Expected idx"

@@ -19,7 +19,7 @@ from stillsame.backends.torch.arrays import rounded, view_of
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.core.state import Attribute, AttributePair, ModelState, Role
 from stillsame.core.values import Label, Opaque, Tree, join
-from stillsame.worker.reachable import closure_of
+from stillsame.portable.reachable import closure_of
 
 _DEEPEST_OBJECT = 2
 

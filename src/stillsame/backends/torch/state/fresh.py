@@ -13,8 +13,8 @@ from stillsame.backends.torch.shards import local
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.reachable import everything
 from stillsame.errors import UsageError, users_mistake
-from stillsame.worker.pretrained import is_pretrained_model as is_pretrained_model
-from stillsame.worker.pretrained import placed_like
+from stillsame.portable.pretrained import is_pretrained_model as is_pretrained_model
+from stillsame.portable.pretrained import placed_like
 
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

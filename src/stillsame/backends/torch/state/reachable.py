@@ -16,9 +16,9 @@ from torch import nn
 from stillsame.backends.torch import private
 from stillsame.backends.torch.state.generators import is_generator
 from stillsame.core.values import join
-from stillsame.worker.nested import has_user_fields
-from stillsame.worker.reachable import CONTAINERS as CONTAINERS
-from stillsame.worker.reachable import (
+from stillsame.portable.nested import has_user_fields
+from stillsame.portable.reachable import CONTAINERS as CONTAINERS
+from stillsame.portable.reachable import (
     DEEPEST_OBJECT,
     LONGEST_CONTAINER,
     modules_behind,

@@ -19,7 +19,7 @@ from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.core.values import same_tree
-from stillsame.worker.containers import remember_array, remember_dict, remember_items
+from stillsame.portable.containers import remember_array, remember_dict, remember_items
 
 # Up to this many bytes of parameters are simply copied; more are watched and copied only if written.
 LARGEST_COPY = 2**26
