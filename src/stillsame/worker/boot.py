@@ -18,8 +18,8 @@ else:
     except Exception as error:
         problem = "cannot import NumPy (" + str(error).strip()[:200] + "). Give an environment that has it."
 if problem:
-    with open(sys.argv[1], "w") as last_words:
-        last_words.write("unfit: " + problem)
+    with open(sys.argv[1], "w") as crash_log:
+        crash_log.write("unfit: " + problem)
     sys.exit(1)
 
 # Under another name and without its __init__, so that the environment's own stillsame, if any, stays whole.

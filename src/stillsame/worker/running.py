@@ -11,10 +11,11 @@ import numpy as np
 from ..portable import reachable
 from ..portable.constants import Constants
 from ..portable.framework import Framework, is_float
+from ..portable.recorder import Stop
 from ..portable.values import map_arrays, tensors_in
 from . import sources
 from .inventory import placement
-from .recorder import Recorder, Stop, intercepting, new_call
+from .recorder import Recorder, intercepting, new_call
 
 
 class Inputs(NamedTuple):
@@ -41,9 +42,9 @@ def run_once(
     constants = Constants(dtype or "float32", plan["round_to"], plan["perturbation"]) if wide else None
     root = new_call(framework, ("", 0), model, None, {})
     if "" in modules:
-        root["layer_type"] = framework.layer_type(modules[""])
+        root.layer_type = framework.layer_type(modules[""])
     recorder = Recorder(framework, root, plan, constants)
-    root["inputs"] = recorder.copier.tree(by_name(framework, model, inputs))
+    root.inputs = recorder.copier.tree(by_name(framework, model, inputs))
     if plan["watch_inputs"]:
         recorder.watch(by_name(framework, model, inputs))
     failure = None
@@ -56,16 +57,20 @@ def run_once(
                 or wide
                 or (plan["bounds"] and not any(map(framework.is_compiled, modules.values())))
             ):
-                stack.enter_context(intercepting(framework, modules, recorder.around))
+                stack.enter_context(intercepting(framework, modules, recorder.intercepted))
             if constants is not None:
                 inputs = map_arrays(framework, lambda array: _lifted(framework, array, constants), inputs)
                 stack.enter_context(in_float64(framework, model, modules, constants))
-            _call(framework, model, modules, inputs, plan, recorder, root)
+            _call(framework, model, modules, inputs, plan, recorder)
     except Stop:
         pass
     except Exception as error:  # whatever the model raises is a finding about the model
         failure = sources.failure_of(framework, error, modules)
-    run: dict[str, Any] = {"root": root, "failure": failure, "written_inputs": recorder.written_inputs}
+    run: dict[str, Any] = {
+        "root": root.as_data(),
+        "failure": failure,
+        "written_inputs": recorder.written_inputs,
+    }
     if constants is not None:
         run["arithmetic"] = [list(constants.used), list(constants.narrow_casts), constants.partly_native]
     return run
@@ -88,12 +93,10 @@ def _call(
     inputs: Inputs,
     plan: dict[str, Any],
     recorder: Recorder,
-    root: dict[str, Any],
 ) -> None:
     def forward() -> list[Any]:
         output = framework.call(model, *inputs, gradients=plan["backward"] or plan["with_gradients"])
-        root["outputs"] = recorder.copier.tree(output)
-        recorder.note_writes()
+        recorder.finish(output)
         return list(tensors_in(framework, output).values())
 
     trainable = [held.tensor for held in reachable.held_in(framework, modules).values() if held.trainable]

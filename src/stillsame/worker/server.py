@@ -1,14 +1,11 @@
-"""Answers requests until the pipe closes."""
+"""Carries out each request in the other interpreter, and sorts what it raises."""
 
 from __future__ import annotations
 
-import faulthandler
 import logging
-import os
-import sys
 import traceback
 import warnings
-from typing import IO, Any
+from typing import Any
 
 from ..errors import NotApplicable, UsageError
 from . import sources, wire
@@ -17,40 +14,11 @@ from .stage import Runner, Stage
 from .steps import STEPS
 
 
-def serve(last_words_file: str, timeout: float) -> None:
-    """A crash, or a step that outlasts `timeout`, leaves its Python stack in that file."""
-    requests, answers = _private_pipes()
+def serve(crash_log: str, timeout: float) -> None:
     warnings.simplefilter("ignore")
     warnings.showwarning = lambda *_, **__: None  # libraries put filters of their own in front at import
     logging.disable(logging.ERROR)
-    server = _Server()
-    with open(last_words_file, "w") as last_words:
-        faulthandler.enable(last_words)
-        answers.write(b"\n" + wire.GREETING)
-        answers.flush()
-        while True:
-            try:
-                request = wire.receive(requests)
-            except EOFError:
-                os._exit(0)  # not through the user's threads and exit handlers, which may never end
-            faulthandler.dump_traceback_later(timeout, file=last_words, exit=True)
-            answer = server.answer(request)
-            faulthandler.cancel_dump_traceback_later()
-            for stream in (sys.__stdout__, sys.__stderr__):
-                if stream is not None and not stream.closed:
-                    stream.flush()
-            wire.send(answers, answer)
-
-
-def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """The user's prints go to standard error, and `input()` meets the end of the file."""
-    pipes = os.dup(0), os.dup(1)
-    nothing = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nothing, 0)
-    os.dup2(2, 1)
-    if hasattr(os, "register_at_fork"):  # a data loader's workers would keep the pipes open after a crash
-        os.register_at_fork(after_in_child=lambda: [os.dup2(nothing, pipe) for pipe in pipes])
-    return os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb")
+    wire.serve(_Server().answer, crash_log, timeout)
 
 
 class _Server:

@@ -1,8 +1,15 @@
-"""Messages between the two processes: a line that lists the arrays, their raw bytes, and a line of JSON."""
+"""Messages between two processes, and the loop in which the child answers them.
+
+A message is a line that lists the arrays, their raw bytes, and a line of JSON.
+"""
 
 from __future__ import annotations
 
+import faulthandler
 import json
+import os
+import sys
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -41,6 +48,38 @@ def receive(stream: IO[bytes]) -> Any:
     return json.loads(
         _line(stream), object_hook=lambda node: arrays[node[_ARRAY]] if _ARRAY in node else node
     )
+
+
+def serve(answer: Callable[[Any], Any], crash_log: str, timeout: float) -> None:
+    """Until the pipe closes. A crash, or an answer that outlasts `timeout`, logs its Python stack."""
+    requests, answers = _private_pipes()
+    with open(crash_log, "w") as log:
+        faulthandler.enable(log)
+        answers.write(b"\n" + GREETING)
+        answers.flush()
+        while True:
+            try:
+                request = receive(requests)
+            except EOFError:
+                os._exit(0)  # not through the user's threads and exit handlers, which may never end
+            faulthandler.dump_traceback_later(timeout, file=log, exit=True)
+            reply = answer(request)
+            faulthandler.cancel_dump_traceback_later()
+            for stream in (sys.__stdout__, sys.__stderr__):
+                if stream is not None and not stream.closed:
+                    stream.flush()
+            send(answers, reply)
+
+
+def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """The user's prints go to standard error, and `input()` meets the end of the file."""
+    pipes = os.dup(0), os.dup(1)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)
+    if hasattr(os, "register_at_fork"):  # a data loader's workers would keep the pipes open after a crash
+        os.register_at_fork(after_in_child=lambda: [os.dup2(nothing, pipe) for pipe in pipes])
+    return os.fdopen(pipes[0], "rb"), os.fdopen(pipes[1], "wb")
 
 
 def _line(stream: IO[bytes]) -> bytes:

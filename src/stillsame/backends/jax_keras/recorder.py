@@ -1,79 +1,71 @@
-"""Records each layer call of one run, and feeds or swaps values where the plan asks."""
+"""Follows the layer calls of one run, and finds their places in the user's code."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
-from collections import Counter
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from stillsame.backends.jax_keras import sources, trees
+from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.engine import Engine
-from stillsame.core.run import ROOT, Call, CallKey, Failure
+from stillsame.core.run import Call, CallKey, Failure
 from stillsame.core.runner import Plan
 from stillsame.core.values import Array, Tree
+from stillsame.errors import one_line, raise_if_out_of_resources
+from stillsame.portable import sources
+from stillsame.portable.recorder import BaseRecorder, Key, Stop
+
+_LIBRARIES = frozenset({"stillsame", "jax", "jaxlib", "flax", "keras", "torch", "numpy", "optree"})
 
 
-class _Stop(BaseException):
-    """Ends a run early. Not an Exception, so that the model's own handlers let it through."""
-
-
-class Recorder:
+class Recorder(BaseRecorder):
     def __init__(self, root: Call, plan: Plan, engine: Engine, rename: Callable[[str], str]) -> None:
-        self._plan, self._engine, self._rename = plan, engine, rename
-        self._open = [root]
-        self._counts = Counter({ROOT.path: 1})
+        super().__init__(root, plan.edits.feed, plan.edits.swap, plan.until)
+        self._engine, self._rename = engine, rename
         self._raised_in: Call | None = None
 
-    @property
-    def running(self) -> Call:
-        return self._open[-1]
-
     def record(self, forward: Callable[[], Any]) -> Failure | None:
-        root, self._frame = self._open[0], sys._getframe()
+        self._frame = sys._getframe()
         try:
-            root.outputs = trees.recorded(forward())
-        except _Stop:
+            self.finish(forward())
+        except Stop:
             pass
         except Exception as error:  # whatever the model raises is a finding about the model
-            return sources.failure_of(error, self._raised_in or root)
+            return failure_of(error, self._raised_in or self.root)
         finally:
             del self._frame
         return None
 
-    def around(
-        self,
-        path: str,
-        layer: Any,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def around(self, path: str, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         path = self._rename(path)
         if not path or path == self.running.key.path:  # a layer's own helper method
             return function(*args, **kwargs)
-        key = CallKey(path, self._counts[path])
-        self._counts[path] += 1
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        if fed := self._plan.edits.feed.get(key):
-            given = replaced(given, fed, self._engine)
-        site = sources.call_site(self._frame)
-        call = Call(key, type(layer).__name__, sources.definition(layer) or site, site, trees.recorded(given))
-        self.running.children.append(call)
-        self._open.append(call)
-        self._raised_in = None
-        try:
-            output = function(*(given[i] for i in range(len(args))), **{name: given[name] for name in kwargs})
-        except Exception:
-            self._raised_in = self._raised_in or call
-            raise
-        finally:
-            self._open.pop()
-        call.outputs = trees.recorded(output)
-        if key == self._plan.until:
-            raise _Stop
-        swapped = self._plan.edits.swap.get(key)
-        return replaced(output, swapped, self._engine) if swapped else output
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._raised_in = None
+            try:
+                return function(*args, **kwargs)
+            except Exception:
+                self._raised_in = self._raised_in or self.running
+                raise
+
+        return super().around(path, module, call, args, kwargs)
+
+    def _new_call(self, key: Key, module: Any, inputs: Tree) -> Call:
+        frame = users_frame(self._frame)
+        site = frame and sources.place(frame.f_code, frame.f_lineno)
+        return Call(CallKey(*key), type(module).__name__, definition(module) or site, site, inputs)
+
+    def _copied(self, value: Any) -> Tree:
+        return trees.recorded(value)
+
+    def _replaced(self, value: Any, replacements: Tree) -> Any:
+        return replaced(value, replacements, self._engine)
 
 
 def replaced(value: Any, replacements: Tree, engine: Engine) -> Any:
@@ -88,3 +80,40 @@ def replaced(value: Any, replacements: Tree, engine: Engine) -> Any:
         return new.data.item() if isinstance(leaf, int | float) and new.data.ndim == 0 else leaf
 
     return trees.mapped(change, value)
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    if any(path.is_relative_to(Path(file).parent) for file in files if file):
+        return False
+    return path.parent != Path(sysconfig.get_path("stdlib"))
+
+
+def definition(layer: Any) -> str | None:
+    """Where a layer's code, or a function, is written. None for a library's own."""
+    methods = (getattr(type(layer), name, None) for name in ("call", "__call__"))
+    found = (sources.definition(f, _is_users) for f in (layer, *methods) if inspect.isroutine(f))
+    return next(filter(None, found), None)
+
+
+def users_frame(outermost: FrameType) -> FrameType | None:
+    """The innermost of the user's functions that are running."""
+    return next(sources.running_frames(_is_users, outermost), None)
+
+
+def function_and_line(frame: FrameType) -> tuple[str, str, int]:
+    """The name of its function, its file and its line."""
+    code = frame.f_code
+    return getattr(code, "co_qualname", code.co_name), Path(code.co_filename).name, frame.f_lineno
+
+
+def failure_of(error: BaseException, call: Call) -> Failure:
+    raise_if_out_of_resources(error)
+    return Failure(_error_text(error), call.key.path, call.layer_type, **sources.raised_at(error, _is_users))
+
+
+def _error_text(error: BaseException) -> str:
+    """Keras puts terminal escapes for bold type into its messages."""
+    return one_line(error).replace("\x1b[1m", "").replace("\x1b[0m", "")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from stillsame.backends.jax_keras import sources, trees, weights
+from stillsame.backends.jax_keras import recorder, trees, weights
 from stillsame.backends.jax_keras.branch import Branch, State
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.state import generators
@@ -94,8 +94,10 @@ class _Watch:
 
     def _site(self) -> Site:
         path, layer = self._running[-1]
-        kind, frame = type(layer).__name__, sources.users_frame(self._outermost)
-        function, file, line = (kind, self._branch.model.library, 0) if frame is None else sources.told(frame)
+        kind, frame = type(layer).__name__, recorder.users_frame(self._outermost)
+        function, file, line = (
+            (kind, self._branch.model.library, 0) if frame is None else recorder.function_and_line(frame)
+        )
         return Site(
             function, file, line, kind, self._branch.shown(path), self._branch.model.dropout_rate(layer) > 0
         )

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.backends.jax_keras import attributes, sources, trees, weights
+from stillsame.backends.jax_keras import attributes, trees, weights
 from stillsame.backends.jax_keras.branch import Branch
 from stillsame.backends.jax_keras.model import Model
-from stillsame.backends.jax_keras.recorder import Recorder, replaced
+from stillsame.backends.jax_keras.recorder import Recorder, definition, replaced
 from stillsame.backends.jax_keras.rng import LayeredRngWatcher
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.run import calling
@@ -112,7 +112,7 @@ class LayeredRunner(
             given = self.prepare(inputs)
             top = model.layers().get("") if model.is_module else None
             kind = "function" if top is None else attributes.layer_type(top)
-            source = sources.definition(model.entry if top is None else top)
+            source = definition(model.entry if top is None else top)
             root = Call(ROOT, kind, source, None, self._recorded(given))
             recorder = Recorder(root, plan, model.engine, self.shown)
             if plan.layers:

@@ -39,7 +39,7 @@ def _run(runner: Runner, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[s
     except Exception as error:  # a value that does not fit mends nothing
         root = new_call(framework, ("", 0), runner.model, None, {})
         result = {
-            "root": root,
+            "root": root.as_data(),
             "failure": sources.failure_of(framework, error, modules),
             "written_inputs": {},
         }

@@ -17,7 +17,7 @@ from stillsame.backends.jax_keras.engine import Watch
 from stillsame.backends.jax_keras.jax import private
 from stillsame.backends.jax_keras.jax.operator_log import OperatorLog
 from stillsame.backends.jax_keras.jax.widening import Widening, is_float
-from stillsame.backends.jax_keras.sources import failure_of
+from stillsame.backends.jax_keras.recorder import failure_of
 from stillsame.core.run import ROOT, Call
 from stillsame.core.runner import Inputs, Plan
 from stillsame.errors import StepFailed

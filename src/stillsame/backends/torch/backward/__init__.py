@@ -11,8 +11,7 @@ from torch import nn
 from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.backward.gradients import Gradients, pull_back
-from stillsame.backends.torch.backward.redraws import Redraws
-from stillsame.backends.torch.backward.taps import Taps
+from stillsame.backends.torch.backward.hooks import GradientRecorder, RedrawWatcher
 from stillsame.backends.torch.branch import Branch
 from stillsame.backends.torch.float64.precision import Precision
 from stillsame.backends.torch.run import calling, sources
@@ -57,7 +56,10 @@ class TorchBackward(Backward, Inspectable):
             recorded = Copier().tree(calling.by_name(model, given))
             root = Call(ROOT, "function" if top is None else layer_type(top), source, None, recorded)
             gradients = Gradients(modules, self.wanted)
-            taps, redraws = Taps(root, plan.edits), Redraws(replay=self.wanted.replay_draws)
+            recorder, redraws = (
+                GradientRecorder(root, plan.edits),
+                RedrawWatcher(replay=self.wanted.replay_draws),
+            )
             precision = None
             stack.enter_context(torch.enable_grad())
             if plan.layers or watch_draws or plan.precision != "native":
@@ -69,13 +71,13 @@ class TorchBackward(Backward, Inspectable):
                 precision.widen_shards(modules.values())
                 gradients.follow(modules)
             if plan.layers:
-                taps.attach(modules)
+                recorder.attach(modules)
             if watch_draws:
                 redraws.attach(modules)
             try:
                 with precision.active() if precision else ExitStack():
                     given = gradients.watching(model, given) if self.wanted.inputs else given
-                    outputs = taps.forward(lambda: model(*given.args, **given.kwargs))
+                    outputs = recorder.forward(lambda: model(*given.args, **given.kwargs))
                     with redraws.during_backward():
                         pull_back(outputs, Padding.of(recorded), self.wanted)
             except Exception as error:  # whatever the model raises is a finding about the model

@@ -1,126 +1,102 @@
-"""Records each module call of one run, and feeds or swaps values where the plan asks."""
+"""Follows the module calls of one run through forward hooks."""
 
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.arrays import Copier, replaced, view_of
 from stillsame.backends.torch.private import without_modes
 from stillsame.backends.torch.run import sources
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.core.run import ROOT, Call, CallKey
+from stillsame.core.run import Call, CallKey
 from stillsame.core.runner import Plan
-from stillsame.core.values import Tree, join, same_leaf
+from stillsame.core.values import Tree, same_leaf
+from stillsame.portable.recorder import BaseRecorder, Key, Stop
 
-_WRITTEN = "arguments"
 _PASSED_BY_VALUE = (torch.Tensor, tuple, int, float, str, type(None))
 
 
-class _Stop(BaseException):
-    """Ends a run early. Not an Exception, so that the model's own handlers let it through."""
+def inner_modules(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """All but the model itself and those that TorchScript calls unseen."""
+    return {path: m for path, m in modules.items() if path and not isinstance(m, torch.jit.ScriptModule)}
 
 
-class Recorder:
-    """Its hooks stay on the modules; the snapshot that surrounds every run takes them off."""
+def hooks(
+    modules: dict[str, nn.Module],
+    enter: Callable[..., Any],
+    leave: Callable[..., Any],
+    *,
+    outermost: bool = False,
+    even_if_raised: bool = False,
+) -> list[RemovableHandle]:
+    """Have `enter(path, module, args, kwargs)` and `leave(..., output)` called around each module.
 
+    With `outermost`, what the user's own hooks do counts as the module's doing. The snapshot that surrounds
+    every run takes hooks off; without one, remove the handles.
+    """
+    # Through the base class: a scripted module refuses hooks, yet runs them when Python calls it.
+    before, after = nn.Module.register_forward_pre_hook, nn.Module.register_forward_hook
+    handles = []
+    for path, module in modules.items():
+        handles.append(before(module, partial(enter, path), prepend=outermost, with_kwargs=True))
+        handles.append(after(module, partial(leave, path), with_kwargs=True, always_call=even_if_raised))
+    return handles
+
+
+class Recorder(BaseRecorder):
     def __init__(self, root: Call, plan: Plan, copier: Copier) -> None:
-        self._plan = plan
+        super().__init__(root, plan.edits.feed, plan.edits.swap, plan.until)
         self._copier = copier
-        self._open = [root]
-        self._counts = Counter({ROOT.path: 1})
-        self._rebound: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._watched: dict[str, Any] = {}
-        self.written_inputs: dict[str, CallKey] = {}
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.note_stand_in: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def attach(self, modules: dict[str, nn.Module]) -> None:
-        for path, module in modules.items():
-            if path and not isinstance(module, torch.jit.ScriptModule):
-                # Outermost, so that what the user's own hooks do counts as the module's doing.
-                module.register_forward_pre_hook(partial(self._enter, path), prepend=True, with_kwargs=True)
-                module.register_forward_hook(partial(self._leave, path), with_kwargs=True)
-
-    @property
-    def running(self) -> Call:
-        return self._open[-1]
+        hooks(inner_modules(modules), self._pre_hook, self._hook, outermost=True)
 
     def watch(self, inputs: dict[Any, Any]) -> None:
         """Note which call first writes into each input. A cache object is there to be written."""
-        plain = {
-            name: v
-            for name, v in inputs.items()
-            if isinstance(v, torch.Tensor | np.ndarray | tuple | list | dict)
-        }
-        self._watched = {path: leaf for path, leaf in nested.leaves(plain) if path in self._open[0].inputs}
-
-    def _note_writes(self, call: Call) -> None:
-        for path, value in list(self._watched.items()):
-            if not same_leaf(view_of(value), self._open[0].inputs[path]):
-                self.written_inputs[path] = call.key
-                del self._watched[path]
+        kinds = (torch.Tensor, np.ndarray, tuple, list, dict)
+        plain = {name: value for name, value in inputs.items() if isinstance(value, kinds)}
+        self._watch(nested.leaves(plain), lambda value, recorded: same_leaf(view_of(value), recorded))
 
     def record(self, forward: Callable[[], Any]) -> Any:
-        root, self._frame = self._open[0], sys._getframe()
+        self._frame = sys._getframe()
         try:
             output = forward()
             with without_modes():
-                root.outputs = self._copier.tree(output)
-                self._note_writes(root)
+                self.finish(output)
             return output
-        except _Stop:
+        except Stop:
             return None
         finally:
             del self._frame
             with without_modes():
-                for tensor, data in reversed(self._rebound):
+                for tensor, data in reversed(self._overwritten):
                     tensor.data = data
 
-    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        key = CallKey(path, self._counts[path])
-        self._counts[path] += 1
-        fed = self._plan.edits.feed.get(key)
-        given = _arguments(args, kwargs)
+    def _pre_hook(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         with without_modes():
-            self._note_writes(self._open[-1])
-            if fed:
-                self._rebind(_shared(given), fed)
-                given = {**self._replaced(given, fed), **_shared(given)}
-            inputs = self._copier.tree(given)
-        site = sources.call_site(self._frame)
-        call = Call(key, layer_type(module), sources.definition(module) or site, site, inputs)
-        self._open[-1].children.append(call)
-        self._open.append(call)
-        if not fed:
-            return None
-        return tuple(given[i] for i in range(len(args))), {name: given[name] for name in kwargs}
+            return self.enter(path, module, args, kwargs)
 
-    def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        call = self._open.pop()
-        while call.key.path != path:  # a layer raised and its parent caught that
-            call = self._open.pop()
-        shared = _shared(_arguments(args, kwargs))
+    def _hook(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         with without_modes():
-            self._note_writes(call)
-            # What a layer puts into an argument, as attention does into its cache, is a result too.
-            after = self._copier.tree(shared).items()
-            written = {join(_WRITTEN, p): leaf for p, leaf in after if leaf != call.inputs.get(p)}
-            call.outputs = {**self._copier.tree(output), **written}
-            if call.key == self._plan.until:
-                raise _Stop
-            swapped = self._plan.edits.swap.get(call.key)
-            if not swapped:
-                return None
-            self._rebind({_WRITTEN: shared}, swapped)
-            return self._replaced(output, swapped)
+            return self.leave(path, args, kwargs, output)
+
+    def _new_call(self, key: Key, module: nn.Module, inputs: Tree) -> Call:
+        return new_call(key, module, inputs, self._frame)
+
+    def _copied(self, value: Any) -> Tree:
+        return self._copier.tree(value)
 
     def _replaced(self, value: Any, replacements: Tree) -> Any:
         result = replaced(value, replacements)
@@ -131,18 +107,18 @@ class Recorder:
                     self.note_stand_in(tensor, old[path])
         return result
 
-    def _rebind(self, holder: object, values: Tree) -> None:
-        """Change tensors inside a container that the caller goes on using."""
+    def _by_reference(self, arguments: dict[Any, Any]) -> dict[Any, Any]:
+        return {name: value for name, value in arguments.items() if not isinstance(value, _PASSED_BY_VALUE)}
+
+    def _overwrite(self, holder: object, values: Tree) -> None:
         new = nested.tensors(self._replaced(holder, values))
         for path, tensor in nested.tensors(holder).items():
             if new[path] is not tensor:
-                self._rebound.append((tensor, tensor.data))
+                self._overwritten.append((tensor, tensor.data))
                 tensor.data = new[path]
 
 
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-    return {**dict(enumerate(args)), **kwargs}
-
-
-def _shared(arguments: dict[Any, Any]) -> dict[Any, Any]:
-    return {name: value for name, value in arguments.items() if not isinstance(value, _PASSED_BY_VALUE)}
+def new_call(key: Key, module: nn.Module, inputs: Tree, outermost: FrameType) -> Call:
+    """From inside a hook of the module."""
+    site = sources.call_site(outermost)
+    return Call(CallKey(*key), layer_type(module), sources.definition(module) or site, site, inputs)

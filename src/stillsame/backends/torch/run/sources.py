@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import sys
-import traceback
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,43 +14,27 @@ from stillsame.backends.torch.run.lookups import BAD_INDICES, OutsideTable
 from stillsame.backends.torch.state.attributes import layer_type
 from stillsame.core.run import Failure
 from stillsame.errors import one_line, raise_if_out_of_resources
+from stillsame.portable import sources
 
 _OURS = str(Path(__file__).parents[3])
 _TORCH = str(Path(torch.__file__).parent)
-_MOST_FRAMES = 4
 
 
 @functools.cache
-def _belongs_to(filename: str, package: str) -> bool:
-    return Path(filename).is_relative_to(package)
-
-
-def _is_users(code: CodeType) -> bool:
-    return not (_belongs_to(code.co_filename, _TORCH) or _belongs_to(code.co_filename, _OURS))
-
-
-def _place(code: CodeType, line: int) -> str:
-    return f"{Path(code.co_filename).name}:{line}"
+def _is_users(file: str) -> bool:
+    return not any(map(Path(file).is_relative_to, (_TORCH, _OURS)))
 
 
 def definition(function: Any) -> str | None:
     """Where a module's forward, or a function, is written. None for torch's own."""
     if isinstance(function, nn.Module):
         function = getattr(function, "forward", None)
-    while isinstance(function, functools.partial):
-        function = function.func
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return _place(code, code.co_firstlineno) if isinstance(code, CodeType) and _is_users(code) else None
+    return sources.definition(function, _is_users)
 
 
 def call_site(outermost: FrameType) -> str | None:
     """From inside a hook: the line of the user's code that called the module."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not outermost:
-        if _is_users(frame.f_code) and frame.f_code.co_name != "__call__":
-            return _place(frame.f_code, frame.f_lineno)
-        frame = frame.f_back
-    return None
+    return sources.call_site(_is_users, outermost)
 
 
 def failure_of(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
@@ -64,18 +45,12 @@ def failure_of(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
 
 def described(error: BaseException, modules: dict[str, nn.Module]) -> Failure:
     """An exception as plain data: the innermost module that was running, and the user's frames."""
-    paths = {id(module): path for path, module in modules.items()}
-    where, frames = None, []
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        where = paths.get(id(frame.f_locals.get("self")), where)
-        if _is_users(frame.f_code):
-            frames.append((frame.f_code, line))
+    where = sources.raised_in(error, modules)
     return Failure(
         error=one_line(error),
         where=where,
         layer_type=None if where is None else layer_type(modules[where]),
-        source=_place(*frames[-1]) if frames else None,
         evidence=error.evidence if isinstance(error, OutsideTable) else {},
         is_about_indices=BAD_INDICES.search(str(error)) is not None,
-        frames=[f"{code.co_filename}:{line}, in {code.co_name}" for code, line in frames[-_MOST_FRAMES:]],
+        **sources.raised_at(error, _is_users),
     )

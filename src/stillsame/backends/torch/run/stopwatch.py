@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from time import perf_counter
 
 import torch
 from torch import nn
 
 from stillsame.backends.torch import private
+from stillsame.backends.torch.run.recorder import hooks, inner_modules
 
 
 def time_call(call: Callable[[], object], modules: dict[str, nn.Module], *, layers: bool) -> dict[str, float]:
@@ -34,10 +34,7 @@ def time_call(call: Callable[[], object], modules: dict[str, nn.Module], *, laye
 
     # A hook would make compiled code compile again, into something that the user never runs.
     if layers and not any(map(private.is_compiled, modules.values())):
-        for path, module in modules.items():
-            if path and not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(partial(enter, path), prepend=True)
-                module.register_forward_hook(leave, always_call=True)
+        hooks(inner_modules(modules), enter, leave, outermost=True, even_if_raised=True)
     with torch.no_grad():
         since = _now()
         call()

@@ -1,0 +1,63 @@
+"""Files and lines in the user's code. Each framework says which files those are."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+MOST_FRAMES = 4
+
+
+def place(code: CodeType, line: int) -> str:
+    return f"{os.path.basename(code.co_filename)}:{line}"
+
+
+def definition(function: Any, is_users: Callable[[str], bool]) -> str | None:
+    """Where a function is written. None for a library's own."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (
+        place(code, code.co_firstlineno)
+        if isinstance(code, CodeType) and is_users(code.co_filename)
+        else None
+    )
+
+
+def running_frames(is_users: Callable[[str], bool], outermost: FrameType | None) -> Iterator[FrameType]:
+    """Those of the user's functions that are running, innermost first."""
+    frame = sys._getframe().f_back
+    while frame is not None and frame is not outermost:
+        if is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def call_site(is_users: Callable[[str], bool], outermost: FrameType | None = None) -> str | None:
+    """From inside a module's call: the line of the user's code that made it."""
+    frames = (frame for frame in running_frames(is_users, outermost) if frame.f_code.co_name != "__call__")
+    return next((place(frame.f_code, frame.f_lineno) for frame in frames), None)
+
+
+def raised_at(error: BaseException, is_users: Callable[[str], bool]) -> dict[str, Any]:
+    """The `source` and `frames` of a failure."""
+    walked = traceback.walk_tb(error.__traceback__)
+    frames = [(frame.f_code, line) for frame, line in walked if is_users(frame.f_code.co_filename)]
+    return {
+        "source": place(*frames[-1]) if frames else None,
+        "frames": [f"{code.co_filename}:{line}, in {code.co_name}" for code, line in frames[-MOST_FRAMES:]],
+    }
+
+
+def raised_in(error: BaseException, modules: Mapping[str, Any]) -> str | None:
+    """The path of the innermost module that was running."""
+    paths, where = {id(module): path for path, module in modules.items()}, None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        where = paths.get(id(frame.f_locals.get("self")), where)
+    return where
