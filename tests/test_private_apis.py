@@ -66,7 +66,7 @@ def test_no_other_file_touches_a_private_name():
         name: names
         for name, source in sources.items()
         if name.startswith("backends/torch/") or re.search(r"^ *(import|from) torch\b", source, re.MULTILINE)
-        if not name.startswith(APART) and name != "backends/keras/private.py"
+        if not name.startswith(APART) and name != "backends/jax_keras/keras/private.py"
         if (names := private_names(source))
     }
     # `Module.to` is written with `_apply`, and the probe of modules looks for it.

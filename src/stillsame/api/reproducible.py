@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable
 from stillsame import randomness
 from stillsame.api import arguments
 from stillsame.api.guards import reporting
-from stillsame.checks.seeding import result_of
 from stillsame.comparison.result import Result, report_of
 from stillsame.errors import StepFailed, UsageError
-from stillsame.randomness.processes import InNewProcess
-from stillsame.randomness.processes import judge as judge_processes
+from stillsame.randomness.repeating import InNewProcess, judge_processes
 from stillsame.randomness.runs import SeedRuns
 from stillsame.report import AcceptRules, Report
 
@@ -35,19 +33,18 @@ def reproducible(
     """
     rules = AcceptRules(accept)
     _require_sound(fn, seed, processes)
-    from stillsame.backends.torch.rng.fresh_process import Parcel
-    from stillsame.backends.torch.rng.functions import of_function
+    from stillsame.backends.torch.rng.functions import PickledFunction, of_function
 
-    parcel = Parcel.of(fn, seed) if processes else None
+    pickled = PickledFunction.of(fn, seed) if processes else None
     with of_function(fn, seed) as rng_watcher:
         try:
-            lab = randomness.of_function(rng_watcher)
+            seed_runs = randomness.of_function(rng_watcher)
         except StepFailed as failure:
             raise UsageError(
                 f"fn() raised {failure}. It must run, and more than once."
             ) from failure.__cause__
-    elsewhere = _in_new_processes(lab, parcel.run if parcel else None, processes)
-    return rules.apply(report_of({"seeding": result_of(lab), "processes": elsewhere}))
+    elsewhere = _in_new_processes(seed_runs, pickled.run if pickled else None, processes)
+    return rules.apply(report_of({"seeding": seed_runs.result(), "processes": elsewhere}))
 
 
 def _in_new_processes(here: SeedRuns, run: InNewProcess | None, processes: int) -> Result:
@@ -55,12 +52,12 @@ def _in_new_processes(here: SeedRuns, run: InNewProcess | None, processes: int) 
         return Result("skipped", "slow; pass processes=2 or more to try other hash seeds")
     if not here.repeats or here.base.steered:
         return Result("inconclusive", "it does not repeat within one process")
-    lab = SeedRuns(here.rng_watcher, model=False, check="processes", undecided=here.undecided)
+    seed_runs = SeedRuns(here.rng_watcher, model=False, check="processes", undecided=here.undecided)
     try:
-        judge_processes(lab, run, processes)
+        judge_processes(seed_runs, run, processes)
     except StepFailed as failure:
         return Result("inconclusive", f"it could not be carried out: {failure}")
-    return result_of(lab)
+    return seed_runs.result()
 
 
 def _require_sound(fn: object, seed: object, processes: object) -> None:

@@ -18,9 +18,8 @@ def run(context: CheckContext) -> Result:
 def judged(
     request: Request, *, samples: int | None = None, seed: int = 0, tolerance: float | None = None
 ) -> Result:
-    def examined() -> Result:
+    def checked() -> Result:
         with decoder_for(request) as decoder:
-            outcome = GenerationCheck(decoder, request.settings, samples, seed, tolerance).outcome()
-        return Result(outcome.status, outcome.reason, outcome.findings, outcome.notes)
+            return GenerationCheck(decoder, request.settings, samples, seed, tolerance).run()
 
-    return attempted(examined)
+    return attempted(checked)

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.core.capabilities.decoding import Logits, Tokens
-from stillsame.generation.reference import Rounding
-from stillsame.generation.settings import FILTERS, Settings
-from stillsame.generation.steps import Steps
+from stillsame.generation.reference import DecodingSteps, LogitRounding
+from stillsame.generation.settings import FILTERS, DecodingSettings
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -24,7 +23,7 @@ _LONG_SUM = 1e-5
 class Ranking:
     """Each step's scores after penalties and bans, which is all that the order of tokens depends on."""
 
-    def __init__(self, steps: Steps, settings: Settings) -> None:
+    def __init__(self, steps: DecodingSteps, settings: DecodingSettings) -> None:
         self.steps = steps
         self.scores = _scores(steps, settings)
         self.chosen = self.scores[np.arange(len(steps)), steps.tokens]
@@ -41,7 +40,9 @@ class Ranking:
         ids = np.argpartition(-self.scores, width - 1, axis=1)[:, :width]
         return np.take_along_axis(ids, np.argsort(-np.take_along_axis(self.scores, ids, 1), axis=1), 1)
 
-    def allowed(self, settings: Settings, rounding: Rounding | None = None, lean: int = 0) -> Counts:
+    def allowed(
+        self, settings: DecodingSettings, rounding: LogitRounding | None = None, lean: int = 0
+    ) -> Counts:
         """How many of the best tokens the filters keep: for certain if `lean` is -1, at most if it is 1."""
         slack = unit = 0.0
         if rounding is not None:
@@ -86,10 +87,10 @@ class Ranking:
         running = weights.cumsum(axis=1)
         return np.asarray((running - weights) / running[:, -1:])
 
-    def possible(self, settings: Settings, rounding: Rounding) -> NDArray[np.bool_]:
+    def possible(self, settings: DecodingSettings, rounding: LogitRounding) -> NDArray[np.bool_]:
         return np.asarray(self.rank < self.allowed(settings, rounding, 1))
 
-    def log_probability(self, settings: Settings, rounding: Rounding) -> Floats:
+    def log_probability(self, settings: DecodingSettings, rounding: LogitRounding) -> Floats:
         """Of each chosen token. One that rounding may have let in counts as allowed."""
         possible = self.possible(settings, rounding)
         if settings.greedy or not possible.any():
@@ -101,13 +102,13 @@ class Ranking:
         return np.where(possible, logarithm, -np.inf)
 
 
-def ranking_key(settings: Settings) -> tuple[object, ...]:
+def ranking_key(settings: DecodingSettings) -> tuple[object, ...]:
     """Settings with one key share their rankings."""
     left_out = (*FILTERS, "order", "top_p_edge", "unseen")
     return tuple(value for name, value in vars(settings).items() if name not in left_out)
 
 
-def _scores(steps: Steps, settings: Settings) -> Logits:
+def _scores(steps: DecodingSteps, settings: DecodingSettings) -> Logits:
     if set(settings.active()) <= set(FILTERS):
         return steps.logits
     scores = steps.logits.copy()
@@ -135,7 +136,7 @@ def _within(tokens: Tokens | list[int], row: Logits) -> list[int]:
     return [token for token in tokens if token < len(row)]
 
 
-def _penalise(row: Logits, seen: Tokens, settings: Settings) -> None:
+def _penalise(row: Logits, seen: Tokens, settings: DecodingSettings) -> None:
     times = Counter(_within(seen, row))
     ids = list(times)
     factor = settings.repetition_penalty ** (
@@ -145,12 +146,20 @@ def _penalise(row: Logits, seen: Tokens, settings: Settings) -> None:
     row[ids] = np.where(divided, row[ids] / factor, row[ids] * factor)
 
 
-def _banned(before: Tokens, number: int, settings: Settings) -> list[int]:
+def _banned(before: Tokens, number: int, settings: DecodingSettings) -> list[int]:
     # transformers does not let the end token be a bad word.
-    words = [word for word in settings.bad_words_ids if len(word) > 1 or word[0] not in settings.eos_token_id]
+    sequences = [
+        sequence
+        for sequence in settings.bad_words_ids
+        if len(sequence) > 1 or sequence[0] not in settings.eos_token_id
+    ]
     if size := settings.no_repeat_ngram_size:
-        words += [before[start : start + size] for start in range(len(before) - size + 1)]
-    banned = [word[-1] for word in words if len(word) == 1 or before[1 - len(word) :] == word[:-1]]
+        sequences += [before[start : start + size] for start in range(len(before) - size + 1)]
+    banned = [
+        sequence[-1]
+        for sequence in sequences
+        if len(sequence) == 1 or before[1 - len(sequence) :] == sequence[:-1]
+    ]
     if len(before) < settings.min_length or number < settings.min_new_tokens:
         banned += settings.eos_token_id
     return banned

@@ -5,16 +5,20 @@ from __future__ import annotations
 import bisect
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.comparison.noise import FLOAT32_UNIT
 from stillsame.core.capabilities.decoding import Decoder, Logits, Tokens
 from stillsame.core.values import unit_roundoff
 from stillsame.errors import StepFailed
-from stillsame.generation.steps import Steps
+from stillsame.report import Finding
+
+_VALUES_AT_ONCE = 2**21
 
 # A token this far below the best is never drawn, and masks such as -1e9 must not set the scale.
 _RELEVANT = 40.0
@@ -27,8 +31,53 @@ _REMEMBERED_VALUES = 2**26
 
 
 @dataclass(frozen=True)
-class Rounding:
-    """In logits."""
+class DecodingSteps:
+    """Generated tokens beside the logits that they should have been drawn from."""
+
+    logits: Logits
+    tokens: NDArray[np.int64]
+    number: NDArray[np.int64]
+    """How many new tokens came before each."""
+    before: list[Tokens]
+    """The text before each, prompt included."""
+    hidden_cost: float = 0.0
+    """The log-probability of whatever had to be assumed to read the text in this way."""
+
+    @classmethod
+    def of(cls, text: Tokens, start: int, logits: Logits, first_number: int = 0) -> DecodingSteps:
+        tokens = np.array(text[start:], dtype=np.int64)
+        before = [text[:end] for end in range(start, len(text))]
+        return cls(logits, tokens, np.arange(len(tokens)) + first_number, before)
+
+    @classmethod
+    def joined(cls, parts: Sequence[DecodingSteps]) -> DecodingSteps:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            np.concatenate([part.logits for part in parts]),
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.number for part in parts]),
+            [text for part in parts for text in part.before],
+            sum(part.hidden_cost for part in parts),
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def pieces(self) -> Iterator[DecodingSteps]:
+        """Small enough that a large vocabulary does not fill the memory."""
+        size = max(1, _VALUES_AT_ONCE // self.logits.shape[1])
+        for start in range(0, len(self), size):
+            rows = slice(start, start + size)
+            yield DecodingSteps(self.logits[rows], self.tokens[rows], self.number[rows], self.before[rows])
+
+
+@dataclass(frozen=True)
+class LogitRounding:
+    """A bound on each logit, where `NoiseBudget` bounds the L2 gap of a whole tensor.
+
+    One logit can decide whether a filter keeps a token, and a shift of a whole row changes no probability.
+    """
 
     most: float = 0.0
     typical: float = 0.0
@@ -36,7 +85,7 @@ class Rounding:
 
     @property
     def unit(self) -> float:
-        return max(unit_roundoff(self.dtype), unit_roundoff("float32"))
+        return max(unit_roundoff(self.dtype), FLOAT32_UNIT)
 
 
 def errors(logits: Logits, expected: Logits) -> NDArray[np.float64]:
@@ -52,11 +101,11 @@ def gap(logits: Logits, expected: Logits) -> float:
     return float(np.nanmax(np.abs(errors(logits, expected))))
 
 
-class Reference:
+class ReferenceModel:
     def __init__(self, decoder: Decoder, tolerance: float | None) -> None:
         self.decoder = decoder
         self.prompt = decoder.setup.prompt
-        self.rounding = Rounding()
+        self.rounding = LogitRounding()
         self.longest = sys.maxsize
         """The most tokens that a text may have to be scored."""
         self.causal = True
@@ -72,10 +121,10 @@ class Reference:
         """For each text, the logits of the token that comes next."""
         return np.concatenate(self.rows([(text, 1) for text in texts]))
 
-    def steps(self, texts: Sequence[Tokens], start: int | None = None) -> list[Steps]:
+    def steps(self, texts: Sequence[Tokens], start: int | None = None) -> list[DecodingSteps]:
         start = len(self.prompt) if start is None else start
         rows = self.rows([(text[:-1], len(text) - start) for text in texts])
-        return [Steps.of(text, start, logits) for text, logits in zip(texts, rows, strict=True)]
+        return [DecodingSteps.of(text, start, logits) for text, logits in zip(texts, rows, strict=True)]
 
     def rows(self, wanted: Sequence[tuple[Tokens, int]]) -> list[Logits]:
         """The logits at so many of each text's last positions."""
@@ -146,10 +195,38 @@ class Reference:
         else:
             found = errors(coarse, exact)
             most, typical = float(np.nanmax(np.abs(found))), math.sqrt(np.nanmean(np.square(found)))
-        most = max(_WORST_CASE * most, _FLOAT32_ROUNDINGS * unit_roundoff("float32") * peak)
+        most = max(_WORST_CASE * most, _FLOAT32_ROUNDINGS * FLOAT32_UNIT * peak)
         # The largest of many errors is about four times their root mean square.
         most += _WORST_CASE * 4 * self._tolerance * spread
         typical = math.sqrt(2) * typical + self._tolerance * spread
         known = self.rounding
-        self.rounding = Rounding(max(most, known.most), max(typical, known.typical), dtype)
+        self.rounding = LogitRounding(max(most, known.most), max(typical, known.typical), dtype)
         return most > known.most
+
+
+def token_name(reference: ReferenceModel, token: int) -> str:
+    spelling = reference.decoder.spelling(token)
+    return f"token {token}" + ("" if spelling is None else f" ({spelling!r})")
+
+
+def loop_finding(
+    reference: ReferenceModel,
+    kind: str,
+    message: str,
+    fix: str,
+    evidence: dict[str, Any],
+    *,
+    confirmed: bool = False,
+) -> Finding:
+    """One about the loop, which is no module of the model."""
+    source = reference.decoder.setup.source
+    return Finding(
+        check="generation",
+        kind=kind,
+        where=None,
+        source=source,
+        message=message,
+        confirmed=confirmed,
+        evidence={"when": "in decoding", **evidence},
+        fix=fix,
+    )

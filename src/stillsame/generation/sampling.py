@@ -1,4 +1,4 @@
-"""Holds a loop's texts against one account of how they came about."""
+"""Holds a loop's texts against one hypothesis of how they came about."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stillsame.core.capabilities.decoding import Tokens
-from stillsame.generation.bets import Bets
 from stillsame.generation.filters import Ranking
-from stillsame.generation.reference import Reference
-from stillsame.generation.settings import Settings
-from stillsame.generation.steps import Steps
-from stillsame.generation.texts import Source
+from stillsame.generation.reference import DecodingSteps, ReferenceModel
+from stillsame.generation.sequential_test import SequentialTest
+from stillsame.generation.settings import DecodingSettings
+from stillsame.generation.texts import TextSource
 
-Reading = Callable[[Reference, Settings, Sequence[Tokens]], list[Steps] | None]
+Scoring = Callable[[ReferenceModel, DecodingSettings, Sequence[Tokens]], list[DecodingSteps] | None]
 """Pairs each text's tokens with the logits that they came from. None if the texts cannot be read so."""
 
 # Enough is known once a temperature off by this share would show, and a boundary token was due this often.
@@ -26,11 +25,13 @@ _EDGE_DUE = 30
 _GREEDY_TEXTS = 8
 
 
-def as_written(reference: Reference, settings: Settings, texts: Sequence[Tokens]) -> list[Steps]:
+def as_written(
+    reference: ReferenceModel, settings: DecodingSettings, texts: Sequence[Tokens]
+) -> list[DecodingSteps]:
     return reference.steps(texts)
 
 
-class Impossible(NamedTuple):
+class ImpossibleToken(NamedTuple):
     text: Tokens
     """Up to and with the token."""
     step: int
@@ -41,12 +42,12 @@ class Impossible(NamedTuple):
 
 @dataclass
 class SampleTest:
-    reference: Reference
-    settings: Settings
-    bets: Bets
-    reading: Reading = as_written
+    reference: ReferenceModel
+    settings: DecodingSettings
+    sequential: SequentialTest
+    scoring: Scoring = as_written
     texts: list[Tokens] = field(default_factory=list)
-    impossible: list[Impossible] = field(default_factory=list)
+    impossible: list[ImpossibleToken] = field(default_factory=list)
     tokens: int = 0
     near_ties: int = 0
     """Tokens that only rounding can have let in."""
@@ -55,13 +56,13 @@ class SampleTest:
     def add(self, texts: list[Tokens]) -> None:
         self.texts += texts
         texts = [text for text in texts if len(text) > len(self.reference.prompt)]
-        read = self.reading(self.reference, self.settings, texts)
+        read = self.scoring(self.reference, self.settings, texts)
         if read is None:
             self.rejected = True
             return
-        for steps in Steps.joined(read).pieces() if read else ():
+        for steps in DecodingSteps.joined(read).pieces() if read else ():
             self._add(Ranking(steps, self.settings))
-        self.rejected = bool(self.impossible) or (not self.settings.greedy and self.bets.won())
+        self.rejected = bool(self.impossible) or (not self.settings.greedy and self.sequential.rejects())
 
     def _add(self, ranking: Ranking) -> None:
         reference, settings, steps = self.reference, self.settings, ranking.steps
@@ -75,12 +76,12 @@ class SampleTest:
         # Rounding varies from text to text, so before a token is called impossible, its own is measured.
         rows = outside()
         while (
-            rows and not self.impossible and self.reading is as_written and reference.measure(until(rows[0]))
+            rows and not self.impossible and self.scoring is as_written and reference.measure(until(rows[0]))
         ):
             rows = outside()
         allowed = ranking.allowed(settings)
         self.impossible += [
-            Impossible(
+            ImpossibleToken(
                 until(row),
                 int(steps.number[row]) + 1,
                 int(ranking.rank[row]) + 1,
@@ -92,7 +93,7 @@ class SampleTest:
         self.tokens += len(steps)
         self.near_ties += int((ranking.rank >= allowed).sum()) - len(rows)
         if not settings.greedy:
-            self.bets.add(ranking, reference.rounding)
+            self.sequential.add(ranking, reference.rounding)
 
     @property
     def filtered(self) -> bool:
@@ -100,24 +101,28 @@ class SampleTest:
 
     @property
     def settled(self) -> bool:
-        return self.bets.resolution <= _RESOLUTION and (not self.filtered or self.bets.edge_due >= _EDGE_DUE)
+        return self.sequential.resolution <= _RESOLUTION and (
+            not self.filtered or self.sequential.edge_due >= _EDGE_DUE
+        )
 
 
-def hear(
-    reference: Reference,
-    source: Source,
-    settings: Settings,
+def run_sample_test(
+    reference: ReferenceModel,
+    source: TextSource,
+    settings: DecodingSettings,
     budget: int,
     start: list[Tokens],
-    reading: Reading = as_written,
+    scoring: Scoring = as_written,
 ) -> SampleTest:
-    """Draw texts until the account is rejected, enough is known, or `budget` tokens are spent."""
-    hearing = SampleTest(reference, settings, Bets(settings, reference.vocabulary, source.seed()), reading)
+    """Draw texts until the hypothesis is rejected, enough is known, or `budget` tokens are spent."""
+    test = SampleTest(
+        reference, settings, SequentialTest(settings, reference.vocabulary, source.seed()), scoring
+    )
     most_texts = budget
     if settings.greedy:
         budget, most_texts = budget // 8, 1 if reference.decoder.setup.own_loop else _GREEDY_TEXTS
     for texts in source.rounds(budget, most_texts, start):
-        hearing.add(texts)
-        if hearing.rejected or hearing.settled:
+        test.add(texts)
+        if test.rejected or test.settled:
             break
-    return hearing
+    return test

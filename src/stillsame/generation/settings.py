@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,13 +10,13 @@ from typing import Any, Literal
 
 from stillsame.core.capabilities.decoding import Tokens
 from stillsame.errors import UsageError
-from stillsame.wording import listing
+from stillsame.wording import listing, suggestion
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
-class Settings:
+class DecodingSettings:
     """Each default is off. The names are those of transformers."""
 
     temperature: float = 1.0
@@ -55,14 +54,14 @@ class Settings:
         return [name for name in names if getattr(self, name) != getattr(OFF, name)]
 
     def __str__(self) -> str:
-        words = ["greedy decoding"] if self.greedy else []
+        parts = ["greedy decoding"] if self.greedy else []
         for name in self.active():
             value = getattr(self, name)
-            words.append(name if isinstance(value, tuple) else f"{name}={value:g}")
-        return listing(words, limit=12) or "plain sampling"
+            parts.append(name if isinstance(value, tuple) else f"{name}={value:g}")
+        return listing(parts, limit=12) or "plain sampling"
 
 
-OFF = Settings()
+OFF = DecodingSettings()
 _PROCESSORS = (
     "repetition_penalty",
     "no_repeat_ngram_size",
@@ -149,8 +148,7 @@ def declared(given: Mapping[str, Any]) -> dict[str, Any]:
     known = [*_RULES, *_NOT_MODELLED, *_NOT_MODELLED_IN_SAMPLING]
     for name, value in given.items():
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {listing(_RULES, limit=20)}."
+            hint = suggestion(name, known, otherwise=f"Choose from {listing(_RULES, limit=20)}.")
             raise UsageError(f"there is no decoding setting named {name!r}. {hint}")
         if value is not None and name in _RULES and not _RULES[name][0](value):
             raise UsageError(f"{name} is {value!r}. Give {_RULES[name][1]}.")
@@ -163,7 +161,7 @@ def declared(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def effective(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+def effective(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[DecodingSettings, dict[str, Any]]:
     """The settings in force, and the active ones that cannot be modelled."""
     merged = {name: value for name, value in {**config, **given}.items() if value is not None}
     values = {name: _plain(name, merged[name]) for name in _RULES.keys() & merged.keys() - {"do_sample"}}
@@ -171,7 +169,7 @@ def effective(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Sett
         values["temperature"] = 0.0
     if values.get("min_new_tokens"):
         values.pop("min_length", None)  # transformers lets the one replace the other
-    settings = Settings(**values)
+    settings = DecodingSettings(**values)
     others = _NOT_MODELLED if settings.greedy else {**_NOT_MODELLED, **_NOT_MODELLED_IN_SAMPLING}
     return settings, {name: merged[name] for name, off in others.items() if merged.get(name, off) != off}
 

@@ -11,10 +11,8 @@ import numpy as np
 from stillsame.core.capabilities.decoding import Tokens
 from stillsame.errors import UsageError
 from stillsame.generation.filters import Ranking
-from stillsame.generation.reference import Reference
-from stillsame.generation.settings import Settings
-from stillsame.generation.steps import Steps
-from stillsame.generation.words import finding, named
+from stillsame.generation.reference import DecodingSteps, ReferenceModel, loop_finding, token_name
+from stillsame.generation.settings import DecodingSettings
 from stillsame.report import Finding
 from stillsame.wording import count
 
@@ -22,7 +20,7 @@ _MOST_AT_ONCE = 32
 _FEWEST_IN_A_BATCH = 16
 
 
-class Malformed(Exception):
+class MalformedText(Exception):
     """A text is wrong whatever its tokens' probabilities are."""
 
     def __init__(self, found: Finding) -> None:
@@ -30,8 +28,10 @@ class Malformed(Exception):
         self.finding = found
 
 
-class Source:
-    def __init__(self, reference: Reference, settings: Settings, seed: int, *, must_stop: bool) -> None:
+class TextSource:
+    def __init__(
+        self, reference: ReferenceModel, settings: DecodingSettings, seed: int, *, must_stop: bool
+    ) -> None:
         """`must_stop`: the end token is known to be the loop's, and not just the model's."""
         self._reference, self._settings, self._must_stop = reference, settings, must_stop
         self._seeds = random.Random(seed)
@@ -97,7 +97,7 @@ class Source:
         self._refuse(
             "prompt-changed",
             f"the text does not start with the whole prompt: position {index + 1} should hold "
-            f"{named(self._reference, prompt[index])}",
+            f"{token_name(self._reference, prompt[index])}",
             "Return the prompt as it was given, and then the new tokens.",
             position=index + 1,
         )
@@ -111,7 +111,7 @@ class Source:
         fillers = {*settings.eos_token_id, *settings.pad_token_id}
         # Any one token may serve as padding, unless the settings name it.
         if set(text[end:]) - fillers and (settings.pad_token_id or len(set(text[end:])) > 1):
-            what = f"goes on after the end token, {named(self._reference, text[end - 1])}"
+            what = f"goes on after the end token, {token_name(self._reference, text[end - 1])}"
             if self._must_stop:
                 message = f"the text {what}, at step {end - start}"
                 self._refuse("runs-past-end", message, "Stop at every end token.", step=end - start)
@@ -132,7 +132,7 @@ class Source:
         """Many loops leave the end token out of what they return."""
         reference, text = self._reference, self.known_tokens(text)
         for end in (token for token in self._settings.eos_token_id if token < reference.vocabulary):
-            step = Steps.of(
+            step = DecodingSteps.of(
                 (*text, end), len(text), reference.after([text]), len(text) - len(reference.prompt)
             )
             if Ranking(step, self._settings).possible(self._settings, reference.rounding).all():
@@ -140,10 +140,10 @@ class Source:
         return False
 
     def _refuse(self, kind: str, message: str, fix: str, **evidence: Any) -> None:
-        raise Malformed(finding(self._reference, kind, message, fix, evidence))
+        raise MalformedText(loop_finding(self._reference, kind, message, fix, evidence))
 
 
-def unseen_end(reference: Reference, settings: Settings, texts: list[Tokens]) -> int | None:
+def unseen_end(reference: ReferenceModel, settings: DecodingSettings, texts: list[Tokens]) -> int | None:
     """The token that most likely ended the short texts, if the loop does not return it."""
     longest, start = max(map(len, texts)), len(reference.prompt)
     short = [text for text in texts if len(text) < longest and text[-1] not in settings.eos_token_id]

@@ -11,38 +11,40 @@ from stillsame.wording import listing
 
 def of_function(rng_watcher: RngWatcher) -> SeedRuns:
     """Runs follow one another as in the user's program: whatever one leaves behind, the next one finds."""
-    lab = SeedRuns(rng_watcher, model=False)
+    seed_runs = SeedRuns(rng_watcher, model=False)
     rng_watcher.mark()
 
-    if repeating.holds(lab, SEED, lab.run(SEED), lab.run(SEED)) and not lab.findings:
+    if repeating.holds(seed_runs, SEED, seed_runs.run(SEED), seed_runs.run(SEED)) and not seed_runs.findings:
         # The other seed is 0, which `if seed:` takes for none.
-        repeating.holds(lab, OTHER_SEED, lab.run(OTHER_SEED), lab.run(OTHER_SEED))
-    return _finished(lab)
+        repeating.holds(seed_runs, OTHER_SEED, seed_runs.run(OTHER_SEED), seed_runs.run(OTHER_SEED))
+    return _finished(seed_runs)
 
 
 def of_model(rng_watcher: RngWatcher) -> SeedRuns:
     """Training mode changes a model's state on purpose, so only its generators go on from call to call."""
-    lab = SeedRuns(rng_watcher, model=True)
-    first, second = lab.run(SEED), lab.run(SEED)
+    seed_runs = SeedRuns(rng_watcher, model=True)
+    first, second = seed_runs.run(SEED), seed_runs.run(SEED)
     if not same_tree(first.result, second.result) or not streams.is_plain(first):
-        lab.rewind_to_here()
-        first, second = lab.run(SEED), lab.run(SEED)
-    repeating.holds(lab, SEED, first, second)
-    return _finished(lab)
+        seed_runs.rewind_to_here()
+        first, second = seed_runs.run(SEED), seed_runs.run(SEED)
+    repeating.holds(seed_runs, SEED, first, second)
+    return _finished(seed_runs)
 
 
-def _finished(lab: SeedRuns) -> SeedRuns:
-    one, other = lab.latest(SEED), lab.latest(OTHER_SEED)
-    if lab.repeats:
-        streams.judge(lab, one, other)
-    dropout.judge(lab, one, other)
+def _finished(seed_runs: SeedRuns) -> SeedRuns:
+    one, other = seed_runs.latest(SEED), seed_runs.latest(OTHER_SEED)
+    if seed_runs.repeats:
+        streams.judge(seed_runs, one, other)
+    dropout.judge(seed_runs, one, other)
     unread = [output_name(path) for path, leaf in one.result.items() if isinstance(leaf, Opaque)]
     if len(unread) == len(one.result):
-        lab.undecided = (
+        seed_runs.undecided = (
             "it returns nothing that can be compared; return the tensors, numbers or text it makes"
         )
     elif blind := one.blind or other.blind:
-        lab.undecided = blind
-    elif unread and not lab.model:
-        lab.undecided = f"{listing(unread, limit=3)} cannot be compared; return tensors, numbers or text"
-    return lab
+        seed_runs.undecided = blind
+    elif unread and not seed_runs.model:
+        seed_runs.undecided = (
+            f"{listing(unread, limit=3)} cannot be compared; return tensors, numbers or text"
+        )
+    return seed_runs

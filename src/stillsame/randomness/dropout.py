@@ -8,7 +8,7 @@ from stillsame.core.capabilities.rng import Dropout, Sample
 from stillsame.core.values import same_tree
 from stillsame.randomness.runs import SeedRuns
 
-_WORDS = {
+_MESSAGES = {
     "single-layer": (
         "it acts only between stacked layers, and there is one",
         "Set it to 0, and apply a dropout layer to the output if one is wanted.",
@@ -28,7 +28,7 @@ _WORDS = {
 }
 
 
-def judge(lab: SeedRuns, one: Sample, other: Sample) -> None:
+def judge(seed_runs: SeedRuns, one: Sample, other: Sample) -> None:
     varies = not same_tree(one.result, other.result)
     dropouts = [*one.dropouts, *other.dropouts]
     # A layer may skip its work at random, so one draw in either run clears it.
@@ -41,8 +41,8 @@ def judge(lab: SeedRuns, one: Sample, other: Sample) -> None:
             alike[dropout.site.layer_type, dropout.setting, dropout.why].append(dropout)
     for first, *others in alike.values():
         setting = f"{first.setting}={first.rate:g}"
-        why, fix = _WORDS[first.why]
-        lab.report(
+        why, fix = _MESSAGES[first.why]
+        seed_runs.report(
             [dropout.site for dropout in (first, *others)],
             kind="dead-dropout",
             when="from its settings in training mode",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby, zip_longest
 
-from stillsame.core.capabilities.rng import CLOCK, Event, Origin, Sample, Site, Step
+from stillsame.core.capabilities.rng import CLOCK, Event, Origin, Sample, Site, Step, Take
 from stillsame.core.values import same_tree
-from stillsame.randomness.runs import SeedRuns, generator_of
+from stillsame.randomness.runs import SEED, SeedRuns, generator_of
 
 _WHEN = "between two runs with one seed"
 _MOST_SUSPECTS = 8
@@ -18,73 +18,83 @@ _RUNS_TO_AGREE, _RUNS_FOR_RARE_EFFECT = 3, 24
 Suspects = dict[Origin, list[Event]]
 """With the events of a run in which each was seen."""
 
+InNewProcess = Callable[[Take, int], Sample]
+"""One run in a new process with this hash seed."""
 
-def holds(lab: SeedRuns, seed: int, a: Sample, b: Sample) -> bool:
-    """Whether the runs repeat, if need be with what was found put right in `lab.base`."""
+
+def holds(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample) -> bool:
+    """Whether the runs repeat, if need be with what was found put right in `seed_runs.base`."""
     if not same_tree(a.result, b.result):
-        _explain(lab, seed, a, b, _RUNS_TO_AGREE)
+        _explain(seed_runs, seed, a, b, _RUNS_TO_AGREE)
     elif stray := _first_to_differ(a, b, frozenset()):
-        _try_more_often(lab, seed, b, stray)
+        _try_more_often(seed_runs, seed, b, stray)
     else:
-        _try_another_time(lab, seed, b)
-        if b.compiled and not lab.findings and not lab.agrees(2, seed, watch=False):
-            lab.repeats = False
+        _try_another_time(seed_runs, seed, b)
+        if b.compiled and not seed_runs.findings and not seed_runs.agrees(2, seed, watch=False):
+            seed_runs.repeats = False
             message = "its compiled code gives two results for one seed; uncompiled, it gives one"
             fix = "Compile less of it to find the part, or set torch._inductor.config.fallback_random."
-            lab.report([], kind="unrepeatable", when=_WHEN, message=message, fix=fix)
-    return lab.repeats
+            seed_runs.report([], kind="unrepeatable", when=_WHEN, message=message, fix=fix)
+    return seed_runs.repeats
 
 
-def _try_more_often(lab: SeedRuns, seed: int, sample: Sample, stray: Event) -> None:
+def _try_more_often(seed_runs: SeedRuns, seed: int, sample: Sample, stray: Event) -> None:
     for _ in range(_RUNS_FOR_RARE_EFFECT):
-        if not same_tree(sample.result, (later := lab.run(seed)).result):
-            _explain(lab, seed, sample, later, _RUNS_FOR_RARE_EFFECT)
+        if not same_tree(sample.result, (later := seed_runs.run(seed)).result):
+            _explain(seed_runs, seed, sample, later, _RUNS_FOR_RARE_EFFECT)
             return
-    lab.notes.append(
+    seed_runs.notes.append(
         f"The seed does not reach {generator_of(stray)} in {stray.site.function} ({stray.site.source}), "
         f"but {_RUNS_FOR_RARE_EFFECT} more runs gave the same result."
     )
 
 
-def _try_another_time(lab: SeedRuns, seed: int, sample: Sample) -> None:
+def _try_another_time(seed_runs: SeedRuns, seed: int, sample: Sample) -> None:
     """A seed made of the clock's whole seconds looks like a constant to runs that follow at once."""
     clocks = frozenset(event.origin for event in sample.events if event.library == CLOCK)
     if clocks and any(event.act == "seed" for event in sample.events):
-        earlier = lab.run(seed, also=clocks)
+        earlier = seed_runs.run(seed, also=clocks)
         if not same_tree(sample.result, earlier.result) and (
             stray := _first_to_differ(sample, earlier, clocks)
         ):
-            _blame(lab, seed, {stray.origin: sample.events}, confirmed=lab.agrees(2, seed, also=clocks))
-            lab.base = replace(lab.base, steered=lab.base.steered | {stray.origin})
+            _blame(
+                seed_runs,
+                seed,
+                {stray.origin: sample.events},
+                confirmed=seed_runs.agrees(2, seed, also=clocks),
+            )
+            seed_runs.base = replace(seed_runs.base, steered=seed_runs.base.steered | {stray.origin})
 
 
-def _explain(lab: SeedRuns, seed: int, a: Sample, b: Sample, runs: int) -> None:
+def _explain(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample, runs: int) -> None:
     if lasting := [event for event in a.events if event.outlives and event.act == "draw"]:
-        _blame_lasting_workers(lab, seed, lasting[0])
+        _blame_lasting_workers(seed_runs, seed, lasting[0])
         return
     if not _first_to_differ(a, b, frozenset()):  # the first run may have built what the others only use
-        first, a, b = a, b, lab.run(seed)
+        first, a, b = a, b, seed_runs.run(seed)
         settled = same_tree(a.result, b.result) and not _first_to_differ(a, b, frozenset())
-        if settled and not lab.model and lab.agrees(runs, seed):
-            _blame_first_call(lab, seed, first, a)
+        if settled and not seed_runs.model and seed_runs.agrees(runs, seed):
+            _blame_first_call(seed_runs, seed, first, a)
             return
     suspects: Suspects = {}
     while len(suspects) < _MOST_SUSPECTS and (suspect := _next_suspect(a, b, frozenset(suspects))):
         suspects[suspect.origin] = b.events
-        a, b = (lab.run(seed, also=frozenset(suspects)) for _ in range(2))
-        if same_tree(a.result, b.result) and lab.agrees(runs, seed, also=frozenset(suspects)):
-            _blame_those_needed(lab, seed, suspects, runs)
+        a, b = (seed_runs.run(seed, also=frozenset(suspects)) for _ in range(2))
+        if same_tree(a.result, b.result) and seed_runs.agrees(runs, seed, also=frozenset(suspects)):
+            _blame_those_needed(seed_runs, seed, suspects, runs)
             return
     steered = frozenset(suspects)
-    if not lab.base.rewind and lab.agrees(runs, seed, also=steered, rewind=True):
-        step = _first_step_to_differ(lab, seed, steered)
-        lab.base = replace(lab.base, rewind=True)
-        _blame_those_needed(lab, seed, suspects, runs, at_least_one=False)
-        _blame_state(lab, [step[0].site] if step else [], "each run", confirmed=True)
+    if not seed_runs.base.rewind and seed_runs.agrees(runs, seed, also=steered, rewind=True):
+        step = _first_step_to_differ(seed_runs, seed, steered)
+        seed_runs.base = replace(seed_runs.base, rewind=True)
+        _blame_those_needed(seed_runs, seed, suspects, runs, at_least_one=False)
+        _blame_state(seed_runs, [step[0].site] if step else [], "each run", confirmed=True)
     else:
-        _blame_step(lab, seed, steered, runs)
-        _blame(lab, seed, {o: events for o, events in suspects.items() if o.act != "read"}, confirmed=False)
-        lab.repeats = False
+        _blame_step(seed_runs, seed, steered, runs)
+        _blame(
+            seed_runs, seed, {o: events for o, events in suspects.items() if o.act != "read"}, confirmed=False
+        )
+        seed_runs.repeats = False
 
 
 def _in_step(a: Sample, b: Sample) -> Iterator[tuple[Event | None, Event | None]]:
@@ -118,25 +128,25 @@ def _next_suspect(a: Sample, b: Sample, known: frozenset[Origin]) -> Event | Non
 
 
 def _blame_those_needed(
-    lab: SeedRuns, seed: int, suspects: Suspects, runs: int, *, at_least_one: bool = True
+    seed_runs: SeedRuns, seed: int, suspects: Suspects, runs: int, *, at_least_one: bool = True
 ) -> None:
     needed = dict(suspects)
     for origin in suspects:
-        if len(needed) > at_least_one and lab.agrees(runs + 1, seed, also=frozenset(needed) - {origin}):
+        if len(needed) > at_least_one and seed_runs.agrees(runs + 1, seed, also=frozenset(needed) - {origin}):
             del needed[origin]
-    _blame(lab, seed, needed, confirmed=True)
-    lab.base = replace(lab.base, steered=lab.base.steered.union(needed))
+    _blame(seed_runs, seed, needed, confirmed=True)
+    seed_runs.base = replace(seed_runs.base, steered=seed_runs.base.steered.union(needed))
 
 
-def _blame(lab: SeedRuns, seed: int, suspects: Suspects, *, confirmed: bool) -> None:
+def _blame(seed_runs: SeedRuns, seed: int, suspects: Suspects, *, confirmed: bool) -> None:
     for origin, events in suspects.items():
         own = [event for event in events if event.origin == origin]
-        message, fix, remedy = _words(own[0], events[: events.index(own[0])])
+        message, fix, remedy = _explanation(own[0], events[: events.index(own[0])])
         if seed == 0:
             message, fix = f"if the seed is 0, {message}", f"Test for `seed is None`, as 0 is a seed. {fix}"
         proof = _proof(remedy, confirmed)
         sites = [event.site for event in own]
-        lab.report(
+        seed_runs.report(
             sites, kind="ignores-seed", when=_WHEN, message=message, fix=fix, proof=proof, confirmed=confirmed
         )
 
@@ -145,7 +155,7 @@ def _proof(remedy: str, confirmed: bool) -> str:
     return f"with {remedy}, the runs {'agree' if confirmed else 'still differ'}"
 
 
-def _words(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
+def _explanation(event: Event, earlier: list[Event]) -> tuple[str, str, str]:
     """The cause, the fix, and the remedy that was tried."""
     function, generator = event.site.function, generator_of(event)
     if event.act == "read":
@@ -181,9 +191,9 @@ def _read(event: Event) -> str:
     return "the clock" if event.library == CLOCK else "the system's entropy"
 
 
-def _blame_lasting_workers(lab: SeedRuns, seed: int, draw: Event) -> None:
-    lab.repeats, confirmed = False, lab.agrees(2, seed, rewind=True, watch=False)
-    lab.report(
+def _blame_lasting_workers(seed_runs: SeedRuns, seed: int, draw: Event) -> None:
+    seed_runs.repeats, confirmed = False, seed_runs.agrees(2, seed, rewind=True, watch=False)
+    seed_runs.report(
         [draw.site],
         kind="ignores-seed",
         when=_WHEN,
@@ -194,17 +204,17 @@ def _blame_lasting_workers(lab: SeedRuns, seed: int, draw: Event) -> None:
     )
 
 
-def _blame_first_call(lab: SeedRuns, seed: int, first: Sample, later: Sample) -> None:
+def _blame_first_call(seed_runs: SeedRuns, seed: int, first: Sample, later: Sample) -> None:
     sites = [event.site for x, y in _in_step(first, later) if not _alike(x, y) and (event := x or y)]
-    again = lab.run(seed, rewind=True, steps=not sites)
-    if not sites and (step := _differing(again, lab.run(seed, steps=True))):
+    again = seed_runs.run(seed, rewind=True, steps=not sites)
+    if not sites and (step := _differing(again, seed_runs.run(seed, steps=True))):
         sites = [step[0].site]
-    lab.run(seed)  # later runs are to find it built
-    _blame_state(lab, sites[:1], "the first run", confirmed=same_tree(first.result, again.result))
+    seed_runs.run(seed)  # later runs are to find it built
+    _blame_state(seed_runs, sites[:1], "the first run", confirmed=same_tree(first.result, again.result))
 
 
-def _blame_state(lab: SeedRuns, sites: list[Site], which: str, *, confirmed: bool) -> None:
-    lab.report(
+def _blame_state(seed_runs: SeedRuns, sites: list[Site], which: str, *, confirmed: bool) -> None:
+    seed_runs.report(
         sites,
         kind="drift",
         when=_WHEN,
@@ -219,17 +229,19 @@ def _differing(a: Sample, b: Sample) -> tuple[Step, Step] | None:
     return next(((x, y) for x, y in zip(a.steps, b.steps, strict=False) if x.result != y.result), None)
 
 
-def _first_step_to_differ(lab: SeedRuns, seed: int, steered: frozenset[Origin]) -> tuple[Step, Step] | None:
-    first = lab.run(seed, also=steered, steps=True)
-    tries = (_differing(first, lab.run(seed, also=steered, steps=True)) for _ in range(_RUNS_TO_AGREE))
+def _first_step_to_differ(
+    seed_runs: SeedRuns, seed: int, steered: frozenset[Origin]
+) -> tuple[Step, Step] | None:
+    first = seed_runs.run(seed, also=steered, steps=True)
+    tries = (_differing(first, seed_runs.run(seed, also=steered, steps=True)) for _ in range(_RUNS_TO_AGREE))
     return next(filter(None, tries), None)
 
 
-def _blame_step(lab: SeedRuns, seed: int, steered: frozenset[Origin], runs: int) -> None:
-    x, y = _first_step_to_differ(lab, seed, steered) or (None, None)
+def _blame_step(seed_runs: SeedRuns, seed: int, steered: frozenset[Origin], runs: int) -> None:
+    x, y = _first_step_to_differ(seed_runs, seed, steered) or (None, None)
     if x and y and x.operator and (x.site, x.operator, x.given) == (y.site, y.operator, y.given):
-        confirmed = lab.agrees(runs, seed, also=steered, deterministic=True)
-        lab.report(
+        confirmed = seed_runs.agrees(runs, seed, also=steered, deterministic=True)
+        seed_runs.report(
             [x.site],
             kind="nondeterministic-kernel",
             when=_WHEN,
@@ -241,10 +253,41 @@ def _blame_step(lab: SeedRuns, seed: int, steered: frozenset[Origin], runs: int)
         )
         return
     place = f"; the values first differ in {x.site.function}" if x else ""
-    lab.report(
+    seed_runs.report(
         [x.site] if x else [],
         kind="unrepeatable",
         when=_WHEN,
         message=f"no generator or operator that can be watched explains it{place}",
         fix="Look for another library's generator, threads, files, uninitialised memory or a global.",
     )
+
+
+def judge_processes(seed_runs: SeedRuns, run: InNewProcess, processes: int) -> None:
+    """One seed gives one result in every process, whatever order its sets of strings have."""
+    take = Take(SEED, steps=True)
+    first = run(take, 1)
+    for hash_seed in range(2, processes + 1):
+        if not same_tree(first.result, (other := run(take, hash_seed)).result):
+            break
+    else:
+        return
+    sites = [step[0].site] if (step := _differing(first, other)) else []
+    place = f"; the values first differ in {sites[0].function}" if sites else ""
+    if same_tree(first.result, run(take, 1).result):
+        seed_runs.report(
+            sites,
+            kind="hash-order",
+            when="between two processes with one seed",
+            message=f"the result depends on how strings hash, as the order of a set does{place}",
+            fix="Sort the set before using its order, and use zlib.crc32 or hashlib in place of hash().",
+            proof=f"PYTHONHASHSEED=1 and {hash_seed} give two results; with 1 in both, they agree",
+            confirmed=True,
+        )
+    else:
+        seed_runs.report(
+            sites,
+            kind="unrepeatable",
+            when="between two processes with one seed",
+            message=f"each process gives another result, even with one hash seed{place}",
+            fix="Look for draws made on import or before seeding, the process id, and objects ordered by id.",
+        )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stillsame.comparison.result import Result
 from stillsame.core.capabilities.rng import Event, Origin, RngWatcher, Sample, Site, Take
 from stillsame.core.values import same_tree
 from stillsame.report import Finding
@@ -45,6 +47,11 @@ class SeedRuns:
     def rewind_to_here(self) -> None:
         self.rng_watcher.mark()
         self.base = replace(self.base, rewind=True)
+
+    def result(self) -> Result:
+        if self.undecided:
+            return Result("inconclusive", self.undecided, self.findings, self.notes)
+        return Result("differs" if self.findings else "identical", None, self.findings, self.notes)
 
     def place(self, site: Site) -> str:
         return (site.module or "") if self.model else site.function
@@ -91,3 +98,52 @@ def generator_of(event: Event) -> str:
     inside = event.site.iterator
     elsewhere = f" in {inside}" if inside and inside != event.site.function and event.picks else ""
     return f"a private {event.library} generator{elsewhere}"
+
+
+@dataclass
+class StreamStart:
+    event: Event
+    """What set the generator's state. If nothing in the run did, a draw from it."""
+    draws: list[Event] = field(default_factory=list)
+    scoped: bool = False
+    """The state from before was put back later, as `fork_rng` does."""
+    last: bool = False
+    """Nothing else set the state after it."""
+
+    @property
+    def leaks(self) -> bool:
+        """The rest of the program draws from the state that it set."""
+        return self.event.shared and self.event.act != "draw" and not self.scoped
+
+
+def starts_of(sample: Sample) -> dict[Origin, list[StreamStart]]:
+    """Groups a run's draws by the event that decided their numbers."""
+    found: list[StreamStart] = []
+    stacks: dict[tuple[int, int], list[StreamStart]] = defaultdict(list)
+    for event in sample.events:
+        stack = stacks[event.worker, event.generator]
+        if event.act == "draw" and stack:
+            stack[-1].draws.append(event)
+        elif event.act == "draw":
+            found.append(StreamStart(event, [event]))
+        elif event.act == "seed" or (event.act == "restore" and not _closes(event, stack)):
+            stack.append(StreamStart(event))
+            found.append(stack[-1])
+    for stack in filter(None, stacks.values()):
+        stack[-1].last = True
+    by_origin: dict[Origin, list[StreamStart]] = defaultdict(list)
+    for start in found:
+        # A state that is set, used and put back is a replay, as in activation checkpointing.
+        if not (start.event.act == "restore" and start.scoped):
+            by_origin[start.event.origin].append(start)
+    return dict(by_origin)
+
+
+def _closes(restore: Event, stack: list[StreamStart]) -> bool:
+    for depth, start in enumerate(stack):
+        if start.event.before == restore.after:
+            for inner in stack[depth:]:
+                inner.scoped = True
+            del stack[depth:]
+            return True
+    return restore.before == restore.after

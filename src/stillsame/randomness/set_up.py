@@ -5,25 +5,24 @@ from __future__ import annotations
 from collections import defaultdict
 
 from stillsame.core.capabilities.rng import Event, Origin, Site
-from stillsame.randomness.runs import SEED, SeedRuns, generator_of
-from stillsame.randomness.starts import starts_of
+from stillsame.randomness.runs import SEED, SeedRuns, generator_of, starts_of
 from stillsame.wording import count
 
 # The first calls may each build something; a compiler tries once more with a number made dynamic.
 _LATER_CALLS, _COMPILING_CALLS = 3, 5
 
 
-def judge(lab: SeedRuns, mode: str, constants: set[Site]) -> None:
+def judge(seed_runs: SeedRuns, mode: str, constants: set[Site]) -> None:
     """`constants` gathers, in eval mode, where a fixed constant is drawn. Training mode may do the same."""
-    first = lab.run(SEED)
+    first = seed_runs.run(SEED)
     if any(event.act == "seed" for event in first.events):
-        _reseeding(lab, mode, constants)
+        _reseeding(seed_runs, mode, constants)
     if first.compiled:
-        _recompiling(lab, mode)
+        _recompiling(seed_runs, mode)
 
 
-def _reseeding(lab: SeedRuns, mode: str, constants: set[Site]) -> None:
-    calls = [starts_of(lab.run(None)) for _ in range(_LATER_CALLS)]
+def _reseeding(seed_runs: SeedRuns, mode: str, constants: set[Site]) -> None:
+    calls = [starts_of(seed_runs.run(None)) for _ in range(_LATER_CALLS)]
     recurring: dict[Origin, list[list[Event]]] = defaultdict(list)
     for starts in calls:
         for origin in (o for o in starts if o.act == "seed" and all(o in call for call in calls)):
@@ -34,12 +33,12 @@ def _reseeding(lab: SeedRuns, mode: str, constants: set[Site]) -> None:
         leaks = any(start.leaks for start in calls[0][origin])
         if fixed and not leaks and not site.in_dropout and (mode == "eval" or site in constants):
             constants.add(site)
-            lab.notes.append(
+            seed_runs.notes.append(
                 f"{site.function} ({site.source}) seeds a generator on every call, to draw a constant. "
                 "A buffer would save that work."
             )
             continue
-        lab.report(
+        seed_runs.report(
             [e.site for e in events],
             kind="reseeds-every-call",
             when=f"in cost, in {mode} mode",
@@ -50,12 +49,12 @@ def _reseeding(lab: SeedRuns, mode: str, constants: set[Site]) -> None:
         )
 
 
-def _recompiling(lab: SeedRuns, mode: str) -> None:
-    calls = lab.rng_watcher.compilations(_COMPILING_CALLS)
+def _recompiling(seed_runs: SeedRuns, mode: str) -> None:
+    calls = seed_runs.rng_watcher.compilations(_COMPILING_CALLS)
     if len(calls) < _COMPILING_CALLS or not calls[-1]:
         return
     site, reason = calls[-1][0]
-    lab.report(
+    seed_runs.report(
         [site],
         kind="recompiles-every-call",
         when=f"in cost, in {mode} mode",

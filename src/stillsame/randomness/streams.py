@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from stillsame.core.capabilities.rng import Event, Origin, Sample, Site
-from stillsame.core.values import same_tree
+from stillsame.core.values import Array, Tree, same_tree
 from stillsame.errors import StepFailed
-from stillsame.randomness.copies import copies_in
-from stillsame.randomness.runs import OTHER_SEED, SEED, SeedRuns, generator_of
-from stillsame.randomness.starts import Start, starts_of
+from stillsame.randomness.runs import OTHER_SEED, SEED, SeedRuns, StreamStart, generator_of, starts_of
 
 _PRIVATE = "Seed only once, at the start of the program. Draw a fixed constant from a generator of its own."
 _ONCE = "Draw from the global generator, or seed this one once, from the program's seed, and let it run on."
+
+_STEP = re.compile(r"(?=[.\[])")
+_MOST_ROWS = 1024
+# Fewer whole numbers than this agree by chance.
+_FEWEST_INTEGERS = 4
 
 
 def is_plain(sample: Sample) -> bool:
@@ -23,42 +28,52 @@ def is_plain(sample: Sample) -> bool:
     return all(event.shared and event.act == "draw" for event in sample.events)
 
 
-def judge(lab: SeedRuns, one: Sample, other: Sample) -> None:
-    runs = _Runs(lab, one, other)
+def judge(seed_runs: SeedRuns, one: Sample, other: Sample) -> None:
+    streams = _Streams(seed_runs, one, other)
     blamed: set[tuple[str, str]] = set()
-    for origin, starts in runs.starts.items():
-        if origin in lab.base.steered or (origin.function, origin.file) in blamed:
+    for origin, starts in streams.starts.items():
+        if origin in seed_runs.base.steered or (origin.function, origin.file) in blamed:
             continue
-        if any(rule(runs, starts) for rule in (_leak, _workers, _frozen, _restarted)):
+        if any(rule(streams, starts) for rule in (_leak, _workers, _frozen, _restarted)):
             blamed.add((origin.function, origin.file))
-            runs.steered |= {origin}
-        elif runs.constant(starts) and (draws := _draws(starts)):
-            lab.notes.append(
+            streams.steered |= {origin}
+        elif streams.constant(starts) and (draws := _draws(starts)):
+            seed_runs.notes.append(
                 f"{draws[0].site.function} ({draws[0].site.source}) draws the same numbers under every seed. "
                 "That is taken for a constant."
             )
-    if lab.model and not one.events and not runs.ignores_seed and same_tree(*(s.result for s in runs.calls)):
-        lab.report(
+    if (
+        seed_runs.model
+        and not one.events
+        and not streams.ignores_seed
+        and same_tree(*(s.result for s in streams.calls))
+    ):
+        seed_runs.report(
             [],
             kind="repeated-draws",
             when="from call to call",
             message="the seed decides the result, but each call gives the same one",
             fix="Look for a generator that is seeded anew on every call.",
         )
-    if runs.ignores_seed and not lab.findings and not lab.notes and any(e.act == "draw" for e in one.events):
-        lab.notes.append("It draws random numbers, but two seeds gave the same result.")
+    if (
+        streams.ignores_seed
+        and not seed_runs.findings
+        and not seed_runs.notes
+        and any(e.act == "draw" for e in one.events)
+    ):
+        seed_runs.notes.append("It draws random numbers, but two seeds gave the same result.")
 
 
 @dataclass
-class _Runs:
-    lab: SeedRuns
+class _Streams:
+    seed_runs: SeedRuns
     one: Sample
     other: Sample
     steered: frozenset[Origin] = frozenset()
     """What has been blamed so far."""
 
     @cached_property
-    def starts(self) -> dict[Origin, list[Start]]:
+    def starts(self) -> dict[Origin, list[StreamStart]]:
         return starts_of(self.one)
 
     @cached_property
@@ -67,23 +82,23 @@ class _Runs:
 
     @cached_property
     def calls(self) -> tuple[Sample, Sample]:
-        return self.lab.two_calls(SEED)
+        return self.seed_runs.two_calls(SEED)
 
     @cached_property
     def in_eval_mode(self) -> set[Site] | None:
         try:
-            return {event.site for event in self.lab.run(SEED, eval_mode=True).events}
+            return {event.site for event in self.seed_runs.run(SEED, eval_mode=True).events}
         except StepFailed:
             return None
 
-    def constant(self, starts: list[Start]) -> bool:
+    def constant(self, starts: list[StreamStart]) -> bool:
         origin = starts[0].event.origin
         theirs = {event.state for event in self.other.events if event.origin == origin}
         return any(start.event.state in theirs for start in starts)
 
-    def recurs(self, starts: list[Start]) -> bool:
+    def recurs(self, starts: list[StreamStart]) -> bool:
         """A layer's next call draws the same numbers. A whole program may well start by seeding."""
-        in_layer = self.lab.model or any(start.event.site.layer_type for start in starts)
+        in_layer = self.seed_runs.model or any(start.event.site.layer_type for start in starts)
         if is_plain(self.one) or not in_layer:
             return False
         first, second = (
@@ -99,13 +114,13 @@ class _Runs:
             for site in in_layers
         )
 
-    def fewer_copies(self, starts: list[Start]) -> bool:
+    def fewer_copies(self, starts: list[StreamStart]) -> bool:
         """The result holds copies, which go once these draws have streams of their own."""
-        if not (copies := copies_in(self.one.result)):
+        if not (copies := _copies_in(self.one.result)):
             return False
-        return 2 * copies_in(self.lab.run(SEED, also=self.remedy(starts)).result) <= copies
+        return 2 * _copies_in(self.seed_runs.run(SEED, also=self.remedy(starts)).result) <= copies
 
-    def remedy(self, starts: list[Start]) -> frozenset[Origin]:
+    def remedy(self, starts: list[StreamStart]) -> frozenset[Origin]:
         """A function that seeds one library's generator often seeds the others too."""
         event = starts[0].event
         alike = (
@@ -115,17 +130,17 @@ class _Runs:
         )
         return self.steered.union(alike)
 
-    def results_vary(self, starts: list[Start]) -> bool:
+    def results_vary(self, starts: list[StreamStart]) -> bool:
         """With the remedy, by seed and from call to call."""
-        first, second = self.lab.two_calls(SEED, self.remedy(starts))
-        third = self.lab.run(OTHER_SEED, also=self.remedy(starts))
+        first, second = self.seed_runs.two_calls(SEED, self.remedy(starts))
+        third = self.seed_runs.run(OTHER_SEED, also=self.remedy(starts))
         return not (same_tree(first.result, second.result) or same_tree(first.result, third.result))
 
     def report(
-        self, starts: list[Start], confirmed: bool, *, kind: str, when: str, message: str, fix: str
+        self, starts: list[StreamStart], confirmed: bool, *, kind: str, when: str, message: str, fix: str
     ) -> None:
         outcome = "the draws no longer repeat" if confirmed else "the result did not show the difference"
-        self.lab.report(
+        self.seed_runs.report(
             [start.event.site for start in starts],
             kind=kind,
             when=when,
@@ -136,26 +151,26 @@ class _Runs:
         )
 
 
-def _draws(starts: Iterable[Start]) -> list[Event]:
+def _draws(starts: Iterable[StreamStart]) -> list[Event]:
     return [draw for start in starts for draw in start.draws]
 
 
-def _leak(runs: _Runs, starts: list[Start]) -> bool:
+def _leak(streams: _Streams, starts: list[StreamStart]) -> bool:
     """A global generator is set to a state that it had before, and the program goes on from there."""
     event, leaking = starts[0].event, [start for start in starts if start.leaks]
-    used = any(e.act == "draw" and e.shared and e.library == event.library for e in runs.one.events)
+    used = any(e.act == "draw" and e.shared and e.library == event.library for e in streams.one.events)
     if not leaking or not used:
         return False
     # A later seed that follows the user's ends the harm, as when only the first weights are fixed.
     ends = [
         [s]
-        for group in runs.starts.values()
+        for group in streams.starts.values()
         for s in group
         if s.last and s.event.generator == event.generator
     ]
-    if runs.constant(leaking) and any(map(runs.constant, ends)):
+    if streams.constant(leaking) and any(map(streams.constant, ends)):
         how, when = "a constant, so every later draw ignores the seed", "from what the seed promises"
-    elif runs.recurs(leaking):
+    elif streams.recurs(leaking):
         how, when = "the same state on every call, so later draws repeat", "from call to call"
     else:
         return False
@@ -170,20 +185,20 @@ def _leak(runs: _Runs, starts: list[Start]) -> bool:
     )
     if event.worker:
         fix = "In a worker, seed with torch.initial_seed() % 2**32."
-    runs.report(
-        leaking, runs.results_vary(leaking), kind="global-reseeded", when=when, message=message, fix=fix
+    streams.report(
+        leaking, streams.results_vary(leaking), kind="global-reseeded", when=when, message=message, fix=fix
     )
     return True
 
 
-def _copied_by_workers(starts: list[Start]) -> list[Event]:
+def _copied_by_workers(starts: list[StreamStart]) -> list[Event]:
     workers: dict[int, set[int]] = defaultdict(set)
     for draw in _draws(starts):
         workers[draw.state].add(draw.worker)
     return [draw for draw in _draws(starts) if len(workers[draw.state] - {0}) > 1]
 
 
-def _workers(runs: _Runs, starts: list[Start]) -> bool:
+def _workers(streams: _Streams, starts: list[StreamStart]) -> bool:
     if not (copied := _copied_by_workers(starts)):
         return False
     event, site = starts[0].event, copied[0].site
@@ -191,9 +206,9 @@ def _workers(runs: _Runs, starts: list[Start]) -> bool:
     seeds = Counter(start.event.worker for start in starts if start.event.act != "draw")
     per_item = max(seeds.values(), default=0) > 1
     split = site.iterator is not None and (copied[0].picks or site.iterator == site.function)
-    if (per_item or split) and not runs.fewer_copies(starts):
+    if (per_item or split) and not streams.fewer_copies(starts):
         return False
-    after = runs.lab.run(SEED, also=runs.remedy(starts))
+    after = streams.seed_runs.run(SEED, also=streams.remedy(starts))
     confirmed = not _copied_by_workers(starts_of(after).get(event.origin, []))
     if event.act == "draw":
         message = (
@@ -204,51 +219,77 @@ def _workers(runs: _Runs, starts: list[Start]) -> bool:
             f"gives {generator_of(event)} the same seed in several workers, so they draw the same numbers"
         )
     fix = "Seed it anew in each worker: for a DataLoader, in worker_init_fn from get_worker_info().seed."
-    runs.report(
+    streams.report(
         starts, confirmed, kind="workers-copy-draws", when="between workers", message=message, fix=fix
     )
     return True
 
 
-def _frozen(runs: _Runs, starts: list[Start]) -> bool:
+def _frozen(streams: _Streams, starts: list[StreamStart]) -> bool:
     """Numbers that never change, where they are evidently not meant as a constant."""
     event, draws = starts[0].event, _draws(starts)
-    if draws and runs.constant(starts):
-        sampling = any(draw.picks and not (draw.site.layer_type or runs.lab.model) for draw in draws)
+    if draws and streams.constant(starts):
+        sampling = any(draw.picks and not (draw.site.layer_type or streams.seed_runs.model) for draw in draws)
         unmeant = sampling or draws[0].unseeded or (event.shared and event.act == "draw")
-        if not ((runs.ignores_seed and unmeant) or runs.is_noise(draws)):
+        if not ((streams.ignores_seed and unmeant) or streams.is_noise(draws)):
             return False
         seed = "was never seeded, and so has a constant seed" if draws[0].unseeded else "has a constant seed"
         message = f"draws the same numbers under every seed: {generator_of(draws[0])} {seed}"
         kind, when = "constant-seed", "from what the seed promises"
-    elif draws and runs.recurs(starts) and runs.is_noise(draws):
+    elif draws and streams.recurs(starts) and streams.is_noise(draws):
         message = f"draws the same numbers on every call: {generator_of(draws[0])} starts from the same state"
         kind, when = "repeated-draws", "from call to call"
     else:
         return False
-    runs.report(starts, runs.results_vary(starts), kind=kind, when=when, message=message, fix=_ONCE)
+    streams.report(starts, streams.results_vary(starts), kind=kind, when=when, message=message, fix=_ONCE)
     return True
 
 
-def _restarted(runs: _Runs, starts: list[Start]) -> bool:
+def _restarted(streams: _Streams, starts: list[StreamStart]) -> bool:
     """Within one run, a stream starts over, or two generators hold the same one."""
     event, draws = starts[0].event, _draws(starts)
-    earlier = [e for e in runs.one.events if e.act == "draw"] if event.act == "restore" else draws
+    earlier = [e for e in streams.one.events if e.act == "draw"] if event.act == "restore" else draws
     counts = Counter((draw.worker, draw.state) for draw in earlier)
     if not (copied := [draw for draw in draws if counts[draw.worker, draw.state] > 1]):
         return False
     if any(draw.site.layer_type for draw in copied) and not any(start.leaks for start in starts):
         # One layer may replay a mask over time steps on purpose; two generators in step are an accident.
         twins = event.act == "draw" and len({draw.generator for draw in copied}) > 1
-        if not (runs.is_noise(copied) and (twins or runs.fewer_copies(starts))):
+        if not (streams.is_noise(copied) and (twins or streams.fewer_copies(starts))):
             return False
-    elif not runs.fewer_copies(starts):
+    elif not streams.fewer_copies(starts):
         return False
-    after = _draws(starts_of(runs.lab.run(SEED, also=runs.remedy(starts))).get(event.origin, []))
+    after = _draws(starts_of(streams.seed_runs.run(SEED, also=streams.remedy(starts))).get(event.origin, []))
     confirmed = len({(draw.worker, draw.state) for draw in after}) == len(after)
     message = f"draws the same numbers more than once: {generator_of(copied[0])} starts again from one state"
     fix = "Give each use a seed of its own, as a sampler's set_epoch does, or seed once and let it run on."
-    runs.report(
+    streams.report(
         starts, confirmed, kind="repeated-draws", when="between draws of one run", message=message, fix=fix
     )
     return True
+
+
+def _copies_in(result: Tree) -> int:
+    """How many items of a container, or rows of an array, are copies of another."""
+    contents: dict[tuple[str, ...], list[bytes]] = defaultdict(list)
+    weights: dict[tuple[str, ...], int] = defaultdict(int)
+    for path, leaf in result.items():
+        steps = tuple(filter(None, _STEP.split(path)))
+        parts = [(steps[:depth], leaf) for depth in range(1, len(steps) + 1)]
+        if isinstance(leaf, Array) and leaf.data.ndim:
+            rows = enumerate(leaf.data[:_MOST_ROWS])
+            parts += [((*steps, str(number)), Array(row, leaf.dtype)) for number, row in rows]
+        for key, part in parts:
+            content = part.data.tobytes() if isinstance(part, Array) else str(part).encode(errors="replace")
+            contents[key].append(hashlib.blake2b(content, digest_size=8).digest())
+            weights[key] += _weight(part) if isinstance(part, Array) else 1
+    telling = [(key[:-1], *parts) for key, parts in contents.items() if weights[key] >= _FEWEST_INTEGERS]
+    return len(telling) - len(set(telling))
+
+
+def _weight(array: Array) -> int:
+    """How unlikely it is to come twice by chance. Zeros, and any other fill, come often."""
+    data = array.data
+    if not data.any() or (data.size > 1 and (data == data.flat[0]).all()):
+        return 0
+    return _FEWEST_INTEGERS if array.inexact and (data != data.round()).any() else int(data.size)

@@ -49,8 +49,8 @@ def open_decoder(request: Request) -> Iterator[Decoder]:
     if isinstance(request.prompt, Inputs) and generating_part(request.model) is None:
         raise NotApplicable("the model is not a transformers model that generates; see check_generation")
     private.require_basics()
-    # One visit for all texts: a sampler's private generator has to run on from each to the next.
-    # The partial is never called; it lets the visit reach the modules behind both.
+    # Restored once, after all texts: a sampler's private generator must run on from each to the next.
+    # The partial is never called; it lets the snapshot reach the modules behind both.
     both = Branch(partial(print, request.model, request.generate))
     with both.visit(), restored(_generators_behind(request.generate)), torch.no_grad():
         yield TorchDecoder(request)

@@ -43,8 +43,8 @@ class Recording:
         self._layers_of_pass = layers_of_pass
         with ExitStack() as hooks, private.without_compilation():
             if position is not None:
-                module, mend = self._modules[position.path], partial(self._mend, position)
-                hooks.enter_context(module.register_forward_pre_hook(mend, with_kwargs=True))
+                module, correct = self._modules[position.path], partial(self._correct_position, position)
+                hooks.enter_context(module.register_forward_pre_hook(correct, with_kwargs=True))
             for path, module in self._modules.items() if layers_of_pass is not None else ():
                 hooks.enter_context(
                     module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True)
@@ -84,7 +84,7 @@ class Recording:
             facts = layer_type(module), sources.definition(module)
             self._layers.append(Layer(path, parent, *facts, given, _copy(first)))
 
-    def _mend(self, position: Position, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _correct_position(self, position: Position, module: nn.Module, args: Any, kwargs: Any) -> Any:
         later = len(self.passes) - position.from_pass
         tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
         if later < 0 or position.argument >= len(tensors) or not _counts(old := tensors[position.argument]):

@@ -6,12 +6,20 @@ first, and where that raises `Unsupported`, the check is skipped.
 
 from stillsame.backends.torch.private.compiler import (
     BACKENDS,
+    COMPILATIONS,
+    COMPILED_CALLS,
+    LOADER_LOGS,
     WRAPPERS,
+    being_compiled,
     compiled_with,
     compiler_backend,
     compiler_is_loaded,
     forgotten_afterwards,
+    has_guard_function,
+    is_compiled_call,
+    is_compilers_entry,
     is_compilers_error,
+    load_with_inner_loader,
     never_quietly_eager,
     plain_call,
     without_compilation,
@@ -26,21 +34,9 @@ from stillsame.backends.torch.private.distributed import (
     graph_is_open,
     limited_waits,
     parameter_groups,
+    process_target,
     require_distributed,
-)
-from stillsame.backends.torch.private.frames import (
-    COMPILATIONS,
-    COMPILED_CALLS,
-    being_compiled,
-    is_compiled_call,
-    is_compilers_entry,
-)
-from stillsame.backends.torch.private.modes import (
-    OperatorMode,
-    UncompiledMode,
-    WatchingMode,
-    without_functions,
-    without_modes,
+    set_process_target,
 )
 from stillsame.backends.torch.private.modules import (
     COMPILED_CALL,
@@ -49,10 +45,13 @@ from stillsame.backends.torch.private.modules import (
     FORWARD_HOOKS,
     MODULE_INTERNALS,
     MODULES,
+    built_from_config,
     hooks_of,
     is_compiled,
     register,
     registered,
+    script_attributes,
+    set_script_attribute,
     submodules,
     table_of_children,
     unwrapped,
@@ -60,29 +59,36 @@ from stillsame.backends.torch.private.modules import (
 from stillsame.backends.torch.private.needs import unsupported
 from stillsame.backends.torch.private.operators import (
     OPERATORS,
+    OperatorMode,
+    UncompiledMode,
+    WatchingMode,
     is_view,
     named_arguments,
     operator_name,
     tags,
     takes_dtype,
+    without_functions,
+    without_modes,
     written_tensors,
 )
-from stillsame.backends.torch.private.pretrained import built_from_config
-from stillsame.backends.torch.private.processes import process_target, set_process_target
-from stillsame.backends.torch.private.programs import LOADER_LOGS, has_guard_function, load_with_inner_loader
-from stillsame.backends.torch.private.script import script_attributes, set_script_attribute
-from stillsame.backends.torch.private.shards import is_collective, is_sharded, local, pieces
 from stillsame.backends.torch.private.tensors import (
+    FAKES,
     TENSORS,
+    VALUELESS,
+    Valueless,
     as_parameter_like,
     as_subclass,
     base_of,
     generator_key,
+    is_collective,
+    is_fake,
     is_freed,
+    is_sharded,
+    local,
+    pieces,
     storage_key,
     storage_pin,
 )
-from stillsame.backends.torch.private.valueless import FAKES, VALUELESS, Valueless, is_fake
 
 __all__ = [
     "BACKENDS",

@@ -1,23 +1,33 @@
-"""The wrappers, back ends and caches of `torch.compile`."""
+"""The wrappers, back ends, caches and stack frames of `torch.compile`, and the loader of `torch.export`."""
 
 from __future__ import annotations
 
 import inspect
 import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, BinaryIO
 
 import torch
 
 from stillsame.backends.torch.private.modules import COMPILED_CALL, COMPILED_CHILD, COMPILED_FUNCTION
 from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.backends.torch.private.operators import probing
 from stillsame.backends.torch.quiet import quiet
 from stillsame.portable.reachable import closure_of
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MOST_RECOMPILES = 1024
+
+_WRAPPER_NAMES = ("compile_wrapper", "_fn")
+
+_INNER_LOADER = "torch.export.pt2_archive._package"
+LOADER_LOGS = ("torch.export", "torch._export.serde.serialize", _INNER_LOADER)
+"""The loader of exported programs has no probe: without it, only messages get worse."""
 
 
 def compiler_is_loaded() -> bool:
@@ -134,3 +144,62 @@ def _probe_backends() -> None:
 
 WRAPPERS = Need("compiling or exporting without leaving a mark", _probe_wrappers)
 BACKENDS = Need("compiling", _probe_backends)
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """The frame is that of the wrapper that `torch.compile` puts round a function."""
+    if frame.f_code.co_name not in _WRAPPER_NAMES:
+        return False
+    context = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizeContext", ())
+    return isinstance(frame.f_locals.get("self"), context)
+
+
+def is_compilers_entry(frame: FrameType) -> bool:
+    """Stock layers are compiled through a function of the compiler's own."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.external_utils"
+
+
+def being_compiled() -> tuple[CodeType, list[Any], str | None]:
+    """From inside a compiler back end: the code, its arguments, and the guard that failed, if one did."""
+    translator: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    failures = torch._dynamo.utils.guard_failures.get(translator.f_code)
+    reason = str(failures[-1]).strip().partition("\n")[0].partition("  #")[0] if failures else None
+    return translator.f_code, list(translator.f_locals.values()), reason and re.sub(r"^\d+/\d+: ", "", reason)
+
+
+def _probe_calls() -> None:
+    """By reading the code, since every `check` needs this and compiling takes long."""
+    calls = (vars(kind).get("__call__") for kind in torch._dynamo.eval_frame.OptimizeContext.__mro__)
+    inside = (constant for call in filter(None, calls) for constant in call.__code__.co_consts)
+    wrappers = (code for code in inside if isinstance(code, CodeType) and code.co_name in _WRAPPER_NAMES)
+    expect(any("self" in code.co_freevars for code in wrappers), "OptimizeContext")
+
+
+def _probe_compilations() -> None:
+    seen = []
+
+    def backend(graph: Any, example: Any) -> Any:
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        seen.append(being_compiled()[0].co_name == "negated" and any(map(is_compiled_call, callers)))
+        return graph.forward
+
+    def negated(tensor: torch.Tensor) -> torch.Tensor:
+        return -tensor
+
+    with probing() as tensor, forgotten_afterwards(), quiet(), never_quietly_eager():
+        torch.compile(negated, backend=backend)(tensor)
+    expect(all(seen), "InstructionTranslator")
+
+
+COMPILED_CALLS = Need("noticing compiled code", _probe_calls)
+COMPILATIONS = Need("counting compilations", _probe_compilations)
+
+
+def load_with_inner_loader(file: BinaryIO) -> None:
+    """For the error, which the public loader only logs."""
+    if load := getattr(sys.modules.get(_INNER_LOADER), "load_pt2", None):
+        load(file)
+
+
+def has_guard_function(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_guards_fn")

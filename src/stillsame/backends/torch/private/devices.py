@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from stillsame.backends.torch.private.modes import probing, without_functions
 from stillsame.backends.torch.private.needs import Need, expect
+from stillsame.backends.torch.private.operators import probing, without_functions
 from stillsame.backends.torch.private.tensors import storage_key
 
 _DEEPEST_TRANSFORM = 64

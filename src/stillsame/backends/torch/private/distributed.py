@@ -1,18 +1,19 @@
-"""The insides of process groups, DDP and FSDP2."""
+"""The insides of processes, process groups, DDP and FSDP2."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from stillsame.backends.torch.private.modes import probing
 from stillsame.backends.torch.private.needs import expect, expect_names, needed_for
-from stillsame.backends.torch.private.shards import local, pieces
+from stillsame.backends.torch.private.operators import probing
+from stillsame.backends.torch.private.tensors import local, pieces
 
 FSDP_INTERNALS = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 """How the names of the attributes that `fully_shard` adds begin."""
@@ -81,3 +82,12 @@ def require_distributed(ddp: Iterable[Any], fsdp: Iterable[Any], sharded: Iterab
             for placement in (placement for placement in shard.placements if hasattr(placement, "dim")):
                 whole = tensor.reshape([1] * placement.dim + [-1])
                 expect(len(pieces(whole, placement, 2)) == 2, "Shard._split_tensor")
+
+
+def process_target(process: BaseProcess) -> Any:
+    """What a process of `multiprocessing`, and so a data loader's worker, is about to run."""
+    return vars(process).get("_target")
+
+
+def set_process_target(process: BaseProcess, target: Any) -> None:
+    vars(process)["_target"] = target

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from stillsame.backends.torch.private.modes import probing
-from stillsame.backends.torch.private.needs import Need, expect, expect_names, unsupported
+from stillsame.backends.torch.private.needs import Need, expect, expect_names, needed_for, unsupported
+from stillsame.backends.torch.private.operators import probing
 
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute that `Module.compile` sets."""
@@ -104,3 +105,28 @@ def _probe() -> None:
 
 
 MODULES = Need("looking into modules", _probe)
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """TorchScript keeps them in C++, out of reach of `vars`.
+
+    This is its own probe: every step reads them before it runs or changes anything.
+    """
+    with needed_for("looking into TorchScript"):
+        expect_names(module._c, "setattr")
+        found = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]  # type: ignore[attr-defined]
+        inner = torch.ScriptModule | torch.ScriptObject
+        return {name: value for name, value in found if not isinstance(value, inner)}
+
+
+def set_script_attribute(module: torch.jit.ScriptModule, name: str, value: Any) -> None:
+    module._c.setattr(name, value)
+
+
+def built_from_config(model: Any, dtype: torch.dtype | None) -> torch.nn.Module | None:
+    """By a constructor that transformers keeps private."""
+    try:
+        built: torch.nn.Module = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    except (AttributeError, TypeError, ValueError):  # as a rule, a subclass with a constructor of its own
+        return None
+    return built

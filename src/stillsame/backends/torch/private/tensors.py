@@ -1,16 +1,44 @@
-"""The memory behind tensors, and the identity of generators."""
+"""The memory behind tensors, sharded ones and those with no values, and the identity of generators."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+import sys
+from typing import Any, TypeVar
 
 import torch
 
-from stillsame.backends.torch.private.modes import probing
 from stillsame.backends.torch.private.needs import Need, expect
-from stillsame.backends.torch.private.shards import local
+from stillsame.backends.torch.private.operators import probing
+
+_COLLECTIVES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"})
 
 T = TypeVar("T", bound=torch.Tensor)
+
+
+def is_sharded(value: object) -> bool:
+    """Nothing here imports DTensors: they count once the user has."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_collective(operator: Any) -> bool:
+    return getattr(operator, "namespace", None) in _COLLECTIVES
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The plain tensor that this rank holds, sharing its memory."""
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+        collectives = sys.modules.get("torch.distributed._functional_collectives")
+        pending: bool = isinstance(tensor, getattr(collectives, "AsyncCollectiveTensor", ()))
+        if pending:
+            tensor = tensor.trigger_wait()
+    plain: torch.Tensor = tensor
+    return plain
+
+
+def pieces(whole: torch.Tensor, placement: Any, ranks: int) -> list[torch.Tensor]:
+    split: list[torch.Tensor] = placement._split_tensor(whole, ranks, with_padding=False)[0]
+    return split
 
 
 def storage_key(tensor: torch.Tensor) -> int | None:
@@ -64,3 +92,44 @@ def _probe() -> None:
 
 
 TENSORS = Need("keeping track of tensors", _probe)
+
+
+class Valueless(torch.Tensor):
+    """Says that it is on the CPU. A subclass carries out its operators, in `__torch_dispatch__`."""
+
+    __torch_function__ = getattr(torch._C, "_disabled_torch_function_impl", None)  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        made: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+            cls, tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=torch.device("cpu")
+        )
+        # An extension that writes to its memory then raises, where it would crash the process.
+        torch._C._set_throw_on_mutable_data_ptr(made)
+        return made
+
+
+def _probe_valueless() -> None:
+    class Probe(Valueless):
+        @classmethod
+        def __torch_dispatch__(cls, *_: Any) -> Any:
+            return NotImplemented
+
+    expect(Probe.__torch_function__ is torch._C._disabled_torch_function_impl, "__torch_function__")
+    with probing() as tensor:
+        expect(Probe.like(tensor).shape == tensor.shape, "Tensor._make_wrapper_subclass")
+
+
+def is_fake(value: object) -> bool:
+    """One of those that torch's tracers make."""
+    return isinstance(value, torch.Tensor) and bool(torch._subclasses.fake_tensor.is_fake(value))
+
+
+def _probe_fakes() -> None:
+    with probing() as tensor:
+        fake = torch._subclasses.fake_tensor.FakeTensorMode().from_tensor(tensor)
+        expect(is_fake(fake) and not is_fake(tensor), "is_fake")
+
+
+VALUELESS = Need("running on shapes alone", _probe_valueless)
+FAKES = Need("finding what an exporter leaves behind", _probe_fakes)

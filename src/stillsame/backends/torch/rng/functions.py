@@ -1,24 +1,33 @@
-"""A sampler for any function of the user's, which guards what the function can reach."""
+"""Watches any function of the user's, here or in a new interpreter, and guards what it can reach."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
+import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import spawn
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
+from stillsame.backends.remote import same_environment
 from stillsame.backends.torch import private
-from stillsame.backends.torch.rng.journal import Memory
-from stillsame.backends.torch.rng.watch import Orders, Watch
+from stillsame.backends.torch.rng.event_log import GeneratorMemory
+from stillsame.backends.torch.rng.watch import WatchedCall, WatchOptions
 from stillsame.backends.torch.rng.watcher import TorchRngWatcher
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
+from stillsame.core.capabilities.rng import Sample, Take
 from stillsame.errors import UsageError, one_line
 from stillsame.portable.reachable import closure_of
 
@@ -31,12 +40,14 @@ _SWITCHES = (
     (torch.backends.cudnn, "enabled"),
 )
 
+_REMEDY = "Define it at the top level of a file, or leave out processes=."
+
 
 @contextmanager
 def of_function(fn: Callable[[], object], seed: Callable[[int], object] | None) -> Iterator[TorchRngWatcher]:
     private.require_basics()
     roots = list(_behind(fn))
-    snapshot, memory = Snapshot(roots), Memory(numpy=generators.all_of_numpy())
+    snapshot, memory = Snapshot(roots), GeneratorMemory(numpy=generators.all_of_numpy())
     values = KeptValues(snapshot)
     for generator in filter(generators.is_generator, reachable.everything(_behind(seed))):
         memory.keep(generator)
@@ -46,7 +57,7 @@ def of_function(fn: Callable[[], object], seed: Callable[[int], object] | None) 
     def seed_with(number: int) -> None:
         try:
             # Watched only to learn which generators to put back.
-            with Watch(Orders(), memory, {}, lambda event: None).active():
+            with WatchedCall(WatchOptions(), memory, {}, lambda event: None).active():
                 (seed or generators.seed_all)(number)
         except Exception as error:
             raise UsageError(
@@ -118,3 +129,72 @@ def _settings_kept() -> Iterator[None]:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
+
+
+@dataclass(frozen=True)
+class PickledFunction:
+    """What a new process needs to find the functions. They are unpickled only once it can."""
+
+    functions: bytes
+    path: list[str]
+    arguments: list[str]
+    main: dict[str, str]
+    files: dict[str, str]
+    """By module name. A test runner may load a module that no import would find."""
+
+    @classmethod
+    def of(cls, fn: Callable[[], object], seed: Callable[[int], object] | None) -> PickledFunction:
+        if same_environment.is_serving():
+            raise UsageError(
+                "reproducible(processes=...) is called while a new process imports your file. "
+                'Put the call under `if __name__ == "__main__":`.'
+            )
+        for name, function in (("fn", fn), ("seed", seed)):
+            try:
+                pickle.dumps(function)
+            except Exception as error:  # pickling runs the user's code
+                raise UsageError(
+                    f"{name} cannot be sent to a new process ({one_line(error, 150)}). {_REMEDY}"
+                ) from None
+        functions = pickle.dumps((fn, seed))
+        homes = {getattr(getattr(f, "func", f), "__module__", "") for f in (fn, seed)} - {"__main__"}
+        files = {home: file for home in homes if (file := getattr(sys.modules.get(home), "__file__", None))}
+        return cls(
+            functions, list(sys.path), list(sys.argv), _main() if b"__main__" in functions else {}, files
+        )
+
+    def run(self, take: Take, hash_seed: int) -> Sample:
+        return cast(
+            Sample, same_environment.once(partial(_sample, self, take), {"PYTHONHASHSEED": str(hash_seed)})
+        )
+
+
+def _main() -> dict[str, str]:
+    main = sys.modules["__main__"]
+    if name := getattr(getattr(main, "__spec__", None), "name", None):
+        return {"init_main_from_name": name}
+    if (file := getattr(main, "__file__", None)) and Path(file).is_file():
+        return {"init_main_from_path": str(Path(file).resolve())}
+    raise UsageError(f"a new process cannot import what was defined at a prompt or in a notebook. {_REMEDY}")
+
+
+def _sample(pickled: PickledFunction, take: Take) -> Sample:
+    settings: dict[str, Any] = {"sys_path": pickled.path, "sys_argv": pickled.arguments, **pickled.main}
+    spawn.prepare(settings)
+    for name, file in pickled.files.items():
+        _load(name, file)
+    with of_function(*pickle.loads(pickled.functions)) as rng_watcher:
+        return rng_watcher.sample(take)
+
+
+def _load(name: str, file: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError:
+        spec = importlib.util.spec_from_file_location(name, file)
+        if spec is None or spec.loader is None:
+            raise
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+        # Unpickling imports the top package first, and that may not exist either.
+        sys.modules.setdefault(name.partition(".")[0], sys.modules[name])

@@ -1,9 +1,11 @@
-"""Reads the user's function, line and module off the stack."""
+"""Reads the user's function, line and module off the stack, and that module's dropout rate."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +14,9 @@ from typing import Any
 
 from torch import nn
 
-from stillsame.backends.torch.rng.rates import own_rate
 from stillsame.backends.torch.state.attributes import layer_type
 from stillsame.core.capabilities.rng import Site
+from stillsame.portable.rates import rate_as_dropout, rates_in
 
 _FRAMEWORKS = frozenset({"torch", "numpy", "optree", "stillsame", *sys.stdlib_module_names})
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -23,6 +25,8 @@ PICKS = frozenset({
     "shuffle", "permutation", "permuted", "randperm", "choice", "choices", "sample",
     "multinomial", "bernoulli", "binomial",
 })  # fmt: skip
+
+_RATE = re.compile(r"(\w+_)?(dropout|p_?drop|drop_(p|prob|rate|path))(_(p|prob|rate))?")
 
 
 def package_of(frame: FrameType) -> str:
@@ -82,7 +86,7 @@ class Sites:
         return None
 
     def of(self, innermost: FrameType, line: int | None = None) -> Site | None:
-        """In a model that is made of stock layers alone, the innermost of them stands in for the user."""
+        """In a model that is made of stock layers alone, the innermost of them counts as the user's."""
         users = self.users_frame(innermost)
         iterator, layer = None, None
         frame: FrameType | None = innermost
@@ -103,7 +107,7 @@ class Sites:
             line or place.f_lineno,
             None if module is None else layer_type(module),
             self._path_around(layer),
-            module is not None and own_rate(module) is not None,
+            module is not None and _own_rate(module) is not None,
             iterator,
             self._caller(place),
         )
@@ -120,3 +124,16 @@ class Sites:
                 return self._paths[id(module)]
             frame = frame.f_back
         return None
+
+
+def _own_rate(module: nn.Module) -> tuple[str, float] | None:
+    """For a layer that is a dropout and nothing else."""
+    return rate_as_dropout(module, vars(module), _RATE)
+
+
+def rate_of(module: nn.Module) -> tuple[str, float] | None:
+    """Also for a layer whose forward reads a rate. Many keep one only to hand it to their parts."""
+    if own := _own_rate(module):
+        return own
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return next((rate for rate in rates_in(vars(module), _RATE) if code and rate[0] in code.co_names), None)

@@ -14,10 +14,9 @@ from torch import nn
 from stillsame.backends.torch import private
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.rng.compilations import counted
-from stillsame.backends.torch.rng.journal import Memory
-from stillsame.backends.torch.rng.patches import clock_readings
-from stillsame.backends.torch.rng.watch import Orders, Watch
-from stillsame.backends.torch.rng.workers import Workers
+from stillsame.backends.torch.rng.event_log import GeneratorMemory
+from stillsame.backends.torch.rng.patches import read_clocks
+from stillsame.backends.torch.rng.watch import WatchedCall, WatchOptions, WorkerWatches
 from stillsame.backends.torch.state import generators
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
 from stillsame.core.capabilities.rng import Compilation, Event, Sample, Take
@@ -36,14 +35,14 @@ class TorchRngWatcher:
         seed: Callable[[int], object],
         roots: Iterable[object],
         modules: Mapping[str, nn.Module],
-        memory: Memory,
+        memory: GeneratorMemory,
     ) -> None:
         if private.compiler_is_loaded():
             private.COMPILED_CALLS.require()
         self._prepare, self._seed, self._roots = prepare, seed, list(roots)
         self._modules, self._memory = modules, memory
         self._paths = {id(module): path for path, module in modules.items()}
-        self._readings = clock_readings()
+        self._clock_starts = read_clocks()
         self._salt = 0, 0
         self._mark: tuple[Snapshot, KeptValues] | None = None
         self._compiled: dict[int, CodeType] = {}
@@ -71,9 +70,9 @@ class TorchRngWatcher:
 
     def _watched(self, call: Call, take: Take) -> Sample:
         events: list[Event] = []
-        orders = Orders(take.steered, self._salt, self._readings, take.steps)
-        workers = Workers(orders, self._memory, self._paths)
-        watch = Watch(orders, self._memory, self._paths, events.append, on_start=workers.starting)
+        options = WatchOptions(take.steered, self._salt, self._clock_starts, take.steps)
+        workers = WorkerWatches(options, self._memory, self._paths)
+        watch = WatchedCall(options, self._memory, self._paths, events.append, on_start=workers.starting)
         try:
             with watch.active():
                 result = _attempted(call)
@@ -110,7 +109,7 @@ def of_model(
     modules: Mapping[str, nn.Module],
     held: list[Any],
 ) -> Iterator[TorchRngWatcher]:
-    """Inside a visit, which puts the model back. `held` is every object behind it."""
+    """The caller puts the model back. `held` is every object behind it."""
 
     def call(given: Inputs) -> object:
         try:
@@ -124,7 +123,9 @@ def of_model(
             return model(*given.args, **given.kwargs)
 
     roots = [model, *modules.values()]
-    memory = Memory(numpy=[value for value in held if isinstance(value, generators.NUMPY_GENERATORS)])
+    memory = GeneratorMemory(
+        numpy=[value for value in held if isinstance(value, generators.NUMPY_GENERATORS)]
+    )
     try:
         yield TorchRngWatcher(lambda: partial(call, prepare()), generators.seed_all, roots, modules, memory)
     finally:

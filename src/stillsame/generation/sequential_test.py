@@ -1,8 +1,8 @@
 """A sequential test of whether tokens are drawn as promised.
 
-Each bet starts with a stake and multiplies it at every token by a factor whose mean is at most 1 if the
-promise holds. The stakes add up to 1, so by Ville's inequality their total ever reaches 1,000 with
-probability at most 1 in 1,000, however often it is looked at.
+Each alternative has an e-value, which every token multiplies by a factor whose mean is at most 1 if the
+promise holds. Their prior weights add up to 1, so by Ville's inequality the weighted sum ever reaches 1,000
+with probability at most 1 in 1,000, however often it is looked at.
 """
 
 from __future__ import annotations
@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 
 from stillsame.core.capabilities.decoding import Tokens
 from stillsame.generation.filters import Counts, Floats, Ranking
-from stillsame.generation.reference import Rounding
-from stillsame.generation.settings import Settings
+from stillsame.generation.reference import LogitRounding
+from stillsame.generation.settings import DecodingSettings
 
-ODDS = 1000
+ALARM_ODDS = 1000
 _Mask = NDArray[np.bool_]
 
-# An event is bet to come so many times as often as promised, and the temperature to be so many times as high.
+# The alternatives: an event comes so many times as often as promised, or the temperature is that much higher.
 _FACTORS = np.array([0, 0.3, 0.6, 0.8, 1.25, 1.6, 3, 10])
-_HEATS = np.array([0.5, 0.75, 0.9, 1.1, 1.3, 2])
-_STAKES = {"heat": 0.35, "events": 0.45, "tokens": 0.2}
+_TEMPERATURE_RATIOS = np.array([0.5, 0.75, 0.9, 1.1, 1.3, 2])
+_PRIOR_WEIGHTS = {"temperature": 0.35, "events": 0.45, "tokens": 0.2}
 # The alarm comes about 4.5 standard errors out, so an effect of 6 sets it off nine times in ten.
 _STANDARD_ERRORS = 6
 
@@ -40,16 +40,16 @@ EVENTS = {
     "previous": "the token just before",
     "seen": "a token that is already in the text",
     "echo": "the token that followed the same text in an earlier call",
-    "same-luck": "a token from the same half of the ranks as the one before",
-    "same-place": "a token from the same half of the ids as the one before",
+    "same-rank-half": "a token from the same half of the ranks as the one before",
+    "same-id-half": "a token from the same half of the ids as the one before",
 }
 
 
-class Excess(NamedTuple):
-    """What a winning bet was on."""
+class Deviation(NamedTuple):
+    """An alternative that the tokens favour."""
 
     event: str
-    """A key of `EVENTS`, or "heat" or "token"."""
+    """A key of `EVENTS`, or "temperature" or "token"."""
     seen: float
     expected: float
     token: int | None = None
@@ -71,24 +71,24 @@ class _Draws:
         return values[np.arange(len(self.column)), self.column]
 
 
-class Bets:
-    def __init__(self, settings: Settings, vocabulary: int, seed: int) -> None:
+class SequentialTest:
+    def __init__(self, settings: DecodingSettings, vocabulary: int, seed: int) -> None:
         self._settings = settings
         self._random = np.random.default_rng(seed)
-        self._heat = np.zeros(len(_HEATS))
+        self._temperature = np.zeros(len(_TEMPERATURE_RATIOS))
         self._events = np.zeros((len(EVENTS), len(_FACTORS)))
         self._counts = np.zeros((len(EVENTS), 2))
         self._drawn, self._due, self._leeway = np.zeros((3, vocabulary))
         self._surprise = np.zeros(2)
         self._followed: dict[Tokens, int] = {}
-        self._halves = {"same-luck": False, "same-place": False}
+        self._halves = {"same-rank-half": False, "same-id-half": False}
         self._information = self._bias = 0.0
         self.judged = 0
         """Tokens that were allowed for certain."""
         self.edge_due = 0.0
         """How often the last token that the filters allow should have come."""
 
-    def add(self, ranking: Ranking, rounding: Rounding) -> None:
+    def add(self, ranking: Ranking, rounding: LogitRounding) -> None:
         """A token that rounding may have let in or kept out is left out, and so is its probability."""
         settings = self._settings
         certain = ranking.allowed(settings, rounding, -1)
@@ -98,9 +98,9 @@ class Bets:
         if not len(rows):
             return
         draws = self._draws(ranking, rows, certain[rows])
-        # Rounding moves each probability by about this share, which no bet may profit from.
+        # Rounding moves each probability by about this share, which must not count as evidence.
         drift = rounding.typical / settings.temperature
-        self._bet_on_heat(draws, drift)
+        self._test_temperature(draws, drift)
         for index, (happened, chance) in enumerate(self._outcomes(draws)):
             gain = (_FACTORS - 1)[:, None]
             mean = 1 + gain * chance + np.abs(gain) * drift * 2 * chance * (1 - chance)
@@ -127,13 +127,13 @@ class Bets:
         probability = weights / weights.sum(axis=1, keepdims=True)
         return _Draws(ids, probability, np.maximum(scaled, -700), column, size, steps.number[rows], before)
 
-    def _bet_on_heat(self, draws: _Draws, drift: float) -> None:
+    def _test_temperature(self, draws: _Draws, drift: float) -> None:
         chance = draws.probability
-        for index, heat in enumerate(_HEATS):
-            factor = np.exp(draws.scaled * (1 / heat - 1))
+        for index, ratio in enumerate(_TEMPERATURE_RATIOS):
+            factor = np.exp(draws.scaled * (1 / ratio - 1))
             mean = (chance * factor).sum(axis=1)
             mean += drift * (chance * np.abs(factor - mean[:, None])).sum(axis=1)
-            self._heat[index] += (np.log(draws.at_choice(factor)) - np.log(mean)).sum()
+            self._temperature[index] += (np.log(draws.at_choice(factor)) - np.log(mean)).sum()
         average = (chance * draws.scaled).sum(axis=1, keepdims=True)
         self._surprise -= draws.at_choice(draws.scaled).sum(), average.sum()
         self._information += float((chance * (draws.scaled - average) ** 2).sum())
@@ -172,44 +172,53 @@ class Bets:
             "seen": one_of(np.take_along_axis(seen, ids, 1)),
             "echo": one_of(ids == earlier[:, None]),
         }
-        for name, quantiles in (("same-luck", by_rank), ("same-place", by_id)):
+        for name, quantiles in (("same-rank-half", by_rank), ("same-id-half", by_id)):
             halves = np.append(self._halves[name], quantiles > 0.5)
             outcomes[name] = halves[1:] == halves[:-1], np.full(count, 0.5)
             self._halves[name] = bool(halves[-1])
         return [outcomes[name] for name in EVENTS]
 
-    def _wealth(self) -> dict[str, Floats]:
-        """The logarithm of what each bet holds, by group and by what it is on."""
+    def _log_e_values(self) -> dict[str, Floats]:
+        """Weighted by their priors, by group and by what each is about."""
         gain = _FACTORS - 1
         # A token's factor is f when it comes, over 1 + (f - 1) p at each step, which is below exp((f - 1) p).
         tokens = self._drawn[:, None] * np.log(np.maximum(_FACTORS, 1e-300))
         tokens -= self._due[:, None] * gain + self._leeway[:, None] * np.abs(gain)
-        groups = {"heat": self._heat[None], "events": self._events, "tokens": tokens}
+        groups = {"temperature": self._temperature[None], "events": self._events, "tokens": tokens}
         return {
-            name: np.logaddexp.reduce(logs, axis=1) + math.log(_STAKES[name] / logs.size)
+            name: np.logaddexp.reduce(logs, axis=1) + math.log(_PRIOR_WEIGHTS[name] / logs.size)
             for name, logs in groups.items()
         }
 
-    def won(self) -> bool:
-        return bool(np.logaddexp.reduce(np.concatenate(list(self._wealth().values()))) >= math.log(ODDS))
+    def rejects(self) -> bool:
+        return bool(
+            np.logaddexp.reduce(np.concatenate(list(self._log_e_values().values()))) >= math.log(ALARM_ODDS)
+        )
 
-    def winners(self) -> list[Excess]:
-        """The richest bet, and then the others that would have sounded the alarm alone."""
-        wealth = self._wealth()
-        token = int(wealth["tokens"].argmax())
+    def deviations(self) -> list[Deviation]:
+        """The one with the largest e-value, and then the others that would have sounded the alarm alone."""
+        log_e = self._log_e_values()
+        token = int(log_e["tokens"].argmax())
         found = [
-            (wealth["heat"][0], Excess("heat", float(self._surprise[0]), float(self._surprise[1]))),
             (
-                wealth["tokens"][token],
-                Excess("token", float(self._drawn[token]), float(self._due[token]), token),
+                log_e["temperature"][0],
+                Deviation("temperature", float(self._surprise[0]), float(self._surprise[1])),
+            ),
+            (
+                log_e["tokens"][token],
+                Deviation("token", float(self._drawn[token]), float(self._due[token]), token),
             ),
             *(
-                (wealth["events"][index], Excess(name, *self._counts[index].tolist()))
+                (log_e["events"][index], Deviation(name, *self._counts[index].tolist()))
                 for index, name in enumerate(EVENTS)
             ),
         ]
         found.sort(key=lambda pair: -pair[0])
-        return [excess for place, (log, excess) in enumerate(found) if not place or log >= math.log(ODDS)]
+        return [
+            deviation
+            for place, (log, deviation) in enumerate(found)
+            if not place or log >= math.log(ALARM_ODDS)
+        ]
 
     @property
     def resolution(self) -> float:

@@ -20,8 +20,8 @@ _MOST_KEPT = 4096
 
 
 @dataclass
-class Memory:
-    """What the runs of one sampler share."""
+class GeneratorMemory:
+    """What the runs of one `RngWatcher` share."""
 
     first_states: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     """Each generator that was touched, and its state until then."""
@@ -40,9 +40,9 @@ class Memory:
 
 
 @dataclass
-class Journal:
+class EventLog:
     sites: Sites
-    memory: Memory
+    memory: GeneratorMemory
     write: Callable[[Event], object]
     steered: frozenset[Origin]
     salt: tuple[int, ...]
