@@ -1,5 +1,7 @@
 """Markdown, JUnit, the schema, reproductions and notebooks."""
 
+import base64
+import io
 import json
 import subprocess
 import sys
@@ -14,7 +16,8 @@ from nets import Apply, mlp, mlps, rows
 from views.reports import HOSTILE, gelu_report, hostile_report
 
 import stillsame
-from stillsame.report import junit, markdown, project
+from stillsame.report import junit, markdown, plots, project
+from stillsame.report.exhibit import LayerGap, Sample
 from stillsame.report.project import Entry
 from stillsame.report.repro import repro_files
 
@@ -117,3 +120,23 @@ def test_a_notebook_shows_reports_and_summaries_inline():
     assert "<svg" in report["text/html"]
     assert report["text/plain"].startswith("DIFFERS")
     assert "&lt;b&gt; (Linear)" in summary["text/html"]
+
+
+@pytest.mark.parametrize("wrong", [1.0, np.nan, np.inf])
+def test_one_bad_element_shows_in_a_small_heat_map(wrong):
+    image = pytest.importorskip("PIL.Image")
+    a = np.zeros((4, 500, 3000), np.float32)
+    b = a.copy()
+    b[3, 499, 0] = wrong
+    svg = plots.error_map(Sample({}, a, b, False))
+    data = ElementTree.fromstring(svg).find("image").get("href").partition(",")[2]
+    brightness = np.array(image.open(io.BytesIO(base64.b64decode(data))).convert("L"))
+    assert np.argwhere(brightness > brightness.min()).tolist() == [[95, 0]]
+    assert len(svg) < 10_000
+
+
+def test_any_gap_is_drawn_inside_the_plot():
+    layers = [LayerGap("", "", gap, None) for gap in (0.0, 1e-30, 1e-6, 1e9, np.inf, np.nan)]
+    curve = ElementTree.fromstring(plots.gaps_by_layer(layers, 2)).find("path[@class='curve']")
+    heights = [float(point.split(",")[1]) for point in curve.get("d").split("L")]
+    assert heights[0] == heights[1] > heights[2] > heights[3] == heights[4] == heights[5] > 0

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stillsame.report import prose, summary_text
+from stillsame.report import plots, prose, summary_text
 from stillsame.report.exhibit import LayerGap, Sample
 from stillsame.report.model import Report
 from stillsame.report.project import Entry, verdict_of
@@ -68,8 +68,6 @@ def _section(entry: Entry) -> dict[str, Any]:
     section: dict[str, Any] = {"entry": entry, "shown": shown, "plot": None, "heat": None, "tree": None}
     if shown is None or shown.exhibit is None:
         return section
-    from stillsame.report import plots  # slow to import
-
     if (model := shown.exhibit.model) and model.inside:
         paths = {layer.path for layer in _finishing(model)}
         faults = [_layer_of(f.where, paths) for f in findings if f.where is not None]
