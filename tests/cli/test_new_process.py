@@ -3,8 +3,13 @@
 import json
 import subprocess
 import sys
+import time
+from functools import partial
 
 import pytest
+
+from stillsame.backends.remote import same_environment
+from stillsame.errors import OutOfResources, StepFailed
 
 TARGET = """
 import os, torch
@@ -60,3 +65,17 @@ def test_a_process_that_dies_is_undecided(check):
     code, report = check("crash")
     assert code == 3
     assert "ended with code 7" in report["checks"][0]["reason"]
+
+
+def test_a_process_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setenv("STILLSAME_TIMEOUT", "2")
+    assert same_environment.once(partial(time.sleep, 0), {}) is None
+    with pytest.raises(StepFailed, match=r"gave no answer for 2 seconds .* STILLSAME_TIMEOUT"):
+        same_environment.once(partial(time.sleep, 3600), {})
+
+
+def test_running_out_of_memory_there_is_not_the_models_failure():
+    with pytest.raises(OutOfResources, match="Memory ran out"):
+        same_environment.once(partial(bytearray, 2**62), {})
+    with pytest.raises(StepFailed, match="in a new process, ValueError"):
+        same_environment.once(partial(bytearray, -1), {})

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from typing import Any
 
-from ..errors import NotApplicable, UsageError
+from ..errors import NotApplicable, UsageError, out_of_resources
 from . import sources, wire
 from .loading import load_target
 from .stage import Runner, Stage
@@ -21,26 +21,34 @@ def serve(crash_log: str, timeout: float) -> None:
     wire.serve(_Server().answer, crash_log, timeout)
 
 
+def _outcome(error: Exception) -> list[str]:
+    exhausted = out_of_resources(error)
+    if exhausted is not None:
+        return ["out of resources", str(exhausted)]
+    if isinstance(error, UsageError):
+        frames = sources.user_frames(error.__cause__) if error.__cause__ else []
+        return ["mistake", "\n".join([str(error), *frames])]
+    if isinstance(error, NotApplicable):
+        return ["skipped", str(error)]
+    # The other end makes it an undecided check.
+    innermost = traceback.extract_tb(error.__traceback__)[-1].filename
+    ours = isinstance(error, (AttributeError, KeyError)) and sources.is_ours(innermost)
+    return ["failed", sources.told(error) + " (in stillsame's worker, not in the model)" * ours]
+
+
 class _Server:
     _stage: Stage
 
     def answer(self, request: dict[str, Any]) -> list[Any]:
         try:
             return ["done", self._carry_out(**request)]
-        except UsageError as error:
-            frames = sources.user_frames(error.__cause__) if error.__cause__ else []
-            return ["mistake", "\n".join([str(error), *frames])]
-        except NotApplicable as reason:
-            return ["skipped", str(reason)]
         except SystemExit as error:
             return [
                 "mistake",
                 f"The model's code called sys.exit({error.code!r}) before the verdict. Remove that call.",
             ]
-        except Exception as error:  # the other end makes it an undecided check
-            innermost = traceback.extract_tb(error.__traceback__)[-1].filename
-            ours = isinstance(error, (AttributeError, KeyError)) and sources.is_ours(innermost)
-            return ["failed", sources.told(error) + " (in stillsame's worker, not in the model)" * ours]
+        except Exception as error:
+            return _outcome(error)
 
     def _carry_out(self, step: str, runner: Any, arguments: dict[str, Any], dropped: list[int]) -> Any:
         if runner is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stillsame.backends.remote.process import Process
+from stillsame.backends.remote.process import WorkerProcess
 from stillsame.core.runner import Inputs
 from stillsame.errors import StepFailed, UsageError
 from stillsame.portable import parcels
@@ -25,7 +25,7 @@ class UnsentInputs(UsageError, StepFailed):
 class Ticket:
     """For something that the worker holds, until this is dropped."""
 
-    def __init__(self, process: Process, number: int) -> None:
+    def __init__(self, process: WorkerProcess, number: int) -> None:
         self.number = number
         weakref.finalize(self, process.dropped.append, number)
 
@@ -42,7 +42,7 @@ class Session:
 
 
 class Link:
-    def __init__(self, process: Process, loaded: dict[str, Any]) -> None:
+    def __init__(self, process: WorkerProcess, loaded: dict[str, Any]) -> None:
         self.process = process
         self.signature = _signature(loaded["parameters"])
         self.constants: dict[int, list[int]] = {}

@@ -1,4 +1,4 @@
-"""Starts the worker, talks to it, and says what happened if it dies."""
+"""Starts a child process, talks to it under a timeout, and says what happened if it dies."""
 
 from __future__ import annotations
 
@@ -12,23 +12,36 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from stillsame import worker
 from stillsame.core.interrupts import uninterrupted
-from stillsame.errors import NotApplicable, StepFailed, UsageError, one_line, raise_if_out_of_resources
+from stillsame.errors import (
+    NotApplicable,
+    OutOfResources,
+    StepFailed,
+    UsageError,
+    one_line,
+    raise_if_out_of_resources,
+)
 from stillsame.portable.nested import is_standard_file
 from stillsame.worker import wire
 
 TIMEOUT_VARIABLE = "STILLSAME_TIMEOUT"
 _DEFAULT_TIMEOUT = 600.0
-# The worker times itself, which tells where it hung. This much later, it is ended from here.
+# The child times itself, which tells where it hung. This much later, it is ended from here.
 _GRACE = 5.0
 _WORKER = Path(worker.__file__).resolve().parent
-_ERRORS = {"mistake": UsageError, "skipped": NotApplicable, "failed": StepFailed}
+_ERRORS = {
+    "mistake": UsageError,
+    "skipped": NotApplicable,
+    "failed": StepFailed,
+    "out of resources": OutOfResources,
+}
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
 
@@ -46,35 +59,39 @@ def find_interpreter(name: str | Path) -> Path:
     return Path(found).absolute()
 
 
-class Process:
-    def __init__(self, python: str | Path) -> None:
-        self.python = find_interpreter(python)
-        self.dropped: list[int] = []
-        """What the worker need hold no longer. It goes with the next request."""
+class ChildProcess(ABC):
+    """It runs `wire.serve`, whose crash log and timeout are added to the command."""
+
+    def __init__(
+        self, command: Sequence[str], variables: Mapping[str, str], stderr: IO[bytes] | None = None
+    ) -> None:
         self._timeout, self._late = _timeout(), False
-        self._start()
+        self._start(command, variables, stderr)
         with self._watched("starting"):
             self._await_greeting()
 
+    @abstractmethod
+    def _death(self, activity: str, code: int | None, crash_log: str) -> Exception:
+        """What to raise when the child ends, or is ended, without an answer."""
+
     @uninterrupted
-    def _start(self) -> None:
+    def _start(self, command: Sequence[str], variables: Mapping[str, str], stderr: IO[bytes] | None) -> None:
         descriptor, name = tempfile.mkstemp(prefix="stillsame-")
         os.close(descriptor)
-        self._last_words = Path(name)
-        # Through the environment, so that the model's own child processes write no .pyc either.
-        variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-        variables.pop("PYTHONHOME", None)
-        command = [str(self.python), "-B", str(_WORKER / "boot.py"), name, str(self._timeout)]
+        self._crash_log = Path(name)
         try:
             self._child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables, start_new_session=True
+                [*command, name, str(self._timeout)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=variables,
+                start_new_session=True,
             )
-        except OSError as error:
-            self._last_words.unlink()
-            raise UsageError(
-                f"--python {self.python} cannot be run ({one_line(error)}). Check the path."
-            ) from None
-        self.close = weakref.finalize(self, _close, self._child, self._last_words)
+        except OSError:
+            self._crash_log.unlink()
+            raise
+        self.close = weakref.finalize(self, _close, self._child, self._crash_log)
 
     def _await_greeting(self) -> None:
         assert self._child.stdout
@@ -85,16 +102,14 @@ class Process:
                 sys.stderr.write(line.decode(errors="replace"))
         raise EOFError
 
-    def ask(self, activity: str, step: str, runner: dict[str, Any] | None, arguments: dict[str, Any]) -> Any:
+    def exchange(self, activity: str, request: object) -> Any:
+        """The child answers with an outcome and a value. Any outcome but "done" is raised."""
         assert self._child.stdin and self._child.stdout
-        dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
         with self._watched(activity):
-            request = {"step": step, "runner": runner, "arguments": arguments, "dropped": dropped}
             wire.send(self._child.stdin, request)
             outcome, answer = wire.receive(self._child.stdout)
         if outcome != "done":
-            raise_if_out_of_resources(error := _ERRORS[outcome](answer))
-            raise error
+            raise _ERRORS[outcome](answer)
         return answer
 
     @contextmanager
@@ -105,9 +120,12 @@ class Process:
         try:
             yield
         except (EOFError, OSError, ValueError):
-            message = self._obituary(activity)
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(_GRACE)
+            crash_log = self._crash_log.read_text(errors="replace") if self._crash_log.exists() else ""
+            error = self._death(activity, self._child.returncode, crash_log)
             self.close()
-            raise UsageError(message) from None
+            raise error from None
         except BaseException:  # after a Ctrl-C, half a message may be left in the pipe
             self.close()
             raise
@@ -118,23 +136,51 @@ class Process:
         self._late = True
         _kill(self._child)
 
-    def _obituary(self, activity: str) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(_GRACE)
-        words = self._last_words.read_text(errors="replace") if self._last_words.exists() else ""
-        if words.startswith("unfit: "):
-            return f"--python {self.python} {words.removeprefix('unfit: ')}"
-        who, place = f"The model's process ({self.python})", _place(words)
-        if self._late or words.startswith("Timeout"):
-            return (
-                f"{who} gave no answer for {self._timeout:g} seconds while {activity}, and was ended.{place} "
-                f"If it is only slow, set {TIMEOUT_VARIABLE} to more seconds."
-            )
-        how = _ending(self._child.returncode)
-        if activity == "starting":
-            return f"--python {self.python} {how} before it took a step. Check that it is a working Python."
+    def _hang(self, activity: str, crash_log: str) -> str | None:
+        """Completes the child's name, if it ran out of time."""
+        if not (self._late or crash_log.startswith("Timeout")):  # as faulthandler writes it
+            return None
         return (
-            f"{who} {how} while {activity}.{place} "
+            f"gave no answer for {self._timeout:g} seconds while {activity}, and was ended."
+            f"{_place(crash_log)} If it is only slow, set {TIMEOUT_VARIABLE} to more seconds."
+        )
+
+
+class WorkerProcess(ChildProcess):
+    """The worker, in the interpreter that --python names."""
+
+    def __init__(self, python: str | Path) -> None:
+        self.python = find_interpreter(python)
+        self.dropped: list[int] = []
+        """What the worker need hold no longer. It goes with the next request."""
+        # Through the environment, so that the model's own child processes write no .pyc either.
+        variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+        variables.pop("PYTHONHOME", None)
+        try:
+            super().__init__([str(self.python), "-B", str(_WORKER / "boot.py")], variables)
+        except OSError as error:
+            raise_if_out_of_resources(error)
+            raise UsageError(
+                f"--python {self.python} cannot be run ({one_line(error)}). Check the path."
+            ) from None
+
+    def ask(self, activity: str, step: str, runner: dict[str, Any] | None, arguments: dict[str, Any]) -> Any:
+        dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
+        request = {"step": step, "runner": runner, "arguments": arguments, "dropped": dropped}
+        return self.exchange(activity, request)
+
+    def _death(self, activity: str, code: int | None, crash_log: str) -> UsageError:
+        who, how = f"The model's process ({self.python})", _ending(code)
+        if crash_log.startswith("unfit: "):
+            return UsageError(f"--python {self.python} {crash_log.removeprefix('unfit: ')}")
+        if hang := self._hang(activity, crash_log):
+            return UsageError(f"{who} {hang}")
+        if activity == "starting":
+            return UsageError(
+                f"--python {self.python} {how} before it took a step. Check that it is a working Python."
+            )
+        return UsageError(
+            f"{who} {how} while {activity}.{_place(crash_log)} "
             "See whether that happens without stillsame; --checks can leave out the check that does it."
         )
 
@@ -162,14 +208,14 @@ def _place(stacks: str) -> str:
     frames = [
         f
         for f in _FRAME.findall(serving)
-        if not f[0].startswith((str(_WORKER), "<")) and not is_standard_file(f[0])
+        if not f[0].startswith((f"{_WORKER.parent}{os.sep}", "<")) and not is_standard_file(f[0])
     ]
     own = [frame for frame in frames if "-packages" not in frame[0] and "/lib/python" not in frame[0]]
     return " It was at {}:{}, in {}.".format(*(own or frames)[0]) if frames else ""
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:
-    """With whatever it started: the worker leads a process group of its own."""
+    """With whatever it started: the child leads a process group of its own."""
     with suppress(OSError):
         if hasattr(os, "killpg"):
             os.killpg(child.pid, signal.SIGKILL)
@@ -178,10 +224,10 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
 
 
 @uninterrupted
-def _close(child: subprocess.Popen[bytes], last_words: Path) -> None:
+def _close(child: subprocess.Popen[bytes], crash_log: Path) -> None:
     _kill(child)
     child.wait()
     for pipe in filter(None, (child.stdin, child.stdout)):
         with suppress(OSError):
             pipe.close()
-    last_words.unlink(missing_ok=True)
+    crash_log.unlink(missing_ok=True)

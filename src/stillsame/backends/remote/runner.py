@@ -112,6 +112,7 @@ class RemoteRunner(
         return self.module_modes
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        self.info.require(plan)
         if plan.operators:
             return operators.run_with_operators(partial(self._run, inputs), plan, self._epsilons)
         return self._run(inputs, plan)

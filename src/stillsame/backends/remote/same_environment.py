@@ -1,4 +1,4 @@
-"""A model in another process of the same environment, driven through pipes.
+"""A model in another process of the same environment, which is sent pickled functions to call.
 
 Both ends are ours, so what is unpickled here is only what the other end just pickled.
 """
@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import IO, Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.backends.remote.process import ChildProcess
 from stillsame.core.capabilities import (
     Inspectable,
     Stateful,
@@ -30,7 +33,8 @@ from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
 from stillsame.core.state import Attribute, AttributePair, ModelState
 from stillsame.core.values import Tree
-from stillsame.errors import StepFailed, one_line, raise_if_out_of_resources
+from stillsame.errors import StepFailed, one_line, out_of_resources
+from stillsame.worker import wire
 
 _ARGUMENTS = ["-c", f"import {__name__} as remote; remote.serve()"]
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError, RuntimeError, ValueError)
@@ -38,86 +42,76 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError, RuntimeErro
 
 @contextmanager
 def in_new_process(build: Callable[[], Runner]) -> Iterator[Runner]:
-    """`build` must pickle. The subject can run, list its state and be called; it takes no other step."""
-    with _started({}) as channel:
-        yield _Remote(channel, channel.ask(None, build))
+    """`build` must pickle. The runner can run, list its state and be called; it takes no other step."""
+    with _started({}) as process:
+        yield _NewProcessRunner(process, process.ask(None, build))
 
 
 def once(work: Callable[[], object], variables: Mapping[str, str]) -> object:
     """What `work` gives in a new process with these environment variables. Both must pickle."""
-    with _started(variables) as channel:
-        return channel.ask(None, work)
+    with _started(variables) as process:
+        return process.ask(None, work)
 
 
 def is_serving() -> bool:
     """Whether this is such a new process."""
-    return sys.orig_argv[1:] == _ARGUMENTS
+    return sys.orig_argv[1:3] == _ARGUMENTS
 
 
 @contextmanager
-def _started(variables: Mapping[str, str]) -> Iterator[_Channel]:
-    command, pipe = [sys.executable, *_ARGUMENTS], subprocess.PIPE
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=log, env={**os.environ, **variables}
-        ) as child,
-    ):
+def _started(variables: Mapping[str, str]) -> Iterator[_NewProcess]:
+    with tempfile.TemporaryFile() as stderr, closing(_NewProcess(variables, stderr)) as process:
+        yield process
+
+
+class _NewProcess(ChildProcess):
+    """Its prints are not shown, since this process has made the same. Its death leaves a check undecided."""
+
+    def __init__(self, variables: Mapping[str, str], stderr: IO[bytes]) -> None:
+        self._stderr = stderr
+        super().__init__([sys.executable, *_ARGUMENTS], {**os.environ, **variables}, stderr)
+
+    def ask(self, number: int | None, step: Callable[..., object]) -> Any:
+        """`step()`, or `step` of the runner with this number."""
         try:
-            yield _Channel(child, log)
-        finally:
-            child.kill()
-
-
-@dataclass
-class _Channel:
-    child: subprocess.Popen[bytes]
-    log: IO[bytes]
-
-    def ask(self, *request: object) -> Any:
-        assert self.child.stdin and self.child.stdout
-        try:
-            message = pickle.dumps(request)
+            request = _pickled((number, step))
         except _PICKLING_ERRORS as error:
             raise StepFailed(f"the inputs cannot be sent to a new process ({one_line(error)})") from error
-        try:
-            self.child.stdin.write(message)
-            self.child.stdin.flush()
-            error_text, answer = pickle.load(self.child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            code = self.child.wait()
-            self.log.seek(0)
-            last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise StepFailed(f"the new process ended with code {code}. {last}".strip()) from None
-        if error_text:
-            raise_if_out_of_resources(failure := StepFailed(f"in a new process, {error_text}"))
-            raise failure
-        return answer
+        return pickle.loads(self.exchange("running your code", request))
+
+    def _death(self, activity: str, code: int | None, crash_log: str) -> StepFailed:
+        if hang := self._hang(activity, crash_log):
+            return StepFailed(f"the new process {hang}")
+        self._stderr.seek(0)
+        last = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        how = "stopped answering" if code is None else f"ended with code {code}"
+        return StepFailed(f"the new process {how}. {last}".strip())
 
 
 @dataclass(frozen=True)
-class _Remote(Inspectable, Stateful):
-    channel: _Channel
+class _NewProcessRunner(Inspectable, Stateful):
+    process: _NewProcess
     number: int
 
     @cached_property
     def info(self) -> RunnerInfo:
-        return cast(RunnerInfo, self.channel.ask(self.number, attrgetter("info")))
+        return cast(RunnerInfo, self.process.ask(self.number, attrgetter("info")))
 
     @property
     def modes(self) -> dict[str, bool]:
-        return dict(self.channel.ask(self.number, modes_of))
+        return dict(self.process.ask(self.number, modes_of))
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        self.info.require(plan)
         attributes = (AttributePair(pair.a, None) if pair.a else pair for pair in plan.edits.attributes)
         edits = replace(plan.edits, attributes=tuple(pair for pair in attributes if _pickles(pair)))
-        return cast(Run, self.channel.ask(self.number, partial(_run, inputs, replace(plan, edits=edits))))
+        return cast(Run, self.process.ask(self.number, partial(_run, inputs, replace(plan, edits=edits))))
 
     def model_state(self) -> ModelState:
-        return cast(ModelState, self.channel.ask(self.number, _model_state))
+        return cast(ModelState, self.process.ask(self.number, _model_state))
 
     def _after(self, step: Callable[[Runner], Runner]) -> Runner:
-        return _Remote(self.channel, self.channel.ask(self.number, step))
+        return _NewProcessRunner(self.process, self.process.ask(self.number, step))
 
     def after_calls(self, inputs: Inputs, calls: int) -> Runner:
         return self._after(partial(after_calls, inputs=inputs, calls=calls))
@@ -130,6 +124,10 @@ class _Remote(Inspectable, Stateful):
 
     def frozen(self) -> Runner:
         return self  # nothing but our own steps reaches it
+
+
+def _pickled(value: object) -> NDArray[np.uint8]:
+    return np.frombuffer(pickle.dumps(value), np.uint8)
 
 
 def _pickles(value: object) -> bool:
@@ -161,20 +159,22 @@ def _recorded(tree: Tree, round_to: str | None) -> Tree:
 
 
 def serve() -> None:
-    """Answer requests until the pipe closes. A step that gives a subject answers with its number."""
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # the user's prints must not land among the answers
+    """The new process. A step that gives a runner answers with its number."""
+    crash_log, timeout = sys.argv[1:]
+    del sys.argv[1:]  # the user's file may read them as it is imported
     runners: list[Runner] = []
-    while requests.peek(1):
-        number, step = pickle.load(requests)
+
+    def answer(request: NDArray[np.uint8]) -> tuple[str, object]:
         try:
-            answer = step() if number is None else step(runners[number])
-            if isinstance(answer, Runner):
-                runners.append(answer)
-                answer = len(runners) - 1
-            message = pickle.dumps((None, answer))
+            number, step = pickle.loads(request.data)
+            result = step() if number is None else step(runners[number])
+            if isinstance(result, Runner):
+                runners.append(result)
+                result = len(runners) - 1
+            return "done", _pickled(result)
         except Exception as error:  # the other end makes it an undecided check
-            message = pickle.dumps((one_line(error), None))
-        answers.write(message)
-        answers.flush()
+            if exhausted := out_of_resources(error):
+                return "out of resources", str(exhausted)
+            return "failed", f"in a new process, {one_line(error)}"
+
+    wire.serve(answer, crash_log, float(timeout))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stillsame.backends.remote.link import HERE, Link
-from stillsame.backends.remote.process import Process
+from stillsame.backends.remote.process import WorkerProcess
 from stillsame.backends.remote.runner import RemoteRunner
 from stillsame.cli.targets.pretrained.arguments import REPOSITORY_OPTIONS, options_in
 from stillsame.cli.targets.remote_proxy import likeness_of
@@ -25,7 +25,7 @@ def load_foreign(spec: TargetSpec, trust: Trust, device: str | None, python: str
         raise UsageError(
             f"{spec.label} is an exported file, which runs here. Give --python - for it, or none."
         )
-    process = Process(python)
+    process = WorkerProcess(python)
     wanted = json.dumps({**asdict(spec), "label": spec.label})
     try:
         arguments = {"spec": wanted, "seed": BUILD_SEED, "device": device, "trust": asdict(trust)}

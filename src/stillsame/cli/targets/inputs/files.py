@@ -122,13 +122,25 @@ def _text(path: Path) -> str:
     return read_text(path, LARGEST_TEXT, "Keep a few rows of it, or save arrays with numpy.savez.")
 
 
+def _has_too_many_axes(value: Any) -> bool:
+    shape = []
+    while isinstance(value, list | tuple) and value:
+        shape.append(1)
+        value = value[0]
+    try:
+        np.empty(shape)  # the limit depends on NumPy's version
+    except ValueError:
+        return True
+    return False
+
+
 def _tensor(value: Any, label: str) -> torch.Tensor:
     try:
         array = np.asarray(value)
         if array.dtype == object:
             array = np.array(array.tolist())
-    except ValueError as error:
-        if "maximum number of dimension" in str(error):
+    except ValueError:
+        if _has_too_many_axes(value):
             raise UsageError(f"{label} has more axes than an array can. Remove the spare brackets.") from None
         raise UsageError(
             f"{label} has rows of unequal length. Pad them to one length, and give the model its mask."
