@@ -1,26 +1,33 @@
 """What every back end owes the core. Subclass `Contract` as `TestYours`, and say how to build one net.
 
 The net is fc1 (4 to 6), norm (a layer norm), tanh, drop (dropout at 0.5) and fc2 (6 to 3), with the layers
-under those paths. A step that a back end lacks goes into `lacks`, and must then raise `NotApplicable`.
+under those paths. Each class below tests one flag of `RunnerInfo` or one capability, and its tests run
+where the runner declares that.
 """
 
+import functools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from stillsame.comparison.pipeline import compare_steady_sides
-from stillsame.comparison.side import Side
-from stillsame.core.capabilities.conversion import Compilation
+import stillsame
+from stillsame.backends.registry import Opened
+from stillsame.core import capabilities
+from stillsame.core.capabilities.conversion import Compilation, Convertible
+from stillsame.core.capabilities.differentiation import INPUTS, Differentiable, Wanted
 from stillsame.core.capabilities.rng import Take
 from stillsame.core.gap import measure
+from stillsame.core.operators import OperatorKey
 from stillsame.core.run import CallKey
-from stillsame.core.runner import Edits, Inputs, Perturbation, Plan
+from stillsame.core.runner import Edits, Inputs, Perturbation, Plan, Rewrite
 from stillsame.core.values import Array, same_tree
 from stillsame.errors import NotApplicable
 
 LAYERS = ["fc1", "norm", "drop", "fc2"]
-EPSILON = 1e-3
+EPSILON = 2**-10  # ONNX and MXNet keep it in float32
+OPERATORS = Plan("float64", layers=True, operators=True)
 X = np.random.default_rng(7).normal(size=(5, 4)).astype(np.float32)
 
 
@@ -52,6 +59,10 @@ def gap(tree, values):
     return measure(only(tree), Array(values, "")).relative
 
 
+def generators():
+    return random.getstate(), np.random.get_state()[1].tolist()
+
+
 def saved_values(runner):
     return {
         path: attribute.read(None)
@@ -60,12 +71,49 @@ def saved_values(runner):
     }
 
 
-class Contract:
-    lacks = frozenset()
-    """Any of "operators", "perturbation", "sampler", "compile" and "environment"."""
+def declares(runner, need):
+    return getattr(runner.info, need) if isinstance(need, str) else isinstance(runner, need)
+
+
+def given(*needs, may_decline=False):
+    """Runs a class's tests where the runner declares these flags and capabilities.
+
+    `may_decline` is for a step that a back end can take with only some of its models.
+    """
+
+    def guarded(group, test):
+        @functools.wraps(test)
+        def run(self, *args, **kwargs):
+            runner = self.runner()
+            if lacking := [getattr(need, "__name__", need) for need in needs if not declares(runner, need)]:
+                self.skip(group, f"{runner.info.name} does not declare {lacking[0]}")
+            try:
+                test(self, *args, **kwargs)
+            except NotApplicable as reason:
+                if not may_decline:
+                    raise
+                self.skip(group, str(reason))
+
+        return run
+
+    def decorate(group):
+        for name, test in list(vars(group).items()):
+            if name.startswith("test_"):
+                setattr(group, name, guarded(group, test))
+        return group
+
+    return decorate
+
+
+class Backend:
+    """How to build the net, and what the back end calls its parts."""
+
     epsilon_name = "epsilon"
     state_format = "torch"
     """The name under which the `state-dict` check asks for the framework's own checkpoint."""
+    exported = False
+    promised = ()
+    """The classes that must run, so that a declaration cannot be lost unnoticed."""
 
     def runner(self, *, seed=0, epsilon=EPSILON):
         """The net with `weights(seed)`, in eval mode."""
@@ -84,11 +132,16 @@ class Contract:
         assert run.failure is None
         return run
 
-    def refuses(self, step, attempt):
-        if step in self.lacks:
-            with pytest.raises(NotApplicable):
-                attempt()
-        return step in self.lacks
+    def compared(self, a, b):
+        return stillsame.compare(Opened(a), Opened(b), self.inputs(X).args)
+
+    def skip(self, group, reason):
+        assert group not in self.promised, reason
+        pytest.skip(reason)
+
+
+class Runs(Backend):
+    """The bare `Runner`."""
 
     def test_a_run_gives_the_outputs_and_the_same_bits_again(self):
         runner = self.runner()
@@ -96,16 +149,45 @@ class Contract:
         assert runner.info.dtype == only(first).dtype == "float32"
         assert gap(first, expected()["fc2"]) < 1e-5
         assert same_tree(first, self.outputs(runner))
-        assert runner.info.is_module and not runner.info.exported and not runner.training
+        assert runner.info.is_module and not capabilities.is_training(runner)
+        assert runner.info.exported == self.exported
 
-    def test_each_layer_is_recorded_in_order(self):
-        root = self.run(Plan(layers=True)).root
-        assert [call.key for call in root.children] == [CallKey(name, 0) for name in LAYERS]
-        assert np.array_equal(only(root.inputs).data, X)
-        assert np.array_equal(only(root.children[0].inputs).data, X)
-        for call in root.children:
-            assert gap(call.outputs, expected()[call.key.path]) < 1e-5
+    def test_a_run_leaves_no_mark(self):
+        runner, x = self.runner(), X.copy()
+        before = generators()
+        self.outputs(runner, x)
+        assert before == generators() and np.array_equal(x, X)
 
+    def test_what_the_model_raises_is_a_failure(self):
+        runner = self.runner()
+        assert runner.run(self.inputs(X[:, :3].copy())).failure.error
+        assert gap(self.outputs(runner), expected()["fc2"]) < 1e-5
+
+    def test_a_plan_is_served_or_refused(self):
+        runner = self.runner()
+        rewrites = {OperatorKey("fc1", "absent", 0): Rewrite()}
+        plans = {
+            "float64": [Plan("float64"), Plan("plain")],
+            "layers": [Plan(layers=True), Plan(edits=Edits(swap={CallKey("fc2", 0): {}}))],
+            "operators": [Plan(operators=True)],
+            "editable": [Plan(operators=True, edits=Edits(rewrites=rewrites))],
+            "backward": [Plan(backward=True)],
+        }
+        for flag, asking in plans.items():
+            if declares(runner, flag):
+                assert runner.info.refusal(asking[0]) is None
+                continue
+            for plan in asking:
+                with pytest.raises(NotApplicable, match=runner.info.name):
+                    runner.run(self.inputs(X), plan)
+
+    def test_compare_tells_other_weights_from_a_twin(self):
+        assert self.compared(self.runner(), self.runner()).verdict == "same"
+        assert self.compared(self.runner(), self.runner(seed=1)).verdict == "differs"
+
+
+@given("float64")
+class InFloat64(Backend):
     def test_a_float64_run_loses_the_rounding(self):
         runner = self.runner()
         before = self.outputs(runner)
@@ -118,26 +200,28 @@ class Contract:
         assert 1e-6 < gap(rounded, expected()["fc2"]) < 1e-2
 
     def test_a_perturbation_moves_the_result_by_about_one_rounding(self):
-        if "perturbation" in self.lacks:
-            assert not self.run(Plan("float64")).arithmetic.constants
+        arithmetic = self.run(Plan("float64")).arithmetic
+        if arithmetic.partly_native:  # it is then held against its own rounding, and moves no constant
+            assert self.exported and not arithmetic.constants
             return
         assert (
             1e-9
             < gap(self.run(Plan("float64", perturbation=Perturbation(0))).outputs, expected()["fc2"])
             < 1e-5
         )
-        spared = Perturbation(0, self.run(Plan("float64")).arithmetic.constants)
+        spared = Perturbation(0, arithmetic.constants)
         assert gap(self.run(Plan("float64", perturbation=spared)).outputs, expected()["fc2"]) < 1e-12
 
-    def test_operators_hold_what_the_layers_return(self):
-        operators = self.run(Plan("float64", layers=True, operators=True)).operators
-        if "operators" in self.lacks:
-            assert not operators
-            return
-        for name in ("fc1", "norm", "fc2"):
-            values = [op.value for op in operators if op.key.path == name and op.value]
-            assert min(measure(value, Array(expected()[name], "")).relative for value in values) < 1e-12
-        assert all(parent < index for index, op in enumerate(operators) for parent in op.parents)
+
+@given("layers")
+class ShowsLayers(Backend):
+    def test_each_layer_is_recorded_in_order(self):
+        root = self.run(Plan(layers=True)).root
+        assert [call.key for call in root.children] == [CallKey(name, 0) for name in LAYERS]
+        assert np.array_equal(only(root.inputs).data, X)
+        assert np.array_equal(only(root.children[0].inputs).data, X)
+        for call in root.children:
+            assert gap(call.outputs, expected()[call.key.path]) < 1e-5
 
     def test_a_layer_can_be_fed_swapped_and_stopped_at(self):
         theirs = self.run(Plan(layers=True), self.runner(seed=1)).calls()
@@ -150,6 +234,47 @@ class Contract:
         stopped = self.run(Plan(layers=True, until=CallKey("norm", 0)))
         assert [call.key.path for call in stopped.root.children] == ["fc1", "norm"]
 
+    def test_a_failure_has_its_place(self):
+        failure = self.runner().run(self.inputs(X[:, :3].copy())).failure
+        assert failure.where == "fc1" and failure.error
+
+    def test_compare_names_a_changed_setting_and_clears_its_twin(self):
+        assert [check.status for check in self.compared(self.runner(), self.runner()).checks] == ["identical"]
+        (finding,) = self.compared(self.runner(), self.runner(epsilon=1.1 * EPSILON)).findings
+        assert (finding.where, finding.confirmed) == (f"norm.{self.epsilon_name}", True)
+
+
+@given("operators", "float64")
+class ShowsOperators(Backend):
+    def test_operators_hold_what_the_layers_return(self):
+        runner = self.runner()
+        operators = self.run(runner.info.visible(OPERATORS), runner).operators
+        for name in ("fc1", "norm", "fc2"):
+            values = [op.value for op in operators if op.key.path == name and op.value]
+            assert min(measure(value, Array(expected()[name], "")).relative for value in values) < 1e-12
+        assert all(parent < index for index, op in enumerate(operators) for parent in op.parents)
+
+
+@given("editable")
+class RewritesOperators(Backend):
+    def test_a_rewritten_result_reaches_the_outputs(self):
+        runner = self.runner()
+        plan = runner.info.visible(OPERATORS)
+        key = [op.key for op in self.run(plan, runner).operators if op.key.path == "fc2" and op.value][-1]
+        edits = Edits(rewrites={key: Rewrite(result=lambda seen: 2 * seen.value)})
+        assert gap(self.run(replace(plan, edits=edits), runner).outputs, 2 * expected()["fc2"]) < 1e-12
+
+
+@given("backward")
+class GoesBackward(Backend):
+    def test_a_backward_pass_changes_no_output(self):
+        runner = self.runner()
+        assert gap(self.run(Plan(backward=True), runner).outputs, expected()["fc2"]) < 1e-5
+        assert gap(self.outputs(runner), expected()["fc2"]) < 1e-5
+
+
+@given(capabilities.Inspectable)
+class Inspects(Backend):
     def test_the_model_state_holds_the_weights_and_the_settings(self):
         runner = self.runner()
         self.outputs(runner)
@@ -171,15 +296,65 @@ class Contract:
         (epsilon,) = model_state.attributes[f"norm.{self.epsilon_name}"].read(None).values()
         assert epsilon.data == EPSILON
 
-    def test_the_judge_names_a_changed_setting_and_clears_its_twin(self):
-        def outcome(epsilon):
-            sides = (Side(s, self.inputs(X)) for s in (self.runner(), self.runner(epsilon=epsilon)))
-            return compare_steady_sides(*sides)
 
-        assert outcome(EPSILON).status == "identical"
-        (fault,) = outcome(1.1 * EPSILON).faults
-        assert (fault.where, fault.confirmed) == (f"norm.{self.epsilon_name}", True)
+@given(capabilities.Renamable)
+class Renames(Backend):
+    def test_a_renamed_layer_goes_by_its_new_path(self):
+        runner = self.runner()
+        run = self.run(Plan(layers=True), runner.renamed({"fc2": "head"}))
+        assert gap(run.calls()[CallKey("head", 0)].outputs, expected()["fc2"]) < 1e-5
+        assert CallKey("fc2", 0) in self.run(Plan(layers=True), runner).calls()
 
+
+@given(capabilities.BindsInputs)
+class BindsInputs(Backend):
+    def test_inputs_can_be_edited(self):
+        runner = self.runner()
+        (path,) = runner.run(self.inputs(X)).root.inputs
+        edited = runner.edited_inputs(self.inputs(X), {path: Array(X[::-1].copy(), "float32")})
+        assert gap(runner.run(edited).outputs, expected()["fc2"][::-1]) < 1e-5
+
+    def test_a_missing_argument_is_a_mistake_in_the_call(self):
+        runner = self.runner()
+        assert runner.call_mistake(Inputs(), runner.run(Inputs()).failure.error, rank=False)
+        narrow = self.inputs(X[:, :3].copy())
+        assert runner.call_mistake(narrow, runner.run(narrow).failure.error, rank=False) is None
+
+
+@given(capabilities.DescribesEnvironment)
+class DescribesEnvironment(Backend):
+    def test_the_environment_is_plain_text(self):
+        environment = self.runner().environment()
+        assert environment and all(isinstance(text, str) for entry in environment.items() for text in entry)
+
+
+@given(capabilities.Stateful)
+class KeepsState(Backend):
+    def test_a_steady_model_is_the_same_after_each_step(self):
+        runner = self.runner()
+        steady, called = self.outputs(runner), runner.after_calls(self.inputs(X), 2)
+        for later in (called, runner.with_seed(1), runner.in_eval_mode(), runner.frozen()):
+            assert same_tree(steady, self.outputs(later)) and not later.training
+
+
+@given(capabilities.Timed)
+class Times(Backend):
+    def test_a_call_takes_time(self):
+        assert self.runner().seconds(self.inputs(X))[""] > 0
+
+
+@given(capabilities.HasStructure)
+class HasStructure(Backend):
+    def test_the_structure_lists_the_layers_and_weights(self):
+        runner = self.runner()
+        self.outputs(runner)
+        structure = runner.structure()
+        assert weights().keys() <= structure.layers.keys()
+        assert sum(tensor.trainable for tensor in structure.tensors.values()) == 6
+
+
+@given(capabilities.Trainable)
+class Trains(Backend):
     def test_draws_follow_the_mode_and_the_seed(self):
         runner = self.runner()
         steady, training = self.outputs(runner), runner.in_train_mode()
@@ -193,61 +368,75 @@ class Contract:
         assert same_tree(steady, self.outputs(runner.after_mode_switch()))
 
     def test_samples_follow_the_seed_and_move_on(self):
-        def sampled():
-            with self.runner().rng_watcher(self.inputs(X), training=True) as rng_watcher:
-                return [rng_watcher.sample(Take(seed)) for seed in (1, None, 1, 2)]
-
-        if not self.refuses("sampler", sampled):
-            first, following, again, other = sampled()
-            assert same_tree(first.result, again.result)
-            assert not same_tree(first.result, following.result) and not same_tree(first.result, other.result)
-            assert [(d.site.module, d.rate) for d in first.dropouts if d.drew is not False] == [("drop", 0.5)]
-
-    def test_its_own_checkpoint_brings_a_trained_model_back(self, tmp_path):
-        runner = self.runner()
-        before = self.outputs(runner)
-        trained = runner.trained(self.inputs(X), 1, train_mode=True, gradients=True)
-        assert not same_tree(self.outputs(trained), before)
-        trained.save(self.state_format, tmp_path / "checkpoint")
-        fresh, _ = runner.fresh(None)
-        assert not same_tree(self.outputs(fresh), before)
-        loaded = fresh.load(self.state_format, tmp_path / "checkpoint", trained.modes)
-        assert (loaded.missing, loaded.unexpected) == ([], [])
-        assert same_tree(self.outputs(loaded.runner), self.outputs(trained))
-        assert same_tree(self.outputs(runner), before)
+        with self.runner().rng_watcher(self.inputs(X), training=True) as rng_watcher:
+            first, following, again, other = (rng_watcher.sample(Take(seed)) for seed in (1, None, 1, 2))
+        assert same_tree(first.result, again.result)
+        assert not same_tree(first.result, following.result) and not same_tree(first.result, other.result)
+        assert [(d.site.module, d.rate) for d in first.dropouts if d.drew is not False] == [("drop", 0.5)]
 
     def test_steps_leave_no_mark(self):
         runner, x = self.runner(), X.copy()
-        before, generators = saved_values(runner), (random.getstate(), np.random.get_state()[1].tolist())
+        before, states = saved_values(runner), generators()
         runner.in_train_mode().after_calls(self.inputs(x), 2).run(self.inputs(x), Plan(layers=True))
         runner.trained(self.inputs(x), 1, train_mode=False, gradients=False)
         after = saved_values(runner)
         assert before.keys() == after.keys() and all(same_tree(before[p], after[p]) for p in before)
-        assert generators == (random.getstate(), np.random.get_state()[1].tolist())
+        assert states == generators()
         assert np.array_equal(x, X)
 
-    def test_inputs_can_be_edited(self):
+
+@given(capabilities.Saveable)
+class Saves(Backend):
+    def test_its_own_checkpoint_brings_the_model_back(self, tmp_path):
         runner = self.runner()
-        (path,) = runner.run(self.inputs(X)).root.inputs
-        edited = runner.edited_inputs(self.inputs(X), {path: Array(X[::-1].copy(), "float32")})
-        assert gap(runner.run(edited).outputs, expected()["fc2"][::-1]) < 1e-5
+        before, saved = self.outputs(runner), runner
+        if isinstance(runner, capabilities.Trainable):
+            saved = runner.trained(self.inputs(X), 1, train_mode=True, gradients=True)
+            assert not same_tree(self.outputs(saved), before)
+        saved.save(self.state_format, tmp_path / "checkpoint")
+        fresh, _ = runner.fresh(None)
+        assert not same_tree(self.outputs(fresh), before)
+        loaded = fresh.load(self.state_format, tmp_path / "checkpoint", capabilities.modes_of(saved))
+        assert (loaded.missing, loaded.unexpected) == ([], [])
+        assert same_tree(self.outputs(loaded.runner), self.outputs(saved))
+        assert same_tree(self.outputs(runner), before)
 
-    def test_what_the_model_raises_is_a_failure_with_a_place(self):
-        failure = self.runner().run(self.inputs(X[:, :3].copy())).failure
-        assert failure.where == "fc1" and failure.error
 
+@given(capabilities.Copyable, may_decline=True)
+class Copies(Backend):
+    def test_a_deep_copy_shares_nothing_with_the_model(self):
+        runner = self.runner()
+        before = self.outputs(runner)
+        assert all(same_tree(self.outputs(copy), before) for copy in runner.deep_copies())
+
+
+@given(capabilities.Movable)
+class Moves(Backend):
+    def test_a_wider_dtype_and_back_changes_nothing(self):
+        runner = self.runner()
+        assert same_tree(self.outputs(runner.moved("dtype")), self.outputs(runner))
+
+
+@given(Convertible, may_decline=True)
+class Compiles(Backend):
     def test_the_compiled_model_agrees(self):
-        def compiled_outputs():
-            with self.runner().converter().compiled(Compilation("eager")) as compiled:
-                return self.outputs(compiled)
+        with self.runner().converter().compiled(Compilation("eager")) as compiled:
+            assert gap(self.outputs(compiled), expected()["fc2"]) < 1e-5
 
-        if not self.refuses("compile", compiled_outputs):
-            assert gap(compiled_outputs(), expected()["fc2"]) < 1e-5
 
-    def test_the_environment_is_plain_text(self):
-        runner = self.runner()
-        if "environment" in self.lacks:
-            assert not hasattr(runner, "environment")
-            return
-        environment = runner.environment()
-        assert environment and all(isinstance(text, str) for entry in environment.items() for text in entry)
+@given(Differentiable)
+class Differentiates(Backend):
+    def test_gradients_repeat_and_follow_the_weights(self):
+        def gradients(seed):
+            return self.outputs(self.runner(seed=seed).backward(Wanted(())))[INPUTS].data
+
+        first = gradients(0)
+        assert first.size == X.size and first.any()
+        assert np.array_equal(first, gradients(0)) and not np.array_equal(first, gradients(1))
+
+
+GROUPS = tuple(Backend.__subclasses__())
+
+
+class Contract(*GROUPS):
+    pass

@@ -40,11 +40,15 @@ class NnxNet(nnx.Module):
 
 
 class TestLinen(contract.Contract):
+    promised = frozenset(contract.GROUPS) - {contract.Copies, contract.Moves, contract.Differentiates}
+
     def runner(self, *, seed=0, epsilon=contract.EPSILON):
         return runner_for(LinenNet(epsilon).bind({"params": parameters(seed)}), "model")
 
 
 class TestNnx(contract.Contract):
+    promised = frozenset(contract.GROUPS) - {contract.Moves, contract.Differentiates}
+
     def runner(self, *, seed=0, epsilon=contract.EPSILON):
         model = NnxNet(epsilon)
         nnx.update(model, parameters(seed))

@@ -19,6 +19,8 @@ class Net(keras.Model):
 
 
 class TestKeras(contract.Contract):
+    promised = frozenset(contract.GROUPS) - {contract.Copies, contract.Moves, contract.Differentiates}
+
     def runner(self, *, seed=0, epsilon=contract.EPSILON):
         model = Net(epsilon)
         model(contract.X)

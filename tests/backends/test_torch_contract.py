@@ -16,16 +16,20 @@ class Net(nn.Module):
         return self.fc2(self.drop(torch.tanh(self.norm(self.fc1(x)))))
 
 
+def torch_net(seed=0, epsilon=contract.EPSILON):
+    model = Net(epsilon).eval()
+    for name, (weight, bias) in contract.weights(seed).items():
+        model.get_submodule(name).load_state_dict(
+            {"weight": torch.tensor(weight), "bias": torch.tensor(bias)}
+        )
+    return model
+
+
 class TestTorch(contract.Contract):
-    epsilon_name = "eps"
+    epsilon_name, promised = "eps", contract.GROUPS
 
     def runner(self, *, seed=0, epsilon=contract.EPSILON):
-        model = Net(epsilon).eval()
-        for name, (weight, bias) in contract.weights(seed).items():
-            model.get_submodule(name).load_state_dict(
-                {"weight": torch.tensor(weight), "bias": torch.tensor(bias)}
-            )
-        return runner_for(model, "model")
+        return runner_for(torch_net(seed, epsilon), "model")
 
     def inputs(self, array):
         return Inputs((torch.from_numpy(array),))

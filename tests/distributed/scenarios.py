@@ -1,26 +1,33 @@
 """Runs under torchrun. Each scenario's answer is written to FOLDER/rank-N.json for test_ranks.py."""
 
 import copy
+import inspect
+import itertools
 import json
 import os
 import runpy
 import sys
 import traceback
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+from backends import contract, test_torch_contract
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import stillsame
-from stillsame.backends.distributed import requests
+from stillsame.api import sharded
+from stillsame.backends.distributed import requests, share_of
+from stillsame.backends.registry import runner_for
 
 FOLDER = Path(sys.argv[1])
 dist.init_process_group("gloo")
@@ -308,6 +315,53 @@ def static_graph():
         verdicts.append(compared(model).verdict)
         model(BATCH).sum().backward()
     return verdicts
+
+
+def contract_share(seed=0, epsilon=contract.EPSILON):
+    """Each rank holds half the rows of fc1's weight, and half the columns of fc2's."""
+    whole = Replicate()
+    plan = {"fc1": ColwiseParallel(output_layouts=whole), "fc2": RowwiseParallel(input_layouts=whole)}
+    net = parallelize_module(test_torch_contract.torch_net(seed, epsilon), MESH, plan)
+    return share_of(runner_for(net, "model"))
+
+
+def hold_contract_share(held, key, seed, epsilon):
+    held[key] = contract_share(seed, epsilon)
+
+
+class ShardedContract(test_torch_contract.TestTorch):
+    promised = (
+        *(contract.InFloat64, contract.ShowsLayers, contract.Inspects, contract.BindsInputs),
+        *(contract.KeepsState, contract.HasStructure, contract.Saves, contract.Differentiates),
+    )
+
+    def __init__(self, team, roles):
+        self.team, self.roles, self.numbers = team, roles, itertools.count()
+
+    def runner(self, *, seed=0, epsilon=contract.EPSILON):
+        key = "contract", next(self.numbers)
+        self.team.each(hold_contract_share, key, seed, epsilon)
+        reference = super().runner(seed=seed, epsilon=epsilon)
+        return replace(sharded.beside(reference, self.team, self.roles), key=key)
+
+    def outcome(self, name):
+        test = getattr(self, name)
+        try:
+            test(*[FOLDER] * len(inspect.signature(test).parameters))
+        except pytest.skip.Exception as reason:
+            return "skipped", str(reason)
+        except (Exception, pytest.fail.Exception):
+            return "failed", traceback.format_exc()
+        return "passed", ""
+
+
+@scenario
+def runner_contract():
+    def lead(team, roles):
+        suite = ShardedContract(team, roles)
+        return {name: suite.outcome(name) for name in dir(suite) if name.startswith("test_")}
+
+    return sharded.led(contract_share(), "contract", [], {}, lead)
 
 
 SCENARIOS["two_distributed"] = lambda: stillsame.compare(ddp(Net()), ddp(Net()), BATCH)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends.contract import Contract
 from filelock import FileLock
 from torch import nn
 from versions import torch_from
@@ -36,9 +37,10 @@ def launch_in(folder):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
     interface = "lo0" if sys.platform == "darwin" else "lo"
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     with subprocess.Popen(
         [*torchrun, str(Path(__file__).with_name("scenarios.py")), str(folder)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": interface},
+        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": interface, "PYTHONPATH": path},
         stderr=subprocess.PIPE,
         text=True,
     ) as launch:
@@ -79,6 +81,14 @@ def statuses(report):
 def only_finding(report):
     (finding,) = report["findings"]
     return finding["kind"], finding["where"], finding["confirmed"], finding["evidence"].get("ranks")
+
+
+@pytest.mark.parametrize("name", [name for name in dir(Contract) if name.startswith("test_")])
+def test_a_sharded_model_keeps_the_contract(got, name):
+    outcome, text = got("runner_contract")[name]
+    if outcome == "skipped":
+        pytest.skip(text)
+    assert outcome == "passed", text
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def compare(
     reference, names = (b, ("b", "a")) if shares[0] else (a, ("a", "b"))
 
     def lead(team: Team, roles: list[Role]) -> Report:
-        spread = DistributedForward(team, roles, Joiner(_teams(roles), as_the_reference), Guide(reference))
+        spread = beside(reference, team, roles)
         parts = [
             _compared(Side(reference, batch), Side(spread, batch), names, gradients, tolerance)
             for batch in _batches_of_all(team)
@@ -65,8 +65,13 @@ def compare(
         checks = [name for name in ("repeat", "outputs", "gradients") if any(name in part for part in parts)]
         return report_of({name: Result.worst(p[name] for p in parts if name in p) for name in checks})
 
-    report = _led(share, "compare", batches, {requests.REFERENCE: reference}, lead)
+    report = led(share, "compare", batches, {requests.REFERENCE: reference}, lead)
     return _with_sides_swapped(report) if shares[0] else report
+
+
+def beside(reference: Runner, team: Team, roles: list[Role]) -> DistributedForward:
+    """The model of all the ranks, with its values joined into the shapes that the reference has."""
+    return DistributedForward(team, roles, Joiner(_teams(roles), as_the_reference), Guide(reference))
 
 
 def _compared(
@@ -116,7 +121,7 @@ def check(share: RankRunner, batches: list[Inputs], names: list[str], options: O
         return report_of(context.results, state_of(runner).layer_types)
 
     functions = {"fresh": options.fresh, "save": options.save, "load": options.load}
-    return _led(share, "check", batches, functions, lead)
+    return led(share, "check", batches, functions, lead)
 
 
 def _one_check(name: str, context: CheckContext) -> Result:
@@ -138,12 +143,14 @@ def record(share: RankRunner, batches: list[Inputs], *, full: bool) -> Trace:
             arguments.require_fitting_inputs(side, "The model")
         return sharded_trace(runner, sides)
 
-    return _led(share, "record", batches, {}, lead)
+    return led(share, "record", batches, {}, lead)
 
 
-def _led(
+def led(
     share: RankRunner, call: str, batches: list[Inputs], held: Held, lead: Callable[[Team, list[Role]], T]
 ) -> T:
+    """Rank 0 runs `lead` while the others serve it. All return its result."""
+
     def start(team: Team) -> T:
         team.each(requests.ask, requests.MODEL, "require_whole", requests.Own(requests.BATCHES))
         return lead(team, team.each(requests.ask, requests.MODEL, "role"))

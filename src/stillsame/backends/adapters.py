@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,26 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.core import capabilities
-from stillsame.core.capabilities import DescribesEnvironment, Inspectable, Renamable, Stateful
+from stillsame.core.capabilities import BindsInputs, DescribesEnvironment, Inspectable, Renamable, Stateful
 from stillsame.core.run import ROOT, Call, Failure, Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
 from stillsame.core.state import ModelState
 from stillsame.core.values import Array, Tree
-from stillsame.errors import one_line, raise_if_out_of_resources
+from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
+from stillsame.wording import count, listing
 
 
-class OutputsOnly(Runner):
-    """For a runtime that takes arrays and gives arrays, and shows nothing between."""
+class OutputsOnly(BindsInputs):
+    """For a runtime that takes arrays and gives arrays, and shows nothing between.
+
+    A subclass gives `info`, `input_names` and `outputs`, and `close` if it holds a session.
+    """
+
+    @property
+    @abstractmethod
+    def input_names(self) -> Sequence[str]:
+        """The inputs that it needs, in the order in which they are given by position."""
 
     @abstractmethod
     def outputs(self, inputs: Mapping[str, NDArray[Any]]) -> Mapping[str, NDArray[Any]]:
-        """Arguments that were given by position are named "0", "1" and so on. They are copies."""
+        """By name. The inputs are copies, and all of `input_names` are among them."""
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         self.info.require(plan)
-        given = {**{str(number): value for number, value in enumerate(inputs.args)}, **inputs.kwargs}
-        arrays = {name: _copied(value) for name, value in given.items()}
+        arrays = {name: _copied(name, value) for name, value in self._by_name(inputs).items()}
         root = Call(ROOT, self.info.name, None, None, _tree(arrays))
+        if mistake := self.call_mistake(inputs, "", rank=False):
+            return Run(root, Failure(mistake, "", self.info.name, None, []))
         try:
             root.outputs = _tree(self.outputs(arrays))
         except Exception as error:  # whatever the model raises is a finding about the model
@@ -38,9 +48,33 @@ class OutputsOnly(Runner):
             return Run(root, Failure(one_line(error), "", self.info.name, None, []))
         return Run(root)
 
+    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
+        names = self.input_names
+        if len(inputs.args) > len(names):
+            return f"it takes {count(len(names), 'input')}, not {len(inputs.args)}. Give {listing(names)}."
+        if missing := [name for name in names if name not in self._by_name(inputs)]:
+            return f"the inputs lack {listing(missing)}. Give {listing(names)}, by name or in that order."
+        return None
 
-def _copied(value: Any) -> NDArray[Any]:
-    return np.array(value.numpy(force=True) if hasattr(value, "detach") else value)
+    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
+        edited = {name: leaf.data for name, leaf in values.items() if isinstance(leaf, Array)}
+        return Inputs(kwargs={**self._by_name(inputs), **edited})
+
+    def _by_name(self, inputs: Inputs) -> dict[str, Any]:
+        given = {**dict(zip(self.input_names, inputs.args, strict=False)), **inputs.kwargs}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def _copied(name: str, value: Any) -> NDArray[Any]:
+    try:
+        array = np.array(value.numpy(force=True) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError):  # a dtype that NumPy lacks, or rows of unequal length
+        array = None
+    if array is None or array.dtype.kind not in "biufc":
+        raise UsageError(
+            f"The input {name} is no array of numbers that NumPy can hold. Pass one, in float32."
+        )
+    return array
 
 
 def _tree(arrays: Mapping[str, NDArray[Any]]) -> Tree:

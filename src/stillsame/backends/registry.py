@@ -1,7 +1,12 @@
-"""Which back end runs a model or opens a file. A new one is an entry in `MODELS` or `FILES`."""
+"""Which back end runs a model or opens a file. A new one is an entry in `MODELS` or `FILES`.
+
+A file format needs one line, as in `FileBackend.for_suffix(".net", "package.module:NetRunner")`, and a
+runner, of which `adapters.OutputsOnly` is the smallest.
+"""
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -13,7 +18,7 @@ from stillsame.backends import formats
 from stillsame.backends.formats import ModelFile
 from stillsame.core.capabilities.decoding import Decoder, Request
 from stillsame.core.runner import Runner
-from stillsame.errors import UsageError
+from stillsame.errors import UsageError, users_mistake
 
 Reset = Callable[[Any], object] | None
 
@@ -30,7 +35,7 @@ class Opened:
 
 
 class RemoteModel:
-    """Stands for a model in another interpreter."""
+    """A proxy for a model in another interpreter."""
 
     runner: Runner
 
@@ -40,6 +45,18 @@ class FileBackend(NamedTuple):
     """With no framework loaded."""
     open: Callable[[Path, bool], Opened]
     """Given the path, and whether the user allows unpickling."""
+    suffixes: tuple[str, ...] = ()
+    """Those that its files usually have."""
+
+    @classmethod
+    def for_suffix(cls, suffix: str, runner: str) -> FileBackend:
+        """`runner` is "module:name" of what makes a runner from a path. It is imported on first use."""
+
+        def open_runner(path: Path, trust_pickle: bool) -> Opened:
+            with users_mistake(f"Opening {path}", "Check that the file is whole, and its runtime installed."):
+                return Opened(pkgutil.resolve_name(runner)(path))
+
+        return cls(lambda file: file.path.suffix.lower() == suffix, open_runner, (suffix,))
 
 
 def _exported_program(model: object, reset: Reset) -> Runner | None:
@@ -96,10 +113,10 @@ def _open_script(path: Path, trust_pickle: bool) -> Opened:
 # Each gives None for a model that is not its own. The last takes any callable.
 MODELS: list[Callable[[object, Reset], Runner | None]] = [_exported_program, _jax_or_keras, _torch]
 FILES = [
-    FileBackend(formats.is_program, _open_program),
-    FileBackend(formats.is_keras, _open_keras),
-    FileBackend(formats.is_torchscript, _open_script),
-    FileBackend(formats.is_onnx, _open_onnx),
+    FileBackend(formats.is_program, _open_program, (".pt2",)),
+    FileBackend(formats.is_keras, _open_keras, (".keras",)),
+    FileBackend(formats.is_torchscript, _open_script, (".pt", ".pth", ".ts", ".torchscript", ".jit")),
+    FileBackend(formats.is_onnx, _open_onnx, (".onnx",)),
 ]
 
 
@@ -147,10 +164,15 @@ def decoder_for(request: Request) -> AbstractContextManager[Decoder]:
 
 def backend_for(path: Path) -> FileBackend:
     file = ModelFile(path)
-    backend = next((backend for backend in FILES if backend.recognises(file)), None)
-    if backend is None:
+    backends = [backend for backend in FILES if backend.recognises(file)]
+    if not backends:
         raise formats.refusal(file)
-    return backend
+    # Content can mislead: an ONNX file has no signature but its first byte.
+    return next((backend for backend in backends if path.suffix.lower() in backend.suffixes), backends[0])
+
+
+def has_model_suffix(name: str) -> bool:
+    return any(name.lower().endswith(backend.suffixes) for backend in FILES)
 
 
 def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:

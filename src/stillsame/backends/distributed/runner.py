@@ -69,7 +69,7 @@ class DistributedRunner(Inspectable, Stateful, HasStructure, BindsInputs, Saveab
 
     @property
     def info(self) -> RunnerInfo:
-        return replace(self.own.info, name="a sharded model")
+        return replace(self.own.info, name="a sharded model", operators=False, editable=False)
 
     @property
     def own(self) -> RankRunner:
@@ -95,6 +95,7 @@ class DistributedRunner(Inspectable, Stateful, HasStructure, BindsInputs, Saveab
         return self.team.each_with(request, [(self.key, *own) for own in arguments])
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        self.info.require(plan)
         runs = self.runs(inputs, plan)
         failures = {rank: run.failure for rank, run in enumerate(runs) if run.failure}
         if not failures:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from stillsame.backends.registry import backend_for
+from stillsame.backends.registry import backend_for, has_model_suffix
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.errors import UsageError
 
@@ -19,7 +19,6 @@ _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
     "or an .onnx, .pt2 or TorchScript file."
 )
-_MODEL_FILES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".keras")
 _ARGUMENT_NAME = re.compile(r"\s*([^\W\d][\w.]*)\s*=\s*")
 
 
@@ -72,13 +71,13 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
         return "pretrained", name, None
     head = _expanded(head)
     if Path(head).suffix.lower() != ".py" and _is_file(head):
-        backend_for(Path(head))  # refuses a foreign file before any model is loaded
+        backend_for(Path(head))  # refuses an unknown file before any model is loaded
         return "exported", head, None
     if _exists(head):
         return "pretrained", _saved_folder(head), None
 
     location, colon, function = head.rpartition(":")
-    if not colon and head.lower().endswith(_MODEL_FILES):
+    if not colon and has_model_suffix(head):
         raise UsageError(f"There is no file {head}. Check the path, which starts at {Path.cwd()}.")
     if not colon or not _is_dotted_name(function):
         hint = (
