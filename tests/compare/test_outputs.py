@@ -17,7 +17,7 @@ import stillsame
 Pair = collections.namedtuple("Pair", "first second")
 
 
-@dataclasses.dataclass(frozen=True, attributes=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Frozen:
     value: object
 

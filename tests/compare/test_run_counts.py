@@ -52,8 +52,8 @@ def other_weight(model):
     [
         (lambda model: None, [], 2),
         (with_activation(SpelledOutGelu), [], 4),
-        (with_activation(ExactGelu), ["activation-variant"], 18),
-        (other_weight, ["parameter"], 18),
+        (with_activation(ExactGelu), ["activation-variant"], 6),
+        (other_weight, ["parameter"], 7),
     ],
     ids=["identical", "harmless", "activation", "weight"],
 )

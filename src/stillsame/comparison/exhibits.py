@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from stillsame.comparison.by_name.experiment import Experiment
 from stillsame.comparison.fault import Fault
-from stillsame.core.run import Call, CallKey, Run
+from stillsame.core.run import Call, CallKey
+from stillsame.core.runner import Plan
 from stillsame.core.values import Array, Tree, paired_paths
 from stillsame.report.exhibit import Exhibit, LayerGap, Sample
 
 
-def add_exhibits(experiment: Experiment, faults: list[Fault], other_precision: Run) -> None:
-    """`other_precision`: `a` in float64 if the bench is native, and native if it is in float64."""
+def add_exhibits(experiment: Experiment, faults: list[Fault], other_precision: Plan) -> None:
+    """`other_precision`: float64 if the experiment is native, and native if it is in float64."""
     if not faults:
         return
     counterparts = {pair.a.key: pair.b for pair in experiment.aligned(experiment.start).walk()}
-    own = other_precision.calls()
+    own = experiment.a.baseline(other_precision, layers=True).calls()
 
     def gap(call: Call, others: dict[CallKey, Call]) -> float | None:
         x, y = call.outputs or {}, (others[call.key].outputs or {}) if call.key in others else {}

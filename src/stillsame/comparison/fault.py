@@ -8,7 +8,6 @@ from typing import Any, Literal
 from stillsame.core.alignment import CallPair
 from stillsame.core.run import Failure
 from stillsame.core.state import AttributePair
-from stillsame.report import Status
 from stillsame.report.exhibit import Exhibit, Sample
 
 Nature = Literal[
@@ -49,12 +48,3 @@ class Fault:
     sample: Sample | None = None
     """Where `call` does not hold both sides' results."""
     exhibit: Exhibit | None = None
-
-
-@dataclass
-class Outcome:
-    status: Status
-    reason: str | None = None
-    faults: list[Fault] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    tie: bool = False

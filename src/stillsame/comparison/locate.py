@@ -1,4 +1,4 @@
-"""Chooses between the places found by name and those found by value."""
+"""Finds where a difference is made, and proves it by undoing it: by name first, then by value."""
 
 from __future__ import annotations
 
@@ -6,15 +6,87 @@ from dataclasses import replace
 
 import numpy as np
 
-from stillsame.comparison.by_name.experiment import Experiment
+from stillsame.comparison.by_name import search, undo
+from stillsame.comparison.by_name.experiment import Experiment, reference_values
 from stillsame.comparison.by_value.search import ValueSearch
+from stillsame.comparison.by_value.slips import activation
 from stillsame.comparison.fault import Fault
+from stillsame.comparison.side import Side
+from stillsame.core.alignment import CallPair, align_by_name
 from stillsame.core.progress import announce
-from stillsame.core.runner import Edits
-from stillsame.core.values import within
+from stillsame.core.runner import NATIVE, Edits
+from stillsame.core.values import Tree, paired_paths, within
 
 
-def by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault], list[str]]:
+def single_cause(experiment: Experiment, *, name_code: bool) -> list[Fault]:
+    """The first suspect alone, if undoing it leaves no gap at all. Empty if the long way is needed.
+
+    Only attributes and known activations count: to swap in a layer's result would hide its randomness.
+    """
+    tree = experiment.aligned(experiment.start)
+    suspect = next(experiment.suspects(tree, set()), None)
+    if suspect is None:
+        return []
+    announce(f"testing {suspect.a.key.path or 'the top level'}")
+    fault = None
+    if experiment.differences_in(suspect.a.key.path):
+        remedy = undo.transplant(experiment, suspect, Edits())
+        fault = remedy.fault if remedy and experiment.closes(remedy.run) else None
+    elif name_code and experiment.a.runner.info.editable:
+        fault = _other_activation(experiment, suspect, tree)
+    if fault is None:
+        return []
+    fault.confirmed = True
+    fault.evidence.update({"layer_gap": experiment.noise.largest(suspect)} if fault.where else {})
+    return [fault]
+
+
+def _other_activation(experiment: Experiment, suspect: CallPair, tree: CallPair) -> Fault | None:
+    """Named from the recorded tensors, and proved by giving `a` the results of `b` at each such layer."""
+    functions = activation.names_at(suspect)
+    if functions is None or suspect is tree:
+        return None
+    alike = (pair for pair in tree.walk() if pair is suspect or undo.are_twins(pair, suspect))
+    places = [pair for pair in alike if pair is suspect or activation.names_at(pair) == functions]
+    swap = {pair.a.key: reference_values(CallPair(pair.b, pair.a, []), "outputs") for pair in places}
+    changed = align_by_name(
+        experiment.a.run(replace(experiment.plan, edits=Edits(swap=swap))), experiment.start
+    )
+    # A swap would hide whatever else differs before it.
+    if experiment.noise.differ(changed) or any(
+        experiment.noise.differ(pair, "inputs") for pair in changed.walk() if pair.a.key in swap
+    ):
+        return None
+    where, *also_at = dict.fromkeys(pair.a.key.path for pair in places)
+    return Fault(
+        "port", where, suspect, also_at=also_at, side="a", explanation=activation.in_words(*functions)
+    )
+
+
+def every_cause(experiment: Experiment, *, by_value: bool) -> tuple[list[Fault], list[str]]:
+    """The faults in execution order, and notes."""
+    faults = search.faults(experiment)
+    return _by_values(experiment, faults) if by_value else (faults, [])
+
+
+def dtype_change(a: Side, b: Side, fault: Fault) -> Fault:
+    """At the first innermost layer that turns equal dtypes into the two of the outputs."""
+    dtypes = fault.evidence["a"], fault.evidence["b"]
+
+    def shows_it(x: Tree | None, y: Tree | None) -> bool:
+        leaves = (((x or {})[p], (y or {})[q]) for p, q in paired_paths(x or {}, y or {}))
+        return any(tuple(getattr(leaf, "dtype", None) for leaf in both) == dtypes for both in leaves)
+
+    def maker(pair: CallPair) -> CallPair:
+        makers = (c for c in pair.children if shows_it(c.a.outputs, c.b.outputs))
+        child = next((c for c in makers if not shows_it(c.a.inputs, c.b.inputs)), None)
+        return pair if child is None else maker(child)
+
+    call = maker(align_by_name(a.baseline(NATIVE, layers=True), b.baseline(NATIVE, layers=True)))
+    return replace(fault, where=call.a.key.path, call=call)
+
+
+def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault], list[str]]:
     """Attributes that differ are best told by name. For code, values may give a cause or a closer place."""
     states = [fault for fault in by_name if fault.nature == "state"]
     vague = [fault for fault in by_name if fault.nature in ("code", "remainder")]
@@ -25,11 +97,11 @@ def by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault]
     if not experiment.reference.root.children and experiment.start.root.children:
         named = "b"
     mended = Edits(tuple(pair for fault in states for pair in fault.attributes))
-    search = ValueSearch(
+    values = ValueSearch(
         {"a": experiment.a, "b": experiment.b}, named, experiment.plan, experiment.noise, mended
     )
     with np.errstate(all="ignore"):  # a wrong guess may well overflow
-        found = search.faults()
+        found = values.faults()
     unmatched = any(map(_has_unmatched_layers, vague))
     if not found or not _tells_more(found, vague, unmatched=unmatched):
         return by_name, []
@@ -45,7 +117,7 @@ def by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault]
         path = fault.call.a.key.path if fault.call else None
         return order.index(path) if path in order else len(order)
 
-    note = search.unmatched_note() if unmatched else None
+    note = values.unmatched_note() if unmatched else None
     return sorted(faults, key=moment) if states else faults, [note] if note else []
 
 

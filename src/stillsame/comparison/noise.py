@@ -11,16 +11,28 @@ from stillsame.core.gap import Gap
 from stillsame.core.padding import Padding
 from stillsame.core.run import ROOT, Call, CallKey, Run
 from stillsame.core.runner import Plan
-from stillsame.core.values import Array, Opaque, Tree, paired_paths
+from stillsame.core.values import Array, Opaque, Tree, paired_paths, unit_roundoff
 
 Part = Literal["inputs", "outputs"]
 _PARTS: tuple[Part, ...] = ("inputs", "outputs")
 
+FLOAT32_UNIT = unit_roundoff("float32")
+# Harmless rewrites mostly stay within twice the model's own rounding.
+ROUNDING_SLACK = 8
+# An ordinary model's results are off by a few roundings. Past this many, the size needs a reason.
+ORDINARY_ROUNDINGS = 1000
+# What is allowed where no side's rounding could be measured.
+UNMEASURED_ROUNDINGS = 30
 # About 10,000 roundings of a float64, and 1/50,000 of one rounding of a float32.
 FLOAT64_NOISE = 1e-12
 # Below this many values, one measurement of their noise can be far too low by chance.
 FEW_VALUES = 64
 _FEW_VALUES_SLACK = 4
+
+
+def allowance(noise: float, gap: Gap, floor: float, ceiling: float = math.inf) -> float:
+    """The distance that measured noise excuses, up to `ceiling`, and the relative gap `floor` beside it."""
+    return min(noise * (_FEW_VALUES_SLACK if gap.size < FEW_VALUES else 1), ceiling) + floor * gap.scale
 
 
 class Excess(NamedTuple):
@@ -74,12 +86,10 @@ class NoiseBudget:
                 continue
             allowed = self._noise.get(("a", pair.a.key, part, path_a), 0.0)
             allowed += self._noise.get(("b", pair.b.key, part, path_b), 0.0)
-            if gap.size < FEW_VALUES:
-                allowed *= _FEW_VALUES_SLACK
-            if at_root:
-                allowed = min(allowed, self.ceilings.get(path_a, math.inf))
-            if isinstance(x, Array) and x.inexact:
-                allowed += self.floor * gap.scale
+            floor = self.floor if isinstance(x, Array) and x.inexact else 0.0
+            allowed = allowance(
+                allowed, gap, floor, self.ceilings.get(path_a, math.inf) if at_root else math.inf
+            )
             if gap.distance > allowed:
                 yield Excess(path_a, path_b, gap, allowed)
 

@@ -53,7 +53,8 @@ class Result:
         lacking = [part for part in parts if part.unsupported]
         if lacking and worst.status not in ("differs", "inconclusive"):
             worst = lacking[0]
-        return cls(worst.status, worst.reason, findings, notes, bool(lacking))
+        faults = [fault for part in parts for fault in part.faults]
+        return cls(worst.status, worst.reason, findings, notes, bool(lacking), faults)
 
 
 def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from stillsame.comparison.by_name.attributes import differing_attributes
-from stillsame.comparison.noise import NoiseBudget, Part
+from stillsame.comparison.noise import NoiseBudget, Part, roots
 from stillsame.comparison.side import Side
 from stillsame.core.alignment import CallPair, align_by_name
 from stillsame.core.capabilities import state_of
+from stillsame.core.padding import Padding
 from stillsame.core.run import ROOT, CallKey, Run
-from stillsame.core.runner import Edits, Plan
-from stillsame.core.state import AttributePair
-from stillsame.core.values import Array, Tree, paired_paths
+from stillsame.core.runner import NATIVE, Edits, Plan
+from stillsame.core.state import AttributePair, ModelState
+from stillsame.core.values import Array, Tree, paired_paths, within
+
+_MOST_LISTED = 10
 
 
 class Experiment:
@@ -28,13 +33,31 @@ class Experiment:
 
     @cached_property
     def differences(self) -> list[AttributePair]:
+        return self.differences_in("")
+
+    @cached_property
+    def _states(self) -> tuple[ModelState, ModelState]:
+        return state_of(self.a.runner), state_of(self.b.runner)
+
+    def differences_in(self, module: str) -> list[AttributePair]:
         a, b = self.a.runner, self.b.runner
-        pairs = differing_attributes(state_of(a), state_of(b), self.plan.round_to)
+        x, y = (
+            replace(
+                state,
+                attributes={p: held for p, held in state.attributes.items() if within(held.module, module)},
+            )
+            for state in self._states
+        )
+        pairs = differing_attributes(x, y, self.plan.round_to)
         # An exporter drops settings and hooks, so what one side lacks says nothing then.
         return [pair for pair in pairs if pair.a and pair.b] if a.info.exported or b.info.exported else pairs
 
     def run(self, edits: Edits) -> Run:
         return self.b.run(replace(self.plan, edits=edits))
+
+    def closes(self, run: Run) -> bool:
+        """The one test of a proof: with the edits in force, the model's outputs agree."""
+        return not self.noise.differ(roots(self.reference, run))
 
     def aligned(self, run: Run) -> CallPair:
         return align_by_name(self.reference, run)
@@ -78,3 +101,20 @@ def reference_values(pair: CallPair, part: Part, *, any_shape: bool = False) -> 
         if alike and (any_shape or x.data.shape == y.data.shape):  # type: ignore[union-attr]
             values[path_b] = x
     return values
+
+
+def added_errors(a: Side, b: Side, padding: Padding) -> list[dict[str, Any]]:
+    """Each innermost matched layer of `b` is fed the inputs that it has in `a`, so its gap is its own."""
+    reference = a.baseline(NATIVE, layers=True)
+    pairs = align_by_name(reference, b.baseline(NATIVE, layers=True)).walk()
+    innermost = [pair for pair in pairs if not pair.children and pair.a.key.path]
+    feed = {pair.b.key: reference_values(pair, "inputs") for pair in innermost}
+    fed = b.run(Plan(layers=True, edits=Edits(feed=feed))).calls()
+    errors: dict[str, float] = {}
+    for pair in (pair for pair in innermost if pair.b.key in fed):
+        x, y = pair.a.outputs or {}, fed[pair.b.key].outputs or {}
+        for gap in (padding.gap(x[path], y[other]).relative for path, other in paired_paths(x, y)):
+            if 0 < gap < math.inf:
+                errors[pair.a.key.path] = max(errors.get(pair.a.key.path, 0.0), gap)
+    ranked = sorted(errors, key=errors.__getitem__, reverse=True)
+    return [{"where": path, "error": errors[path]} for path in ranked[:_MOST_LISTED]]

@@ -20,7 +20,7 @@ _MOST_SUSPECTS = 24
 _MOST_WORSENING = 2
 
 
-def locate(experiment: Experiment) -> list[Fault]:
+def faults(experiment: Experiment) -> list[Fault]:
     """The faults in execution order; confirmed if, with all of them undone, the outputs agree."""
     return _Search(experiment).faults()
 
@@ -45,7 +45,7 @@ class _Search:
             self._undone |= remedy.undone
             if remedy.run.failure:
                 break
-        closed = not experiment.noise.differ(roots(experiment.reference, self._run))
+        closed = experiment.closes(self._run)
         for fault in found:
             fault.confirmed = closed
         found.sort(key=self._moment)
@@ -75,7 +75,7 @@ class _Search:
                 or undo.stand_in(experiment, suspect, tree, self._edits)
             )
             if suspect is tree or self._is_hidden(tree, suspect) or self._matters(remedy.run):
-                closed = not experiment.noise.differ(roots(experiment.reference, remedy.run))
+                closed = experiment.closes(remedy.run)
                 return remedy if closed else undo.whole_checkpoint(experiment, remedy, self._edits)
             cleared.add(suspect.b.key)
         return None

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.rules import judge
 from stillsame.core.state import in_training
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
 from stillsame.traces.diff.attributes import WEIGHTS, Change, changed_attributes
+from stillsame.traces.diff.evidence import TraceEvidence
 from stillsame.traces.diff.inputs import require_same_inputs
 from stillsame.traces.diff.pair import Pair, Recorded
-from stillsame.traces.diff.verdict import judge
 from stillsame.traces.model import Trace
 from stillsame.wording import count, listing
 
@@ -33,7 +34,7 @@ def diff_traces(
         rearranged, remarks = require_same_inputs(*sides)
         pairs.append(Pair(*sides, rearranged))
         notes += remarks
-    report = report_of({"outputs": Result.worst(judge(pair, tolerance) for pair in pairs)})
+    report = report_of({"outputs": Result.worst(judge(TraceEvidence(pair), tolerance) for pair in pairs)})
     changed = _changed_environment(a, b)
     others = _spread(report, changed_attributes(pairs[0]))
     if changed and report.findings:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from stillsame.comparison.measurements import FLOAT32_UNIT
+from stillsame.comparison.noise import FLOAT32_UNIT
 from stillsame.core.gap import measure, worst_element
 from stillsame.core.values import Array, unit_roundoff
 from stillsame.traces.diff.gaps import apart

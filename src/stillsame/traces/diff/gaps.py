@@ -6,8 +6,15 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
-from stillsame.comparison.noise import FLOAT64_NOISE
+from stillsame.comparison.noise import (
+    FLOAT32_UNIT,
+    FLOAT64_NOISE,
+    ORDINARY_ROUNDINGS,
+    ROUNDING_SLACK,
+    UNMEASURED_ROUNDINGS,
+    allowance,
+)
+from stillsame.core.gap import Gap
 from stillsame.core.values import unit_roundoff
 from stillsame.traces.diff.pair import Pair
 from stillsame.traces.model import OWN_LAYOUT, Reading, Value
@@ -17,14 +24,8 @@ Layouts = Literal["equal", "by-shape", "any"]
 
 # What adding the same numbers in another order does to a projection.
 SUMMING_NOISE = 3e-14
-# An ordinary model's results are off by a few roundings. Past this many, the size needs a reason.
-ORDINARY_ROUNDINGS = 1000
 # Constants are a few of the numbers that a native run rounds, so they explain about as much as it does.
 _CONSTANTS_SLACK = 2
-_UNMEASURED_ROUNDINGS = 30
-# Below this many values, one measurement of their rounding can be far too low by chance.
-_FEW_VALUES = 64
-_FEW_VALUES_SLACK = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Apart:
 
     def relative(self, distance: float) -> float:
         return distance / self.scale if self.scale else distance
+
+    def as_gap(self, distance: float) -> Gap:
+        """A checksum can tell two tensors apart where their sketches do not."""
+        return Gap(0.0 if self.identical else max(distance, math.ulp(0)), self.scale, self.size)
 
 
 def comparable(a: Value, b: Value, layouts: Layouts) -> bool:
@@ -88,7 +93,7 @@ def _rounding(reading: Reading) -> float | None:
 
 
 @dataclass(frozen=True)
-class NoiseBudget:
+class SketchBudget:
     wide: bool
     """It measures the float64 runs."""
     slacks: tuple[float, float]
@@ -110,29 +115,31 @@ class NoiseBudget:
         if self.wide and gap.float64 is None:  # the float64 run went another way
             return distance > ORDINARY_ROUNDINGS * self.unit * gap.scale
         allowed = sum(slack * (own or 0.0) for slack, own in zip(self.slacks, gap.rounding, strict=True))
-        allowed *= _FEW_VALUES_SLACK if gap.size < _FEW_VALUES else 1
-        return distance > min(allowed + self.floor * gap.scale, self.ceiling * gap.scale) + noise
+        return (
+            distance
+            > min(allowance(allowed, gap.as_gap(distance), self.floor), self.ceiling * gap.scale) + noise
+        )
 
 
-def _noise(pair: Pair, wide: bool, slacks: list[float], floor: float) -> NoiseBudget:
+def _noise(pair: Pair, wide: bool, slacks: list[float], floor: float) -> SketchBudget:
     unit = max(side.unit for side in pair.sides)
-    return NoiseBudget(wide, (slacks[0], slacks[1]), floor, unit, "any" if pair.ported else "by-shape")
+    return SketchBudget(wide, (slacks[0], slacks[1]), floor, unit, "any" if pair.ported else "by-shape")
 
 
-def same_formula(pair: Pair) -> NoiseBudget:
+def same_formula(pair: Pair) -> SketchBudget:
     """What is left in float64 of two ways to write one formula."""
     slacks = [ROUNDING_SLACK * unit_roundoff("float64") / side.unit for side in pair.sides]
     return _noise(pair, True, slacks, FLOAT64_NOISE)
 
 
-def rounded_constants(pair: Pair) -> NoiseBudget:
+def rounded_constants(pair: Pair) -> SketchBudget:
     """What is left in float64 if a side rounded constants to float32 in advance, as folding does."""
     slack = ROUNDING_SLACK if any(side.batch.partly_native for side in pair.sides) else _CONSTANTS_SLACK
     slacks = [slack * min(1.0, FLOAT32_UNIT / side.unit) for side in pair.sides]
     return _noise(pair, True, slacks, _CONSTANTS_SLACK * FLOAT32_UNIT)
 
 
-def own_rounding(pair: Pair, *, wide: bool = False) -> NoiseBudget:
+def own_rounding(pair: Pair, *, wide: bool, known: bool) -> SketchBudget:
     """A side that has no float64 run is taken to round as the other does, in its own dtype."""
     a, b = pair.sides
     slacks = [
@@ -140,16 +147,10 @@ def own_rounding(pair: Pair, *, wide: bool = False) -> NoiseBudget:
         for side, other in ((a, b), (b, a))
     ]
     unit = max(a.unit, b.unit)
-    return _noise(pair, wide, slacks, unit if rounding_is_known(pair) else _UNMEASURED_ROUNDINGS * unit)
+    return _noise(pair, wide, slacks, unit if known else UNMEASURED_ROUNDINGS * unit)
 
 
-def better_rounding(pair: Pair, better: int) -> NoiseBudget:
+def better_rounding(pair: Pair, better: int) -> SketchBudget:
     """The rounding of one side alone."""
     slacks = [ROUNDING_SLACK * float(number == better) for number in (0, 1)]
     return _noise(pair, False, slacks, ROUNDING_SLACK * FLOAT32_UNIT)
-
-
-def rounding_is_known(pair: Pair) -> bool:
-    """A float64 model's distance from itself says nothing of the other side's rounding."""
-    measured = [side for side in pair.sides if side.has_float64]
-    return len(measured) == 2 or any(side.unit >= FLOAT32_UNIT for side in measured)

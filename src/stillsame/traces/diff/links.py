@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stillsame.core.run import CallKey
-from stillsame.traces.diff.gaps import Apart, NoiseBudget, apart, comparable
+from stillsame.traces.diff.gaps import Apart, SketchBudget, apart, comparable
 from stillsame.traces.diff.pair import Pair, Recorded
 from stillsame.traces.model import Batch, Layer, Value
 from stillsame.traces.sketch import Floats
@@ -108,7 +108,7 @@ def _by_weight(side: Recorded) -> dict[tuple[int, int], str]:
 
 
 class Links:
-    def __init__(self, pair: Pair, noise: NoiseBudget) -> None:
+    def __init__(self, pair: Pair, noise: SketchBudget) -> None:
         self.ours, self.theirs = Flow(pair.a.batch), Flow(pair.b.batch)
         self.noise = noise
         self._rebuilt = self.ours.layers.keys() != self.theirs.layers.keys()

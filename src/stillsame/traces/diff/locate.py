@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stillsame.traces.diff.gaps import NoiseBudget
+from stillsame.traces.diff.gaps import SketchBudget
 from stillsame.traces.diff.links import Link, Links, Step, informative, steps_of
 from stillsame.traces.diff.pair import Pair
 from stillsame.traces.model import Layer, Value
@@ -36,7 +36,7 @@ class Divergence:
         return self.link.ours.layer if self.link.ours.part == "inputs" else None
 
 
-def divergences(pair: Pair, noise: NoiseBudget) -> list[Divergence]:
+def divergences(pair: Pair, noise: SketchBudget) -> list[Divergence]:
     """The first place, then those on other branches, whose inputs are still equal."""
     links = Links(pair, noise)
     found: list[Divergence] = []

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Rename, Site, Variant
+from stillsame.comparison.noise import FLOAT64_NOISE
+from stillsame.core.alignment import CallPair
 from stillsame.core.gap import measure
 from stillsame.core.run import Call, CallKey
 from stillsame.core.runner import Edits, Seen
@@ -19,7 +21,24 @@ Function = Callable[[Values], Values]
 Step = tuple[int, Values, Callable[[Function], Callable[[Rename], Edits]]]
 """An operator, the input of the function that ends there, and how to put another function in its place."""
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+_ERF_STEPS = 4096
+_ERF_IS_ONE = 6
+
+
+@cache
+def _erf_table() -> tuple[Values, Values]:
+    grid = np.arange(_ERF_IS_ONE * _ERF_STEPS + 1) / _ERF_STEPS
+    return np.array([math.erf(x) for x in grid]), 2 / math.sqrt(math.pi) * np.exp(-grid * grid)
+
+
+def _erf(x: Values) -> Values:
+    """NumPy has none, and Python's is slow. Three Taylor terms from a table are exact to float64."""
+    size = np.fmin(np.abs(x, dtype=np.float64), _ERF_IS_ONE)
+    index = np.rint(size * _ERF_STEPS).astype(np.intp)
+    near = index / _ERF_STEPS
+    step, (value, slope) = size - near, _erf_table()
+    rest = step * (1 + step * (step * (2 * near * near - 1) / 3 - near))
+    return np.asarray(np.copysign(value[index] + slope[index] * rest, x))
 
 
 def _sigmoid(x: Values) -> Values:
@@ -28,7 +47,9 @@ def _sigmoid(x: Values) -> Values:
 
 _FUNCTIONS: dict[str, Function] = {
     "the exact form of GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "the tanh form of GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "the tanh form of GELU": lambda x: (
+        x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    ),
     "the sigmoid (quick) form of GELU": lambda x: x * _sigmoid(1.702 * x),
     "SiLU": lambda x: x * _sigmoid(x),
     "ReLU": lambda x: np.maximum(x, 0),
@@ -63,9 +84,7 @@ def variants(site: Site) -> Iterator[Variant]:
         for theirs, function in _FUNCTIONS.items():
             if theirs != ours and (theirs == known if rejoins else site.is_new_there(index, function(x))):
                 yield Variant(
-                    "activation-variant",
-                    f"{{ours}} computes {ours}, {{theirs}} {theirs}",
-                    f"Use {ours} in {{theirs}}, or {theirs} in {{ours}}.",
+                    *in_words(ours, theirs),
                     index,
                     applying(function),
                 )
@@ -142,3 +161,32 @@ def name_of(x: Values, y: Values) -> str | None:
     }
     best = min(gaps, key=gaps.__getitem__)
     return best if gaps[best] < _SAME_FUNCTION else None
+
+
+def names_at(pair: CallPair) -> tuple[str, str] | None:
+    """The two functions, if each side's call is a known one of its one input, and they are not the same."""
+    names = []
+    for call in (pair.a, pair.b):
+        arrays = [*call.inputs.values(), *(call.outputs or {}).values()]
+        if call.children or len(call.inputs) != 1 or len(arrays) != 2:
+            return None
+        x, y = (
+            leaf.data if isinstance(leaf, Array) and leaf.data.dtype.kind == "f" else None for leaf in arrays
+        )
+        if x is None or y is None or x.shape != y.shape or not x.size:
+            return None
+        with np.errstate(all="ignore"):
+            name = name_of(x, y)
+            # The name comes from a sample, and the proof needs every element.
+            if name is None or measure(Array(_FUNCTIONS[name](x), ""), Array(y, "")).relative > FLOAT64_NOISE:
+                return None
+        names.append(name)
+    return (names[0], names[1]) if names[0] != names[1] else None
+
+
+def in_words(ours: str, theirs: str) -> tuple[str, str, str]:
+    return (
+        "activation-variant",
+        f"{{ours}} computes {ours}, {{theirs}} {theirs}",
+        f"Use {ours} in {{theirs}}, or {theirs} in {{ours}}.",
+    )
