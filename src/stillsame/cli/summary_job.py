@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import stillsame
-from stillsame.api.arguments import one_batch
+from stillsame.api.summary import summary_of
 from stillsame.backends.registry import Opened
-from stillsame.backends.remote.summary import summarise
 from stillsame.cli.targets.inputs.choose import ChosenInputs, choose_inputs
 from stillsame.cli.targets.load import load_target
 from stillsame.cli.targets.remote_proxy import RemoteProxy
@@ -38,8 +37,7 @@ def summarise_target(
             target.reset(target.model)
     progress.announce("listing the layers")
     if isinstance(target.model, RemoteProxy):
-        given = None if inputs.first is None else one_batch(inputs.first)
-        summary = replace(summarise(target.model.runner, given), depth=depth)
+        summary = summary_of(target.model.runner, inputs.first, depth)
     else:
         summary = stillsame.summary(target.model, inputs.first, depth=depth)
     loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]

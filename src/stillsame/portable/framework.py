@@ -1,4 +1,4 @@
-"""What the worker needs to know of a framework. As it stands, this class serves plain NumPy functions."""
+"""What the shared code needs to know of a framework. As it stands, this class serves NumPy functions."""
 
 from __future__ import annotations
 
@@ -10,16 +10,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..errors import NotApplicable
+from . import nested
 
 if TYPE_CHECKING:
     from .constants import Constants
+
+
+FORWARD_HOOKS = {"_forward_pre_hooks": "forward pre-hook", "_forward_hooks": "forward hook"}
+"""By the name of its table, which is the same in torch and Gluon: a kind of hook."""
 
 
 class Held(NamedTuple):
     """A registered parameter or buffer."""
 
     tensor: Any
-    """None if it is registered as empty, or has no values yet."""
+    """None if it is registered as empty. While it is lazy, None or a placeholder."""
     role: str
     saved: bool
     trainable: bool
@@ -64,6 +69,9 @@ class Framework:
         """A layer is known to have drawn from the global generator, whose state may not show it."""
 
     # Tensors. With no `tensor_type` there are none, and NumPy arrays stand in for those sent here.
+
+    def leaves(self, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+        return nested.leaves(value, path)
 
     def array(self, tensor: Any) -> Any:
         """A copy for NumPy, wider where it lacks the dtype. None if there are no values to read."""
@@ -119,6 +127,16 @@ class Framework:
     def attributes(self, module: Any) -> dict[str, Any]:
         """What it holds beside its parameters, buffers, children and hooks."""
         raise NotImplementedError
+
+    def hook_tables(self, module: Any) -> dict[str, Any]:
+        """Those that decide what it computes, by attribute name."""
+        return {name: getattr(module, name, {}) for name in FORWARD_HOOKS}
+
+    def hooks(self, holder: Any) -> Iterator[tuple[str, int, Any]]:
+        """The kind, key and function of each hook on a module or tensor."""
+        for name, kind in FORWARD_HOOKS.items():
+            for key, function in getattr(holder, name, {}).items():
+                yield kind, key, function
 
     def put(self, module: Any, name: str, value: Any) -> None:
         setattr(module, name, value)

@@ -11,19 +11,12 @@ from .framework import Framework
 
 
 class OutsideTable(IndexError):
-    def __init__(self, indices: Any, outside: Any, rows: int) -> None:
-        place, number = np.argwhere(outside)[0].tolist(), int(outside.sum())
-        value = int(indices[tuple(place)])
-        self.stillsame_evidence = {"count": number, "value": value, "index": place, "rows": rows}
-        super().__init__(in_words(self.stillsame_evidence, indices.size))
-
-
-def in_words(evidence: dict[str, Any], indices: int) -> str:
-    number = evidence["count"]
-    return (
-        f"{number:,} of {count(indices, 'index', 'indices')} {'lies' if number == 1 else 'lie'} outside a "
-        f"table of {count(evidence['rows'], 'row')}; the first is {evidence['value']}, at {evidence['index']}"
-    )
+    def __init__(self, indices: int, outside: int, first: int, place: list[int], rows: int) -> None:
+        self.evidence = {"count": outside, "value": first, "index": place, "rows": rows}
+        super().__init__(
+            f"{outside:,} of {count(indices, 'index', 'indices')} {'lies' if outside == 1 else 'lie'} "
+            f"outside a table of {count(rows, 'row')}; the first is {first}, at {place}"
+        )
 
 
 def checked(framework: Framework, module: Any, args: tuple[Any, ...], *, mend: bool) -> tuple[Any, ...]:
@@ -36,5 +29,6 @@ def checked(framework: Framework, module: Any, args: tuple[Any, ...], *, mend: b
     if not outside.any():
         return args
     if not mend:
-        raise OutsideTable(indices, outside, rows)
+        place = np.argwhere(outside)[0].tolist()
+        raise OutsideTable(indices.size, int(outside.sum()), int(indices[tuple(place)]), place, rows)
     return (framework.like(indices.clip(0, rows - 1), args[0]), *args[1:])

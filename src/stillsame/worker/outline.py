@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ..portable import nested
 from ..portable.framework import Framework
 from ..portable.values import is_array
 
 
 def form_of(framework: Framework, tensor: Any) -> dict[str, Any]:
-    if isinstance(tensor, np.ndarray):
-        return {"memory": id(tensor), "shape": tensor.shape, "dtype": "numpy", "device": "cpu"}
+    """The arguments of `core.capabilities.summary.TensorSpec.of`."""
+    if not isinstance(tensor, framework.tensor_type):
+        return {"shape": list(tensor.shape), "dtype": tensor.dtype.name}
     place = {"dtype": framework.dtype(tensor), "device": framework.device(tensor)}
-    return {"memory": framework.memory(tensor), "shape": list(tensor.shape), **place}
+    return {"identity": framework.memory(tensor), "shape": list(tensor.shape), **place}
 
 
 def outline_of(framework: Framework, modules: dict[str, Any]) -> dict[str, Any]:
@@ -26,10 +25,7 @@ def outline_of(framework: Framework, modules: dict[str, Any]) -> dict[str, Any]:
         return {
             "type": framework.layer_type(module),
             "training": framework.is_training(module),
-            "children": {
-                name: paths[id(framework.unwrapped(child))]
-                for name, child in framework.children(module).items()
-            },
+            "children": [paths[id(framework.unwrapped(c))] for c in framework.children(module).values()],
             "held": {
                 name: {**item._asdict(), "tensor": None if item.lazy else form_of(framework, item.tensor)}
                 for name, item in held

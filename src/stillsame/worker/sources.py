@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import one_line, raise_if_out_of_resources
 from ..portable import nested, sources
 from ..portable.framework import Framework
+from ..portable.lookups import OutsideTable
 
 _OURS = tuple(os.path.dirname(file) + os.sep for file in (__file__, nested.__file__))
 _LONGEST = 300
@@ -54,7 +55,7 @@ def failure_of(framework: Framework, error: BaseException, modules: dict[str, An
         "where": where,
         "layer_type": None if where is None else framework.layer_type(modules[where]),
         **sources.raised_at(error, functools.partial(is_users, framework)),
-        "evidence": getattr(error, "stillsame_evidence", {}),
+        "evidence": error.evidence if isinstance(error, OutsideTable) else {},
     }
 
 

@@ -15,10 +15,11 @@ from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.model import Model, Weight
 from stillsame.backends.torch.arrays import rounded
 from stillsame.backends.torch.state import generators
-from stillsame.backends.torch.state.attributes import callable_parts
+from stillsame.backends.torch.state.reachable import TORCH
 from stillsame.core.state import Attribute, AttributePair, ModelState, Role
 from stillsame.core.structure import LayerFacts, ModelStructure, TensorFacts
 from stillsame.core.values import Array, Label, Opaque, Tree, join
+from stillsame.portable.attributes import callable_parts
 
 MODE = "training"
 _PLAIN = (str, bytes, int, float, complex, enum.Enum, np.generic)
@@ -67,7 +68,7 @@ def _role(value: Any) -> Role:
 def _attribute(
     module: str, name: str, role: Role, value: Any, saved: bool = False, identity: int | None = None
 ) -> Attribute:
-    # The model moves on after the census, so the slot keeps its own containers.
+    # The model moves on, so the attribute keeps its own containers.
     kept = trees.mapped(lambda _, leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value)
     state = generators.state_of(value) if generators.is_generator(value) else kept
     return Attribute(module, name, role, saved, functools.partial(_read, state), kept, identity)
@@ -83,7 +84,7 @@ def _read(value: Any, round_to: str | None) -> Tree:
         elif leaf is None or isinstance(leaf, np.dtype | type):
             tree[path] = Label(getattr(leaf, "__name__", str(leaf)))
         elif isinstance(leaf, functools.partial) or hasattr(leaf, "__name__"):
-            name, captured = callable_parts(leaf)
+            name, captured = callable_parts(TORCH, leaf)
             plain = {key: item for key, item in captured.items() if isinstance(item, _PLAIN)}
             tree[path] = Label(name + "".join(f", {key}={item!r}" for key, item in plain.items()))
         else:

@@ -16,6 +16,7 @@ from stillsame.backends.jax_keras.branch import Branch
 from stillsame.backends.jax_keras.model import Model
 from stillsame.backends.jax_keras.recorder import Recorder, definition, replaced
 from stillsame.backends.jax_keras.rng import LayeredRngWatcher
+from stillsame.backends.jax_keras.summary import outline_of
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.run import calling
 from stillsame.core.capabilities import (
@@ -31,6 +32,7 @@ from stillsame.core.capabilities import (
 )
 from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.rng import RngWatcher
+from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import ROOT, Call, Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, framework_among
 from stillsame.core.state import Attribute, ModelState
@@ -54,6 +56,7 @@ class LayeredRunner(
     SavesItsOwnWay,
     Copyable,
     Convertible,
+    Summarisable,
 ):
     @cached_property
     def info(self) -> RunnerInfo:
@@ -139,6 +142,18 @@ class LayeredRunner(
             )
         with self.activated() as model:
             return attributes.take_structure(model)
+
+    def outline(self, inputs: Inputs | None) -> Outline:
+        run = inputs and self.run(inputs, Plan(layers=True))
+        if (
+            inputs
+            and run
+            and run.failure
+            and (mistake := self.call_mistake(inputs, run.failure.error, rank=True))
+        ):
+            raise UsageError(f"the model cannot be called: {mistake}")
+        with self.activated() as model:
+            return outline_of(model, run)
 
     def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
         entry, inputs = self.model.entry, self.model.arranged(inputs)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...portable import parcels
+from ...portable.attributes import structure_of
 from ...portable.values import Tree, replaced, tensors_in
 from .. import attributes, sources
 from ..environment import describe
-from ..inventory import placement, take_structure
+from ..inventory import placement
 from ..outline import form_of, outline_of
 from ..recorder import new_call
 from ..running import Inputs, by_name, run_once
@@ -64,7 +65,7 @@ def model_state(runner: Runner) -> dict[str, Any]:
 
 
 def structure(runner: Runner) -> dict[str, Any]:
-    return take_structure(runner.framework, runner.look())
+    return structure_of(runner.framework, runner.look())
 
 
 def outline(runner: Runner, inputs: dict[str, Any] | None) -> list[Any]:

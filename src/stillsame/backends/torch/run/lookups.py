@@ -8,25 +8,13 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import private
-from stillsame.portable.lookups import in_words
+from stillsame.portable.lookups import OutsideTable
 
 BAD_INDICES = re.compile(
     r"index out of range in self|is out of bounds|outside a table|is out of range|Expected idx"
 )
 _ALONG_AXIS = ("index_select", "gather")
 _BY_ROW = ("embedding", "_embedding_bag", "_embedding_bag_forward_only", "embedding_renorm_")
-
-
-class OutsideTable(IndexError):
-    def __init__(self, indices: torch.Tensor, outside: torch.Tensor, rows: int) -> None:
-        place = outside.nonzero()[0].tolist()
-        self.evidence = {
-            "count": int(outside.sum()),
-            "value": int(indices[tuple(place)]),
-            "index": place,
-            "rows": rows,
-        }
-        super().__init__(in_words(self.evidence, indices.numel()))
 
 
 class BoundsCheck(private.WatchingMode):
@@ -60,4 +48,5 @@ class BoundsCheck(private.WatchingMode):
             return indices
         if self._mend:
             return indices.clamp(lowest, rows - 1)
-        raise OutsideTable(indices, outside, rows)
+        place = outside.nonzero()[0].tolist()
+        raise OutsideTable(indices.numel(), int(outside.sum()), int(indices[tuple(place)]), place, rows)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.torch.run.lookups import BAD_INDICES, OutsideTable
+from stillsame.backends.torch.run.lookups import BAD_INDICES
 from stillsame.backends.torch.state.attributes import layer_type
 from stillsame.core.run import Failure
 from stillsame.errors import one_line, raise_if_out_of_resources
 from stillsame.portable import sources
+from stillsame.portable.lookups import OutsideTable
 
 _OURS = str(Path(__file__).parents[3])
 _TORCH = str(Path(torch.__file__).parent)

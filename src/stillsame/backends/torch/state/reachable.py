@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from stillsame.backends.torch import private
-from stillsame.backends.torch.state.generators import is_generator
-from stillsame.core.values import join
+from stillsame.backends.torch import nested, private, shards
+from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.state.generators import GENERATORS, is_generator
+from stillsame.portable import reachable
+from stillsame.portable.framework import Framework, Held
 from stillsame.portable.nested import has_user_fields
 from stillsame.portable.reachable import CONTAINERS as CONTAINERS
 from stillsame.portable.reachable import (
     DEEPEST_OBJECT,
     LONGEST_CONTAINER,
     modules_behind,
-    modules_in,
     references,
 )
 
@@ -51,6 +52,72 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
+class TorchModules(Framework):
+    """What the shared walkers need to look into a torch model."""
+
+    name = title = "torch"
+    module_type, tensor_type, generator_type = nn.Module, torch.Tensor, GENERATORS
+
+    def leaves(self, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+        return nested.leaves(value, path)
+
+    def dtype(self, tensor: torch.Tensor) -> str:
+        return dtype_name(tensor.dtype)
+
+    def device(self, tensor: torch.Tensor) -> str:
+        return str(tensor.device)
+
+    def memory(self, tensor: torch.Tensor) -> int:
+        if nn.parameter.is_lazy(tensor) or not tensor.numel() or not (storage := private.storage_key(tensor)):
+            return id(tensor)
+        return hash((storage, shards.local(tensor).storage_offset(), tensor.numel()))
+
+    def is_inference(self, tensor: torch.Tensor) -> bool:
+        return not nn.parameter.is_lazy(tensor) and tensor.is_inference()
+
+    def unwrapped(self, module: nn.Module) -> nn.Module:
+        return private.unwrapped(module)
+
+    def layer_type(self, module: nn.Module) -> str:
+        if shards.is_fully_sharded(module):  # it is given a class of its own, with FSDP before the name
+            return type(module).__name__.removeprefix("FSDP")
+        return (
+            str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+        )
+
+    def children(self, module: nn.Module) -> dict[str, nn.Module]:
+        return private.submodules(module)
+
+    def held(self, module: nn.Module) -> dict[str, Held]:
+        parameters, buffers, unsaved = private.registered(module)
+        return {
+            name: Held(
+                tensor,
+                role,
+                saved=name not in unsaved,
+                trainable=role == "parameter" and tensor is not None and tensor.requires_grad,
+                lazy=nn.parameter.is_lazy(tensor),
+            )
+            for role, tensors in (("parameter", parameters), ("buffer", buffers))
+            for name, tensor in tensors.items()
+        }
+
+    def attributes(self, module: nn.Module) -> dict[str, Any]:
+        return attributes(module)
+
+    def hook_tables(self, module: nn.Module) -> dict[str, Any]:
+        return {} if isinstance(module, torch.jit.ScriptModule) else super().hook_tables(module)
+
+    def hooks(self, holder: Any) -> Iterator[tuple[str, int, Any]]:
+        return private.hooks_of(holder)
+
+    def is_training(self, module: nn.Module) -> bool:
+        return getattr(module, "training", False)
+
+
+TORCH = TorchModules()
+
+
 def outermost_modules(model: object) -> dict[str, nn.Module]:
     """With any wrappers still on."""
     return {"": model} if isinstance(model, nn.Module) else modules_behind(nn.Module, is_plain_object, model)
@@ -58,28 +125,7 @@ def outermost_modules(model: object) -> dict[str, nn.Module]:
 
 def named_modules(model: object) -> dict[str, nn.Module]:
     """Each module once, by path, including those kept in plain lists and dicts."""
-    found: dict[str, nn.Module] = {}
-    seen: set[int] = set()
-
-    def register(path: str, module: nn.Module) -> None:
-        module = private.unwrapped(module)
-        if id(module) not in seen:
-            seen.add(id(module))
-            found[path] = module
-            for name, child in private.submodules(module).items():
-                register(join(path, name), child)
-
-    roots = outermost_modules(model)
-    for name, root in roots.items():
-        register(name if len(roots) > 1 else "", root)
-    done = 0
-    while done < len(found):  # registered names come first, so that a second reference never names a module
-        pending, done = list(found.items())[done:], len(found)
-        for path, module in pending:
-            for name, value in attributes(module).items():
-                for inner_path, inner in modules_in(nn.Module, join(path, name), value):
-                    register(inner_path, inner)
-    return found
+    return reachable.named_modules(TORCH, model)
 
 
 def everything(roots: Iterable[object]) -> list[Any]:

@@ -3,47 +3,32 @@
 from __future__ import annotations
 
 import gc
-import sys
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from stillsame.backends.torch import private, shards
+from stillsame.backends.torch import shards
 from stillsame.backends.torch.arrays import Copier, dtype_name
-from stillsame.backends.torch.state.attributes import callable_parts, layer_type
+from stillsame.backends.torch.state.reachable import TORCH
 from stillsame.core.structure import Hook, LayerFacts, ModelStructure, OptimizerFacts, TensorFacts
-from stillsame.core.values import join
 from stillsame.errors import UsageError
+from stillsame.portable.attributes import structure_of
+from stillsame.portable.reachable import held_in
 
 
 def take_structure(modules: dict[str, nn.Module], optimizer: Any) -> ModelStructure:
-    libraries = {_library_of(type(module)) for module in modules.values()} - {None, "torch"}
-    layers, tensors, first_names = {}, {}, dict[int, str]()
-    first_holders: dict[object, str] = {}
-    for path, module in modules.items():
-        parameters, buffers, unsaved = private.registered(module)
-        hooks = [_hook(kind, key, function, libraries) for kind, key, function in private.hooks_of(module)]
-        lazy = any(nn.parameter.is_lazy(tensor) for tensor in (*parameters.values(), *buffers.values()))
-        layers[path] = LayerFacts(layer_type(module), getattr(module, "training", False), hooks, lazy)
-        for name, tensor in {**parameters, **buffers}.items():
-            if tensor is not None and not nn.parameter.is_lazy(tensor):
-                tensor_path = join(path, name)
-                first_names.setdefault(id(tensor), tensor_path)
-                hooks += [_hook(*found, libraries) for found in private.hooks_of(tensor)]
-                tensors[tensor_path] = TensorFacts(
-                    module=path,
-                    saved=name not in unsaved,
-                    dtype=dtype_name(tensor.dtype),
-                    device=str(tensor.device),
-                    trainable=tensor.requires_grad and name in parameters,
-                    tied_to=first_holders.setdefault(_memory(tensor), tensor_path),
-                    gradient=_size_of_gradient(tensor),
-                    handle=tensor,
-                )
+    found, held = structure_of(TORCH, modules, _memory), held_in(TORCH, modules)
+    layers = {
+        path: LayerFacts(**{**facts, "hooks": [Hook(*hook) for hook in facts["hooks"]]})
+        for path, facts in found["layers"].items()
+    }
+    tensors = {
+        path: TensorFacts(**facts, gradient=_size_of_gradient(held[path].tensor), handle=held[path].tensor)
+        for path, facts in found["tensors"].items()
+    }
+    first_names = {id(facts.handle): path for path, facts in reversed(tensors.items())}
     process = {
         "gradient mode": torch.is_grad_enabled(),
         "default dtype": dtype_name(torch.get_default_dtype()),
@@ -73,18 +58,6 @@ def _size_of_gradient(tensor: torch.Tensor) -> float:
     return (
         0.0 if grad is None else float(grad.detach().to_dense().abs().nan_to_num().sum(dtype=torch.float32))
     )
-
-
-def _library_of(thing: Any) -> str | None:
-    """The installed package that defines a class or function. None for the user's own code."""
-    name = getattr(thing, "__module__", None) or ""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    installed = file and any(Path(file).is_relative_to(sysconfig.get_path(k)) for k in ("purelib", "platlib"))
-    return name.partition(".")[0] if installed or (file and "site-packages" in Path(file).parts) else None
-
-
-def _hook(kind: str, key: int, function: Any, libraries: set[str | None]) -> Hook:
-    return Hook(kind, key, callable_parts(function)[0], _library_of(function) in libraries)
 
 
 def _optimizer_facts(optimizer: Any, names: dict[int, str]) -> OptimizerFacts:

@@ -45,7 +45,7 @@ def keeps_values(tensor: torch.Tensor) -> bool:
     return tensor.numel() <= (1 if is_inexact(tensor.dtype) else _MOST_REAL_ELEMENTS)
 
 
-def stand_in(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def hollow_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor):
         kind: Any = type(tensor)
         lazy: torch.Tensor = kind(tensor.requires_grad, device="meta", dtype=tensor.dtype)

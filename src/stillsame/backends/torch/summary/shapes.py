@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from stillsame.backends.torch import nested, private
-from stillsame.backends.torch.run import calling
-from stillsame.backends.torch.runner import TorchRunner
+from stillsame.backends.torch.branch import Branch
+from stillsame.backends.torch.run import calling, sources
+from stillsame.backends.torch.run.recorder import hooks
 from stillsame.backends.torch.state.generators import seeded
 from stillsame.backends.torch.state.snapshot import restored
-from stillsame.backends.torch.summary.fitting import Fit
-from stillsame.backends.torch.summary.hollow import ShapesOnly, stand_in
-from stillsame.backends.torch.summary.watch import Seen, held_by, held_in, watch
+from stillsame.backends.torch.summary.hollow import ShapesOnly, hollow_copy
+from stillsame.backends.torch.summary.specs import dtype_for, placed_spec, placement_of, spec_of
+from stillsame.core.capabilities.summary import ObservedShapes
 from stillsame.core.run import Failure
 from stillsame.core.runner import Inputs
+from stillsame.core.values import join
 from stillsame.errors import Unsupported, UsageError, one_line
 
 
-def find_shapes(runner: TorchRunner, inputs: Inputs) -> Seen:
+def find_shapes(runner: Branch, inputs: Inputs) -> ObservedShapes:
     inferred = _attempt(_infer, runner, inputs)
     obstacle = inferred.failure
     if obstacle is None:
@@ -66,24 +69,26 @@ def _given(inputs: Inputs) -> list[torch.Tensor]:
     return list(nested.tensors((inputs.args, inputs.kwargs)).values())
 
 
-def _has_values(runner: TorchRunner, inputs: Inputs) -> bool:
+def _has_values(runner: Branch, inputs: Inputs) -> bool:
     with runner.activated() as modules:
-        return not any(tensor.is_meta for tensor in (*held_in(modules).values(), *_given(inputs)))
+        return not any(tensor.is_meta for tensor in (*_held_in(modules).values(), *_given(inputs)))
 
 
-def _attempt(run: Callable[[TorchRunner, Inputs, bool], Seen], runner: TorchRunner, inputs: Inputs) -> Seen:
+def _attempt(
+    run: Callable[[Branch, Inputs, bool], ObservedShapes], runner: Branch, inputs: Inputs
+) -> ObservedShapes:
     seen = run(runner, inputs, any(tensor.requires_grad for tensor in _given(inputs)))
     if seen.failure and "require grad" in seen.failure.error:  # it differentiates inside its forward
         return run(runner, inputs, True)
     return seen
 
 
-def _infer(runner: TorchRunner, inputs: Inputs, gradients: bool) -> Seen:
+def _infer(runner: Branch, inputs: Inputs, gradients: bool) -> ObservedShapes:
     try:
         private.VALUELESS.require()
     except Unsupported as lack:
-        return Seen("inferred", failure=Failure(f"NeedsValues: {lack}", None, None, None, []))
-    # Not a visit, which may copy the weights: nothing here can write into them.
+        return ObservedShapes("inferred", failure=Failure(f"NeedsValues: {lack}", None, None, None, []))
+    # The weights need no guard, which may copy them: nothing here can write into them.
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients),
@@ -91,15 +96,15 @@ def _infer(runner: TorchRunner, inputs: Inputs, gradients: bool) -> Seen:
         runner.activated() as modules,
         restored([runner.model, *modules.values()]) as snapshot,
     ):
-        fit, mode = Fit.of(modules), ShapesOnly(snapshot.tensors)
+        usual, mode = placement_of(modules), ShapesOnly(snapshot.tensors)
         try:
             given = nested.map_tensors(
-                lambda t: stand_in(t, fit.dtype_for(t)), (inputs.args, dict(inputs.kwargs))
+                lambda t: hollow_copy(t, dtype_for(t, usual)), (inputs.args, dict(inputs.kwargs))
             )
             _hollow_out(modules)
         except Exception as error:  # it becomes the reason for a real run
-            return Seen("inferred", failure=Failure(one_line(error), None, None, None, []))
-        seen = watch(runner.model, modules, Inputs(*given), "inferred", mode.active())
+            return ObservedShapes("inferred", failure=Failure(one_line(error), None, None, None, []))
+        seen = _watch(runner.model, modules, Inputs(*given), "inferred", mode.active())
     if mode.wanted and not (seen.failure and _lacks_values(seen.failure)):
         # The model caught the refusal, and may have gone a way that it never goes with values.
         seen.failure = Failure(f"NeedsValues: {mode.wanted} needs real values", None, None, None, [])
@@ -107,23 +112,76 @@ def _infer(runner: TorchRunner, inputs: Inputs, gradients: bool) -> Seen:
 
 
 def _hollow_out(modules: dict[str, nn.Module]) -> None:
-    held = [(module, name, tensor) for module in modules.values() for name, tensor in held_by(module).items()]
-    stand_ins = {id(tensor): stand_in(tensor) for _, _, tensor in held}
+    held = [
+        (module, name, tensor) for module in modules.values() for name, tensor in _held_by(module).items()
+    ]
+    replacements = {id(tensor): hollow_copy(tensor) for _, _, tensor in held}
     for module, name, tensor in held:
         if isinstance(module, torch.jit.ScriptModule):
-            private.set_script_attribute(module, name, stand_ins[id(tensor)])
+            private.set_script_attribute(module, name, replacements[id(tensor)])
         else:
-            setattr(module, name, stand_ins[id(tensor)])
+            setattr(module, name, replacements[id(tensor)])
 
 
-def _run_for_real(runner: TorchRunner, inputs: Inputs, gradients: bool) -> Seen:
+def _run_for_real(runner: Branch, inputs: Inputs, gradients: bool) -> ObservedShapes:
     with runner.visit() as visit:
-        fit, given = Fit.of(visit.modules), _given(inputs)
+        usual, given = placement_of(visit.modules), list(map(placed_spec, _given(inputs)))
 
         def fitted(tensor: torch.Tensor) -> torch.Tensor:
-            device = fit.usual.device if fit.other_device(tensor, given) else None
-            return tensor.to(device, fit.dtype_for(tensor))
+            device = usual.device if usual.other_device(placed_spec(tensor), given) else None
+            return tensor.to(device, dtype_for(tensor, usual))
 
         own = calling.copied(inputs, fitted)
         with torch.set_grad_enabled(gradients):
-            return watch(runner.model, visit.modules, own, "real-run", nullcontext())
+            return _watch(runner.model, visit.modules, own, "real-run", nullcontext())
+
+
+def _held_by(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's own parameters and buffers."""
+    parameters, buffers, _ = private.registered(module)
+    return {name: tensor for name, tensor in {**parameters, **buffers}.items() if tensor is not None}
+
+
+def _held_in(modules: dict[str, nn.Module]) -> dict[str, torch.Tensor]:
+    return {join(path, name): t for path, module in modules.items() for name, t in _held_by(module).items()}
+
+
+def _watch(
+    model: Callable[..., Any],
+    modules: dict[str, nn.Module],
+    inputs: Inputs,
+    how: Literal["inferred", "real-run"],
+    within: AbstractContextManager[Any],
+) -> ObservedShapes:
+    """The caller undoes whatever the call does to the model."""
+    seen, entered = ObservedShapes(how), []
+
+    def enter(path: str, *_: object) -> None:
+        seen.calls[path] += 1
+        entered.append(path)
+
+    def leave(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        specs = {
+            name: spec_of(t) for name, t in nested.tensors(output).items() if not nn.parameter.is_lazy(t)
+        }
+        seen.add_outputs(path, specs, innermost=entered[-1] == path)
+
+    lazy = [path for path, tensor in _held_in(modules).items() if nn.parameter.is_lazy(tensor)]
+    with ExitStack() as stack:
+        for handle in hooks(modules, enter, leave):
+            stack.callback(handle.remove)
+        stack.enter_context(private.without_compilation())
+        # The fused path of torch's transformer layers reads values, and passes their inner layers by.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with within:
+                model(*inputs.args, **inputs.kwargs)
+        except Exception as error:  # it becomes a note, or the reason for a real run
+            seen.failure = sources.described(error, modules)
+    now = _held_in(modules)
+    seen.built = {p: now[p].numel() for p in lazy if p in now and not nn.parameter.is_lazy(now[p])}
+    scripts = [module for module in modules.values() if isinstance(module, torch.jit.ScriptModule)]
+    inside = {id(child) for script in scripts for child in private.submodules(script).values()}
+    seen.hidden = {path for path, module in modules.items() if id(module) in inside and not seen.calls[path]}
+    return seen
