@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from stillsame.backends.distributed import share_of
 from stillsame.backends.registry import runner_for
 from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.context import CheckContext, Options, attempted
-from stillsame.checks.exports.probes import declared_axes
+from stillsame.checks.exports.variants import declared_axes
 from stillsame.comparison.result import Result, all_skipped, report_of
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Trainable, environment_of, state_of
@@ -24,7 +23,7 @@ from stillsame.core.progress import announce
 from stillsame.core.runner import Inputs
 from stillsame.errors import Unsupported, UsageError
 from stillsame.report import AcceptRules, Report
-from stillsame.wording import listing
+from stillsame.wording import listing, suggestion
 
 _LEFT_OUT = Result(
     "skipped", f"slow, like {listing(OPT_IN[1:])}; name them in checks= or --checks to run them"
@@ -150,9 +149,7 @@ def _selected(checks: str | Iterable[str] | None) -> list[str]:
     wanted = [name.strip() for name in checks.split(",")] if isinstance(checks, str) else list(checks)
     for name in wanted:
         if name not in BATTERY:
-            close = difflib.get_close_matches(str(name), BATTERY, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {listing(BATTERY, limit=30)}."
-            raise UsageError(f"there is no check named {name!r}. {hint}")
+            raise UsageError(f"there is no check named {name!r}. {suggestion(name, BATTERY, limit=30)}")
     if not wanted:
         raise UsageError("checks is empty. Name at least one, or leave it out to run them all.")
     return [name for name in BATTERY if name in wanted]

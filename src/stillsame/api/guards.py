@@ -29,7 +29,7 @@ def guarded(call: Callable[P, T]) -> Callable[P, T]:
 
 
 def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]]:
-    """For a call that owes a report: a shortage leaves this check undecided, and an unfit torch skips it."""
+    """For a call that owes a report: running out of memory or disk is undecided, and an unfit torch skips."""
 
     def decorate(call: Callable[P, Report]) -> Callable[P, Report]:
         safely = guarded(call)
@@ -38,8 +38,8 @@ def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]
         def guard(*args: P.args, **kwargs: P.kwargs) -> Report:
             try:
                 return safely(*args, **kwargs)
-            except OutOfResources as shortage:
-                return report_of({check: Result("inconclusive", str(shortage))})
+            except OutOfResources as lack:
+                return report_of({check: Result("inconclusive", str(lack))})
             except Unsupported as lack:
                 return all_skipped([check], lack)
 
@@ -49,10 +49,10 @@ def reporting(check: str) -> Callable[[Callable[P, Report]], Callable[P, Report]
 
 
 def unless_out_of_resources(check: Callable[..., Result], *arguments: object) -> Result:
-    """One check's shortage is its own: the others may need less."""
+    """One check may run out of memory or disk where the others need less."""
     try:
         return check(*arguments)
     except Exception as error:
-        if (shortage := out_of_resources(error)) is None:
+        if (lack := out_of_resources(error)) is None:
             raise
-        return Result("inconclusive", str(shortage))
+        return Result("inconclusive", str(lack))

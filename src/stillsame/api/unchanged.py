@@ -9,7 +9,7 @@ from typing import Any
 from stillsame.api import arguments
 from stillsame.api.guards import guarded, reporting
 from stillsame.backends.registry import runner_for
-from stillsame.checks.before_after import Before
+from stillsame.checks.unchanged import ModelBefore
 from stillsame.errors import Unsupported
 from stillsame.report import AcceptRules, Report
 
@@ -18,9 +18,9 @@ class Guard(ContextDecorator):
     report: Report | None = None
     """Of the latest block. None while it runs, and if it raised."""
 
-    def __init__(self, look: Callable[[], Before], rules: AcceptRules) -> None:
+    def __init__(self, look: Callable[[], ModelBefore], rules: AcceptRules) -> None:
         self._look, self._rules = look, rules
-        self._entered: list[Before | Unsupported] = []
+        self._entered: list[ModelBefore | Unsupported] = []
 
     def __enter__(self) -> Guard:
         self.report = None
@@ -38,7 +38,7 @@ class Guard(ContextDecorator):
 
 
 @reporting("outputs")
-def _report_since(before: Before | Unsupported) -> Report:
+def _report_since(before: ModelBefore | Unsupported) -> Report:
     if isinstance(before, Unsupported):
         raise before
     return before.held_against_now()
@@ -71,8 +71,8 @@ def unchanged(
         runner_for(model, "model", reset)
 
     @guarded
-    def look() -> Before:
-        before = Before(lambda: runner_for(model, "model", reset), given, optimizer, tolerance)
+    def look() -> ModelBefore:
+        before = ModelBefore(lambda: runner_for(model, "model", reset), given, optimizer, tolerance)
         for side in before.sides:
             arguments.require_fitting_inputs(side, "the model")
         return before

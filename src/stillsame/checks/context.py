@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.pipeline import compare_sides, compare_steady_sides
@@ -20,6 +20,16 @@ from stillsame.errors import NotApplicable, StepFailed
 
 NewProcess = Callable[[Path, dict[str, bool]], AbstractContextManager[Runner]]
 """Loads a state dict into a new instance in another process, and gives it these modes."""
+
+
+@runtime_checkable
+class _ReusesMemory(Protocol):
+    def for_one_step(self) -> Runner: ...
+
+
+def for_one_step(runner: Runner) -> Runner:
+    """For a caller that drops the runner after one more step, which may then work in its memory."""
+    return runner.for_one_step() if isinstance(runner, _ReusesMemory) else runner
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class CheckContext:
     """The model on each batch."""
     options: Options = Options()
     parent: CheckContext | None = None
-    """The trial of the user's own model, if this one is of a stand-in."""
+    """That of the user's own model, if this one is of another state of it, such as a trained one."""
     results: dict[str, Result] = field(default_factory=dict)
     _fresh: Runner | None = None
     _builds_anew: bool | None = None
@@ -53,14 +63,22 @@ class CheckContext:
     def tolerance(self) -> float | None:
         return self.options.tolerance
 
-    @property
     def fresh(self) -> Runner:
-        """What checkpoints are loaded into."""
+        """What one checkpoint is loaded into."""
+        runner = self._kept_fresh()
+        # Building another takes no longer than copying this one, and half the memory. The user's may be slow.
+        if self.options.fresh is None and (single := for_one_step(runner)) is not runner:
+            self.forget_fresh()
+            return single
+        return runner
+
+    def _kept_fresh(self) -> Runner:
         if self._fresh is None:
             # A scrambled copy keeps the caches of the model that it was made from, so each needs its own.
             maker = self.parent if self.parent is not None and self.parent.builds_anew else self
-            maker.forget_fresh()
             build = self.options.fresh if maker.parent is None else None
+            if self.parent is not None:
+                self.parent.forget_fresh()
             self._fresh, self._builds_anew = needs(maker.runner, Saveable).fresh(build)
         return self._fresh
 
@@ -68,7 +86,7 @@ class CheckContext:
     def builds_anew(self) -> bool:
         """`fresh` is a new instance, not a scrambled copy."""
         if self._builds_anew is None:
-            _ = self.fresh
+            self._kept_fresh()
         return bool(self._builds_anew)
 
     def forget_fresh(self) -> None:
@@ -80,7 +98,7 @@ class CheckContext:
         runner = in_eval_mode(self.runner)
         return self.sides if runner is self.runner else [Side(runner, side.inputs) for side in self.sides]
 
-    def of_stand_in(self, runner: Runner) -> CheckContext:
+    def with_runner(self, runner: Runner) -> CheckContext:
         sides = [Side(runner, side.inputs) for side in self.sides]
         return CheckContext(sides, replace(self.options, new_process=None), self)
 

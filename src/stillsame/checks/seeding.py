@@ -1,4 +1,4 @@
-"""`seeding`: in training mode, the model's randomness obeys the seed and its dropout acts."""
+"""`seeding` and `cost`: the checks that watch the random generators while the model runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from stillsame.comparison.pipeline import compare_steady_sides
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Trainable, is_training, modes_of, needs, state_of
+from stillsame.core.capabilities.rng import Site
 from stillsame.errors import NotApplicable, StepFailed
+from stillsame.randomness import set_up
 from stillsame.randomness.runs import SeedRuns
 from stillsame.report import Finding
 
@@ -26,42 +28,43 @@ _OF_RANDOMNESS = (
 )
 
 
-def run(context: CheckContext) -> Result:
+def seeding(context: CheckContext) -> Result:
+    """In training mode, the model's randomness obeys the seed and its dropout acts."""
     try:
         with needs(context.runner, Trainable).rng_watcher(
-            context.sides[0].inputs, training=can_train(context)
+            context.sides[0].inputs, training=_can_train(context)
         ) as rng_watcher:
-            lab = randomness.of_model(rng_watcher)
+            runs = randomness.of_model(rng_watcher)
     except StepFailed as failure:
-        raise refusal(context, failure) from failure
-    if any(finding.kind in _UNEXPLAINED for finding in lab.findings) and _is_rounding(context):
-        lab.findings = [finding for finding in lab.findings if finding.kind not in _UNEXPLAINED]
-        lab.notes.append("In training mode, two runs with one seed differ by rounding.")
-        if not lab.findings:
-            return Result("rounding", notes=lab.notes)
-    lab.findings = [as_found_earlier(finding, context) for finding in lab.findings]
-    return result_of(lab)
+        raise _refusal(context, failure) from failure
+    if any(finding.kind in _UNEXPLAINED for finding in runs.findings) and _is_rounding(context):
+        runs.findings = [finding for finding in runs.findings if finding.kind not in _UNEXPLAINED]
+        runs.notes.append("In training mode, two runs with one seed differ by rounding.")
+        if not runs.findings:
+            return Result("rounding", notes=runs.notes)
+    runs.findings = [_as_found_earlier(finding, context) for finding in runs.findings]
+    return result_of(runs)
 
 
-def can_train(context: CheckContext) -> bool:
+def _can_train(context: CheckContext) -> bool:
     """An exported graph keeps the mode that it was exported in."""
     return is_training(context.runner) or context.runner.info.train_mode
 
 
-def refusal(context: CheckContext, failure: StepFailed) -> Exception:
+def _refusal(context: CheckContext, failure: StepFailed) -> Exception:
     """Many sound models refuse inputs in training mode: one row for a batch norm, or no targets."""
     if all(modes_of(context.runner).values()):
         return failure
     return NotApplicable(f"in training mode the model raises {failure}")
 
 
-def result_of(lab: SeedRuns) -> Result:
-    if lab.undecided:
-        return Result("inconclusive", lab.undecided, lab.findings, lab.notes)
-    return Result("differs" if lab.findings else "identical", None, lab.findings, lab.notes)
+def result_of(runs: SeedRuns) -> Result:
+    if runs.undecided:
+        return Result("inconclusive", runs.undecided, runs.findings, runs.notes)
+    return Result("differs" if runs.findings else "identical", None, runs.findings, runs.notes)
 
 
-def as_found_earlier(finding: Finding, context: CheckContext) -> Finding:
+def _as_found_earlier(finding: Finding, context: CheckContext) -> Finding:
     """Under the kind and place that an earlier check gave this cause, so that the report joins the two."""
     if finding.kind not in (*_OF_RANDOMNESS, "reseeds-every-call"):
         return finding
@@ -80,3 +83,28 @@ def _is_rounding(context: CheckContext) -> bool:
     runner, inputs = context.runner, context.sides[0].inputs
     runner = needs(runner, Trainable).in_train_mode() if runner.info.train_mode else runner
     return compare_steady_sides(Side(runner, inputs), Side(runner, inputs)).status == "rounding"
+
+
+def cost(context: CheckContext) -> Result:
+    """No set-up work, such as seeding or compiling, recurs on every call. It often hides in one mode."""
+    constants: set[Site] = set()
+    results, refused = [], {}
+    for mode in ("eval", "training") if _can_train(context) else ("eval",):
+        try:
+            with needs(context.runner, Trainable).rng_watcher(
+                context.sides[0].inputs, training=mode == "training"
+            ) as rng_watcher:
+                runs = SeedRuns(rng_watcher, model=True, check="cost")
+                set_up.judge(runs, mode, constants)
+        except StepFailed as failure:
+            refused[mode] = failure
+            continue
+        runs.findings = [_as_found_earlier(finding, context) for finding in runs.findings]
+        results.append(result_of(runs))
+    if not results:
+        raise refused["eval"]
+    result = Result.worst(results)
+    result.notes += [
+        f"Set-up work was not counted in {mode} mode, which raises {why}." for mode, why in refused.items()
+    ]
+    return result

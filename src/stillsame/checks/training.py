@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from stillsame.checks import deepcopy, device, dtype, files
-from stillsame.checks.context import CheckContext, attempted
+from stillsame.checks import device, in_memory, saving
+from stillsame.checks.context import CheckContext, attempted, for_one_step
 from stillsame.comparison.result import Result
 from stillsame.core.capabilities import Movable, Trainable, needs
 from stillsame.core.progress import announce
@@ -16,30 +16,33 @@ from stillsame.report import Finding
 from stillsame.wording import listing
 
 _STEPS = 2
+_OTHER_STATE_FORMATS = ("safetensors", "hdf5")
 _ROUND_TRIPS = {
-    "state-dict": files.state_dict,
-    "safetensors": files.safetensors,
-    "hdf5": files.hdf5,
-    "pretrained": files.pretrained,
-    "checkpoint": files.checkpoint,
-    "pickle": files.pickle,
-    "deepcopy": deepcopy.run,
+    "state-dict": saving.state_dict,
+    "safetensors": saving.safetensors,
+    "hdf5": saving.hdf5,
+    "pretrained": saving.pretrained,
+    "checkpoint": saving.checkpoint,
+    "pickle": saving.pickle,
+    "deepcopy": in_memory.deepcopy,
     "device": device.there_and_back,
-    "dtype": dtype.run,
+    "dtype": in_memory.dtype,
 }
 
 
 def run(context: CheckContext) -> Result:
     context.require_module()
     context.forget_fresh()
-    runner, notes = _stand_in(context)
-    stand_in = context.of_stand_in(runner)
-    if failure := stand_in.sides[0].native.failure:
+    runner, notes = _moved_and_trained(context)
+    trained = context.with_runner(runner)
+    if failure := trained.sides[0].native.failure:
         raise StepFailed(f"after a move and some training the model raises {failure.error}")
-    results = {}
+    results: dict[str, Result] = {}
     for name, round_trip in _ROUND_TRIPS.items():
+        if name in _OTHER_STATE_FORMATS and _shown_by_state_dict(name, context, runner, results):
+            continue
         announce(f"training: {name}")
-        results[name] = attempted(round_trip, stand_in)
+        results[name] = attempted(round_trip, trained)
     result = Result.worst(results.values())
     result.findings = [_after_training(finding) for finding in result.findings]
     result.notes += notes
@@ -51,19 +54,39 @@ def run(context: CheckContext) -> Result:
     return result
 
 
-def _stand_in(context: CheckContext) -> tuple[Runner, list[str]]:
-    runner, inputs = context.runner, context.sides[0].inputs
-    with suppress(NotApplicable):  # a model spread over devices has been moved already
-        runner = needs(runner, Movable).moved("device")
+def _shown_by_state_dict(
+    name: str, context: CheckContext, trained: Runner, results: dict[str, Result]
+) -> bool:
+    """A format that has carried tensors of these dtypes and ties carries other values in them too."""
+    earlier = context.results.get(name)
+    return (
+        earlier is not None
+        and earlier.status == results["state-dict"].status == "identical"
+        and _saved_tensors(context.runner) == _saved_tensors(trained)
+    )
+
+
+def _saved_tensors(runner: Runner) -> dict[str, tuple[object, ...]]:
+    tensors = needs(runner, Trainable).structure().tensors
+    return {path: (facts.dtype, facts.tied_to) for path, facts in tensors.items() if facts.saved}
+
+
+def _moved_and_trained(context: CheckContext) -> tuple[Runner, list[str]]:
+    def trained(*, train_mode: bool, gradients: bool) -> Runner:
+        runner = context.runner
+        with suppress(NotApplicable):  # a model spread over devices has been moved already
+            runner = for_one_step(needs(runner, Movable).moved("device"))
+        inputs = context.sides[0].inputs
+        return needs(runner, Trainable).trained(inputs, _STEPS, train_mode=train_mode, gradients=gradients)
+
     try:
-        return needs(runner, Trainable).trained(inputs, _STEPS, train_mode=True, gradients=True), []
+        return trained(train_mode=True, gradients=True), []
     except StepFailed as failure:
         why = f"A training step on these inputs raises {failure}"
     with suppress(StepFailed):
-        trained = needs(runner, Trainable).trained(inputs, _STEPS, train_mode=False, gradients=True)
-        return trained, [f"{why}; the stand-in was trained in eval mode."]
-    trained = needs(runner, Trainable).trained(inputs, _STEPS, train_mode=False, gradients=False)
-    return trained, [f"{why}; the stand-in's weights were moved at random instead."]
+        return trained(train_mode=False, gradients=True), [f"{why}; the copy was trained in eval mode."]
+    moved_at_random = trained(train_mode=False, gradients=False)
+    return moved_at_random, [f"{why}; the copy's weights were moved at random instead."]
 
 
 def _after_training(finding: Finding) -> Finding:

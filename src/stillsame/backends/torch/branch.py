@@ -22,7 +22,13 @@ from stillsame.backends.torch.state.generators import seeded
 from stillsame.backends.torch.state.isolation import isolate
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.reachable import named_modules
-from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot, restored
+from stillsame.backends.torch.state.snapshot import (
+    KeptValues,
+    Snapshot,
+    costly_storages,
+    restored,
+    storage_keys,
+)
 from stillsame.core.runner import Inputs
 from stillsame.core.values import within
 from stillsame.errors import (
@@ -58,6 +64,10 @@ class Branch:
     """What this model was copied from. It is guarded too, since a copy may still reach into it."""
     scrambles_original: bool = False
     names: Mapping[str, str] | None = None
+    own_memory: frozenset[int | None] = frozenset()
+    """The keys of large parameters' memory that no other state of any model holds."""
+    disposable: bool = False
+    """Its holder drops it after the next step, which may therefore work in `own_memory`."""
 
     def _roots(self) -> list[object]:
         return [self.model, *named_modules(self.model).values(), *self._wrapping()]
@@ -104,12 +114,36 @@ class Branch:
                 rebound, visit.wrote = visit.snapshot.restore(), values.restore()
                 visit.changed = rebound or visit.wrote
 
+    def for_one_step(self: B) -> B:
+        return replace(self, disposable=True) if self.own_memory else self
+
     def after(self: B, work: Callable[[Any], object]) -> B:
         """The branch that `work` leads to."""
+        reused = self.own_memory if self.disposable else frozenset()
         with self._surroundings(), restored(self._roots()) as found:
-            attempt(isolate, found)
+            attempt(isolate, found, reused)
             attempt(work, self.model)
-            return replace(self, branch=Snapshot(self._roots()))
+            return self._as_it_is_now(storage_keys(found) - reused)
+
+    def after_moving(self: B, work: Callable[[Any], object]) -> B:
+        """Likewise, for work that gives parameters new memory, so that they need no copy first."""
+        with self._surroundings(), restored(self._roots()) as found:
+            if not self._wrapping() and (shared := costly_storages(found)):
+                values, held = KeptValues(found), storage_keys(found)
+                attempt(isolate, found, shared)
+                try:
+                    with values.watching():
+                        attempt(work, self.model)
+                finally:
+                    wrote = values.restore()
+                if not wrote:
+                    return self._as_it_is_now(held)
+        return self.after(work)
+
+    def _as_it_is_now(self: B, held_by_others: frozenset[int | None]) -> B:
+        branch = Snapshot(self._roots())
+        own = costly_storages(branch) - held_by_others
+        return replace(self, branch=branch, own_memory=own, disposable=False)
 
     def after_adjusting(self: B, work: Callable[[Any], object]) -> B:
         """Likewise, for work that rarely writes into a tensor. Unless it does, no tensor is copied."""
@@ -118,7 +152,7 @@ class Branch:
             branch = Snapshot(self._roots())
         if visit.wrote:
             return self.after(work)
-        return replace(self, branch=branch) if visit.changed else self
+        return replace(self, branch=branch, own_memory=frozenset()) if visit.changed else self
 
     @contextmanager
     def _surroundings(self) -> Iterator[dict[str, nn.Module]]:

@@ -32,6 +32,16 @@ def _load_state(model: nn.Module, state: dict[str, Any]) -> Misfits:
     return list(keys.missing_keys), list(keys.unexpected_keys)
 
 
+def _save(value: object, path: Path) -> None:
+    """Without checksums, which take most of the time and which `torch.load` does not read."""
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(value, path)
+    finally:
+        torch.serialization.set_crc32_options(checksums)
+
+
 def _unpickled(path: Path) -> Any:
     # The file is the one just written, so unpickling it runs nothing that the model did not bring.
     return torch.load(path, weights_only=False)
@@ -91,7 +101,7 @@ def _load_hdf5(model: nn.Module, path: Path) -> Misfits:
 
 def _write_pickle(model: nn.Module, path: Path) -> None:
     with refusal_skips("pickle"):
-        torch.save(model, path)
+        _save(model, path)
 
 
 @contextmanager
@@ -120,12 +130,20 @@ def _open_pretrained(model: Any, path: Path) -> Any:
     attention = model.config._attn_implementation  # chosen at loading, never saved
     with _quiet_transformers():
         loaded = type(model).from_pretrained(path, dtype=placement.dtype, attn_implementation=attention)
+    copies: set[int | None] = set()
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        if storage_key(tensor) not in copies:  # a tied weight comes by twice
+            tensor = tensor.to(placement.device, copy=True)
+            copies.add(storage_key(tensor))
+        return tensor
+
     # Its weights may be mapped from the file, which is about to be deleted.
-    return loaded._apply(lambda tensor: tensor.to(placement.device, copy=True))
+    return loaded._apply(copied)
 
 
 WRITERS: dict[str, Callable[[Any, Path], object]] = {
-    "torch": lambda model, path: torch.save(model.state_dict(), path),
+    "torch": lambda model, path: _save(model.state_dict(), path),
     "safetensors": _write_safetensors,
     "hdf5": _write_hdf5,
     "pickle": _write_pickle,

@@ -17,14 +17,15 @@ from stillsame.backends.torch import checkpoints, nested, training
 from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.backward import backward_of
 from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
+from stillsame.backends.torch.devices import moves
 from stillsame.backends.torch.environment import environment_for
 from stillsame.backends.torch.rng import watcher
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.run.running import run_once
-from stillsame.backends.torch.state import fresh, structure
+from stillsame.backends.torch.state import casting, fresh, structure
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
-from stillsame.backends.torch.state.placement import through_wider_dtype
 from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.backends.torch.state.snapshot import Snapshot, costly_storages, storage_keys
 from stillsame.core.capabilities import (
     BindsInputs,
     Copyable,
@@ -165,14 +166,17 @@ class TorchRunner(
         return self.after_adjusting(switch)
 
     def moved(self, how: Literal["device", "dtype"]) -> Runner:
-        from stillsame.backends.torch import devices  # it builds on this class
-
-        return self.after(devices.there_and_back if how == "device" else through_wider_dtype)
+        if how == "device":
+            return self.after_moving(moves.there_and_back)
+        try:
+            return self.after_moving(casting.through_wider_dtype_deferred)
+        except casting.ValuesNeeded:
+            return self.after_moving(casting.through_wider_dtype)
 
     def on_second_device(self) -> tuple[OnSecondDevice, bool]:
-        from stillsame.backends.torch import devices
+        from stillsame.backends.torch.devices.runners import second_device  # it builds on this class
 
-        return devices.second_device(self)
+        return second_device(self)
 
     def after_calls(self, inputs: Inputs, calls: int) -> Runner:
         @torch.no_grad()
@@ -214,14 +218,15 @@ class TorchRunner(
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
         builder = replace(self, seed=BUILD_SEED)
-        with builder.visit():
-            new = given = None if build is None else fresh.built(build, self.placement)
-            if given is None or fresh.same_weights(self.model, given):
-                new = attempt(fresh.from_config, self.model)
-        if new is not None:
-            return self._other(new), True
-        stand_in = self if given is None or given is self.model else self._other(given)
-        return stand_in.after(fresh.scramble), False
+        with builder.visit() as visit:
+            given = None if build is None else fresh.built(build, self.placement)
+            if given is not None and not fresh.same_weights(self.model, given):
+                return self._other(given), True
+            if (new := attempt(fresh.from_config, self.model)) is not None:
+                own = costly_storages(Snapshot([new])) - storage_keys(visit.snapshot)
+                return replace(self._other(new), own_memory=own), True
+        copied = self if given is None or given is self.model else self._other(given)
+        return copied.after(fresh.scramble), False
 
     def _other(self, model: object) -> TorchRunner:
         other = TorchRunner(model, self.reset, seed=self.seed)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from stillsame.backends.torch import nested
+from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.errors import NotApplicable
 
 # Each step moves each weight by this share of its tensor's size: plain in bfloat16, and safe.
 _STEP = 0.02
 _SMALLEST_SIZE = 0.05
+_PIECE, _PIECE_ON_ACCELERATOR = 2**17, 2**22
+
+_Step = tuple[nn.Parameter, torch.Tensor]
 
 
-def stand_in_loss(outputs: Any) -> torch.Tensor | None:
+def projection_loss(outputs: Any) -> torch.Tensor | None:
     """A random direction through every output that has a gradient."""
     generator = torch.Generator().manual_seed(0)
     terms = []
@@ -31,7 +36,7 @@ def stand_in_loss(outputs: Any) -> torch.Tensor | None:
 def backward_only(outputs: Any, modules: Iterable[nn.Module]) -> None:
     """The backward pass of a training step, with no gradient kept."""
     parameters = [p for module in modules for p in module.parameters(recurse=False) if p.requires_grad]
-    if parameters and (loss := stand_in_loss(outputs)) is not None:
+    if parameters and (loss := projection_loss(outputs)) is not None:
         torch.autograd.grad(loss, parameters, allow_unused=True)
 
 
@@ -42,16 +47,61 @@ def train(model: nn.Module, forward: Callable[[], Any], steps: int, *, gradients
     if not parameters:
         raise NotApplicable("the model has no trainable parameters")
     for _ in range(steps):
-        with torch.set_grad_enabled(gradients):
-            loss = stand_in_loss(forward())
-        if gradients and loss is None:
-            raise RuntimeError("no output has a gradient")
-        if loss is not None and gradients:
-            loss.backward()
-        with torch.no_grad():
-            for parameter in parameters:
-                direction = parameter.grad if gradients else torch.randn_like(parameter)
-                parameter.grad = None
-                if direction is not None and parameter.numel():
-                    size = max(float(parameter.abs().mean()), _SMALLEST_SIZE)
-                    parameter.sub_(direction.to_dense().nan_to_num_().sign_(), alpha=_STEP * size)
+        signs = _gradient_signs(parameters, forward) if gradients else _random_signs(parameters, forward)
+        for parameter, sign in signs:
+            with torch.no_grad():
+                size = max(_mean_size(parameter), _SMALLEST_SIZE)
+                if is_large_and_plain(parameter):  # in pieces: torch would first cast all the signs
+                    for part, its in _pieces(parameter, sign):
+                        part.sub_(its, alpha=_STEP * size)
+                else:
+                    parameter.sub_(sign, alpha=_STEP * size)
+
+
+def _mean_size(parameter: torch.Tensor) -> float:
+    if not is_large_and_plain(parameter):
+        return float(parameter.abs().mean())
+    return float(parameter.view(-1)[:: max(parameter.numel() // _PIECE, 1)].abs().mean())
+
+
+def _sign(parameter: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    if not is_large_and_plain(parameter):
+        return direction.to_dense().nan_to_num_().sign_()
+    signs = torch.empty_like(parameter, dtype=torch.int8, requires_grad=False)
+    for its, part in _pieces(signs, direction.to_dense()):
+        its.copy_(part.nan_to_num_().sign_())
+    return signs
+
+
+def _pieces(a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """On a CPU, pieces that stay in the cache from one operation to the next."""
+    size = _PIECE if a.device.type == "cpu" else _PIECE_ON_ACCELERATOR
+    return zip(a.view(-1).split(size), b.reshape(-1).split(size), strict=True)
+
+
+def _random_signs(parameters: list[nn.Parameter], forward: Callable[[], Any]) -> Iterator[_Step]:
+    with torch.no_grad():
+        forward()
+    return ((p, _sign(p, torch.randn_like(p))) for p in parameters if p.numel())
+
+
+def _gradient_signs(parameters: list[nn.Parameter], forward: Callable[[], Any]) -> list[_Step]:
+    signs: dict[int, _Step] = {}
+
+    def take(parameter: Any) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None and parameter.numel():
+            signs[id(parameter)] = parameter, _sign(parameter, gradient)
+
+    with torch.enable_grad():
+        loss = projection_loss(forward())
+    if loss is None:
+        raise RuntimeError("no output has a gradient")
+    with ExitStack() as hooks:
+        # A large gradient is reduced to its sign at once, so that they are never all held together.
+        for parameter in (p for p in parameters if is_large_and_plain(p) and p.requires_grad):
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(take))
+        loss.backward()
+    for parameter in parameters:
+        take(parameter)
+    return list(signs.values())

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from stillsame.checks.damage import damage, with_outputs
-from stillsame.checks.exports.probes import Probe, Probes
+from stillsame.checks.exports.variants import InputVariant, InputVariants
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.failure import failure_fault
 from stillsame.comparison.pipeline import compare_sides
@@ -31,23 +31,23 @@ class Conversion:
     """Converts the model anew, with these inputs."""
     narrow: Callable[[Side, Result], Result] = lambda side, result: result
 
-    def on_each(self, group: list[Probe], converted: Runner) -> Result:
+    def on_each(self, group: list[InputVariant], converted: Runner) -> Result:
         results: list[Result] = []
-        for probe in group:
-            announce(f"{self.check}: {probe.words or 'the given inputs'}")
+        for variant in group:
+            announce(f"{self.check}: {variant.words or 'the given inputs'}")
             try:
-                result = self.on_one(probe, converted)
-                if probe.resized and result.findings:
-                    result = self._at_other_size(probe, result)
+                result = self.on_one(variant, converted)
+                if variant.resized and result.findings:
+                    result = self._at_other_size(variant, result)
                 elif result.findings:
-                    result = self.narrow(probe.side, result)
+                    result = self.narrow(variant.side, result)
             except StepFailed as failure:
                 result = Result(
-                    "inconclusive", f"with {probe.words}, {failure}" if probe.words else str(failure)
+                    "inconclusive", f"with {variant.words}, {failure}" if variant.words else str(failure)
                 )
                 return Result.worst([*results, result])
-            if probe.words and result.status == "inconclusive":
-                result.reason = f"with {probe.words}, {result.reason}"
+            if variant.words and result.status == "inconclusive":
+                result.reason = f"with {variant.words}, {result.reason}"
             if results and not result.findings:  # masks and ties in other inputs say nothing of the model
                 result.notes = []
             results.append(result)
@@ -55,21 +55,21 @@ class Conversion:
                 break
         return Result.worst(results)
 
-    def on_one(self, probe: Probe, converted: Runner) -> Result:
-        when = f"{self.when}, with {probe.words}" if probe.words else self.when
+    def on_one(self, variant: InputVariant, converted: Runner) -> Result:
+        when = f"{self.when}, with {variant.words}" if variant.words else self.when
         labels = SideLabels(self.check, "two-models", "the model", self.noun, when)
-        side = Side(converted, probe.side.inputs)
+        side = Side(converted, variant.side.inputs)
         if failure := side.native.failure:  # no attribute of the original could mend that
             return Result.of([failure_fault(failure, side, None)], labels)
-        return compare_sides(probe.side, side, labels, self.tolerance)
+        return compare_sides(variant.side, side, labels, self.tolerance)
 
-    def _at_other_size(self, probe: Probe, result: Result) -> Result:
+    def _at_other_size(self, variant: InputVariant, result: Result) -> Result:
         try:
-            with self.again(probe.side) as anew:
-                mended = self.on_one(probe, anew).agrees
+            with self.again(variant.side) as anew:
+                mended = self.on_one(variant, anew).agrees
         except StepFailed:
             mended = False
-        if not mended and (narrowed := self.narrow(probe.side, result)).findings != result.findings:
+        if not mended and (narrowed := self.narrow(variant.side, result)).findings != result.findings:
             return narrowed
         return replace(result, findings=[self._baked_shape(result.findings[0], mended)])
 
@@ -101,8 +101,8 @@ def after_one_call(side: Side) -> Side:
     return Side(after_calls(side.runner, side.inputs, 1), side.inputs) if side.native.changed_state else side
 
 
-def summed_up(results: list[Result], probes: Probes) -> Result:
+def summed_up(results: list[Result], variants: InputVariants) -> Result:
     result = Result.worst(results)
     if result.agrees:
-        result.reason = "; ".join(filter(None, [result.reason, probes.coverage]))
+        result.reason = "; ".join(filter(None, [result.reason, variants.coverage]))
     return result

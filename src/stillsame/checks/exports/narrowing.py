@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stillsame.comparison.pipeline import compare_steady_sides
 from stillsame.comparison.result import Result
@@ -63,7 +64,8 @@ def _narrow_compiled(a: Side, b: Side, result: Result) -> Result:
 
 def narrowed(converter: Converter, plain: Side, result: Result) -> Result:
     """For a model against its own compiled form, where any difference is the compiler's."""
-    return replace(result, findings=_findings(converter, plain, result.findings[0]) or result.findings)
+    search = _in_one_step if isinstance(converter, OneStepCompiler) else _findings
+    return replace(result, findings=search(converter, plain, result.findings[0]) or result.findings)
 
 
 def _as_named_in(a: Side, finding: Finding, seen: Finding) -> Finding:
@@ -74,17 +76,19 @@ def _as_named_in(a: Side, finding: Finding, seen: Finding) -> Finding:
 
 
 @dataclass
-class _Search:
+class _CompileBisector:
     converter: Converter
     plain: Side
+    harmless: type[StepFailed] = NothingCompiled
+    """What a compilation raises that only clears its module, and does not end the search."""
 
     def differs(self, how: Compilation) -> bool:
         announce(f"compiling {how.only or 'the model'}, up to {how.last_stage or 'the last stage'}")
-        with self.converter.compiled(how) as compiled:
-            try:
+        try:
+            with self.converter.compiled(how) as compiled:
                 return bool(compare_steady_sides(self.plain, Side(compiled, self.plain.inputs)).findings)
-            except NothingCompiled:
-                return False
+        except self.harmless:
+            return False
 
     def first_stage(self, without: tuple[str, ...]) -> Stage | None:
         """None if it takes the whole compiler."""
@@ -106,9 +110,23 @@ class _Search:
         return [path for path in unrelated if self.differs(replace(how, only=path))]
 
 
+def _in_one_step(converter: Converter, plain: Side, seen: Finding) -> list[Finding]:
+    """With no stage to stop at and no way to leave a layer out, only the layer can be found."""
+    # A layer that changes its state does not compile alone.
+    search = _CompileBisector(converter, plain, harmless=StepFailed)
+    culprit = search.smallest(plain.run(Plan(layers=True)).root, Compilation())
+    alone = "compiling this layer alone shows it" if culprit.key.path else "no smaller layer shows it alone"
+    fix = "Look for Python code that acts otherwise when traced: it runs once, on arrays with no values."
+    return [_laid_to(culprit, seen, f"{compiler_name(converter)} changes the results; {alone}", fix, {})]
+
+
+def compiler_name(converter: Converter) -> str:
+    return converter.compiler if isinstance(converter, OneStepCompiler) else "torch.compile"
+
+
 def _findings(converter: Converter, plain: Side, seen: Finding) -> list[Finding]:
     """Empty if compiling anew does not show the difference."""
-    search, root = _Search(converter, plain), plain.run(Plan(layers=True)).root
+    search, root = _CompileBisector(converter, plain), plain.run(Plan(layers=True)).root
     causes: list[tuple[Stage, Call, list[str]]] = []
     without: tuple[str, ...] = ()
     mended = False
@@ -137,19 +155,27 @@ def _findings(converter: Converter, plain: Side, seen: Finding) -> list[Finding]
 def _finding(seen: Finding, stage: Stage, culprit: Call, also_at: list[str], *, mended: bool) -> Finding:
     words, fix = _STAGES[stage]
     where = culprit.key.path
-    evidence = {k: v for k, v in seen.evidence.items() if k not in ("also_at", "input", "layer_gap", "role")}
-    evidence.update(stage=stage, layer_type=culprit.layer_type, **({"also_at": also_at} if also_at else {}))
     left = "these modules" if also_at else "this module" if where else "the model"
-    evidence["proof"] = f"with {left} left uncompiled, the outputs {'agree' if mended else 'still differ'}"
+    evidence = {
+        "stage": stage,
+        **({"also_at": also_at} if also_at else {}),
+        "proof": f"with {left} left uncompiled, the outputs {'agree' if mended else 'still differ'}",
+    }
     alone = "compiling this module alone shows it" if where else "no smaller module shows it alone"
     what = f"makes it fail ({seen.message})" if seen.kind == "raises" else "changes the results"
+    message = f"torch.compile {what}, in {words}; {alone}"
+    finding = _laid_to(culprit, seen, message, f"{fix} {_KEEP_OUT}" if where else fix, evidence)
+    return replace(finding, confirmed=mended)
+
+
+def _laid_to(culprit: Call, seen: Finding, message: str, fix: str, evidence: dict[str, Any]) -> Finding:
+    sizes = {k: v for k, v in seen.evidence.items() if k not in ("also_at", "input", "layer_gap", "role")}
     return replace(
         seen,
         kind="fused-path",
-        where=where,
+        where=culprit.key.path,
         source=culprit.source,
-        message=f"torch.compile {what}, in {words}; {alone}",
-        confirmed=mended,
-        evidence=evidence,
-        fix=f"{fix} {_KEEP_OUT}" if where else fix,
+        message=message,
+        evidence={**sizes, "layer_type": culprit.layer_type, **evidence},
+        fix=fix,
     )

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stillsame.checks.resume import findings
-from stillsame.checks.resume.findings import Divergence
+from stillsame.checks.resume.findings import FirstDifference
 from stillsame.checks.resume.runs import LOSS, Loop, Results, Resumed
-from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
+from stillsame.comparison.noise import FLOAT32_UNIT, ROUNDING_SLACK
 from stillsame.comparison.result import Result
 from stillsame.core.gap import measure
 from stillsame.core.progress import announce
@@ -45,7 +45,7 @@ def _compared(loop: Loop) -> Result:
     if own := _divergence([at_break, *unbroken], again, loop.break_at - 1, _MOST_NOISE):
         return Result("differs", findings=[findings.unrepeatable(own)])
     noise = max((gap for x, y in zip(unbroken, again[1:], strict=True) for _, gap in _gaps(x, y)), default=0)
-    search = _Search(loop, unbroken, ROUNDING_SLACK * max(noise, FLOAT32_UNIT))
+    search = _CauseSearch(loop, unbroken, ROUNDING_SLACK * max(noise, FLOAT32_UNIT))
     divergence = search.divergence(resumed)
     if divergence is None:
         return Result("rounding", _coverage(loop), notes=_unshown(resumed))
@@ -55,12 +55,12 @@ def _compared(loop: Loop) -> Result:
 
 
 @dataclass(frozen=True)
-class _Search:
+class _CauseSearch:
     loop: Loop
     unbroken: list[Results]
     allowed: float
 
-    def divergence(self, run: Resumed) -> Divergence | None:
+    def divergence(self, run: Resumed) -> FirstDifference | None:
         return _divergence(self.unbroken, run.steps, self.loop.break_at, self.allowed)
 
     def cure(self, run: Resumed) -> list[str]:
@@ -79,12 +79,12 @@ class _Search:
         return run.error is None and self.divergence(run) is None
 
 
-def _divergence(a: list[Results], b: list[Results], done: int, allowed: float) -> Divergence | None:
+def _divergence(a: list[Results], b: list[Results], done: int, allowed: float) -> FirstDifference | None:
     """Where two runs first differ. `done`: the steps before these."""
     for number, (x, y) in enumerate(zip(a, b, strict=True), done + 1):
         for name, gap in _gaps(x, y):
             if gap > allowed:
-                return Divergence(number, name, gap)
+                return FirstDifference(number, name, gap)
     return None
 
 

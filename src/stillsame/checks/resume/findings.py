@@ -31,7 +31,7 @@ _KINDS = {
 }
 
 
-class Divergence(NamedTuple):
+class FirstDifference(NamedTuple):
     step: int
     """Counted from 1."""
     what: str
@@ -46,7 +46,7 @@ class Divergence(NamedTuple):
         }
 
 
-def lost(name: str, part: Lost, divergence: Divergence, *, others: int) -> Finding:
+def lost(name: str, part: Lost, divergence: FirstDifference, *, others: int) -> Finding:
     kind, what, fix = _KINDS[part.sort]
     restored = "it and the others named here" if others else "it"
     return Finding(
@@ -73,7 +73,7 @@ def _detail(part: Lost) -> str:
     return f" ({listing(names, limit=3)})" if any(names) else ""
 
 
-def uncured(run: Resumed, divergence: Divergence) -> Finding:
+def uncured(run: Resumed, divergence: FirstDifference) -> Finding:
     if run.detached:
         return Finding(
             check="resume",
@@ -96,7 +96,7 @@ def uncured(run: Resumed, divergence: Divergence) -> Finding:
     )
 
 
-def unrepeatable(divergence: Divergence) -> Finding:
+def unrepeatable(divergence: FirstDifference) -> Finding:
     return Finding(
         check="resume",
         kind="unrepeatable",

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from stillsame.backends.torch.devices.requests import DEVICE
+from stillsame.backends.torch.devices.operations import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import Tag, Tags
 from stillsame.backends.torch.state.reachable import everything, named_modules
@@ -58,6 +58,8 @@ def there_and_back(model: nn.Module) -> None:
         model.to(other)
         model.to(home)
         return
-    with Simulation(tags_at_home(model)).active(named_modules(model)):
+    simulation = Simulation(tags_at_home(model))
+    with simulation.active(named_modules(model)):
         model.to(DEVICE)
+        simulation.returning = True
         model.to(home)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from stillsame.backends.torch.branch import Visit
-from stillsame.backends.torch.devices import moves, origins
-from stillsame.backends.torch.devices.diagnosis import diagnose
-from stillsame.backends.torch.devices.inputs import Kept, choices, distributed
-from stillsame.backends.torch.devices.requests import DEVICE
+from stillsame.backends.torch.branch import Visit, attempt
+from stillsame.backends.torch.devices import moves
+from stillsame.backends.torch.devices.diagnosis import Kept, choices, diagnose, distributed
+from stillsame.backends.torch.devices.operations import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
-from stillsame.backends.torch.devices.tags import ON_DEVICE, Tag, Tags
+from stillsame.backends.torch.devices.tags import ON_DEVICE, Tag, Tags, assignment, held_tensors, left_behind
 from stillsame.backends.torch.private import without_modes, without_tf32
 from stillsame.backends.torch.runner import TorchRunner
 from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.backends.torch.state.snapshot import Snapshot, storage_keys
 from stillsame.core.capabilities import OnSecondDevice
 from stillsame.core.run import Failure, Run
 from stillsame.core.runner import NATIVE, Inputs, Plan
@@ -27,7 +27,6 @@ from stillsame.core.strays import Diagnosis, Origin, Stray
 from stillsame.errors import StepFailed
 
 Work = Callable[[Any], object]
-M = TypeVar("M", bound="_Moved")
 
 _KEPT_INPUT = Tag(origins=(Origin("input", "", None, None, "input"),))
 
@@ -51,14 +50,32 @@ class _Moved(TorchRunner, OnSecondDevice):
     """What was done to the model after the move, such as a change of mode."""
     kept: Kept = frozenset()
 
-    def after_adjusting(self: M, work: Work) -> M:
-        return self.after(work)
+    def _without_new_tensors(self, work: Work, undone: AbstractContextManager[Visit]) -> Snapshot | None:
+        """Work that leaves every tensor as it is, as most changes of mode do, needs no second move."""
+        with undone as visit:
+            with without_modes():
+                before = storage_keys(visit.snapshot)
+            attempt(work, self.model)
+            with without_modes():
+                branch = Snapshot(self._roots())
+                untouched = storage_keys(branch) == before
+        return branch if untouched and not visit.wrote else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Simulated(_Moved):
     tags: Tags
     simulation: Simulation | None = None
+
+    def after_adjusting(self, work: Work) -> Simulated:
+        try:
+            if branch := self._without_new_tensors(work, self.visit()):
+                return replace(self, branch=branch, steps=(*self.steps, work), own_memory=frozenset())
+        except StepFailed:  # see `after`
+            if branch := self._without_new_tensors(work, TorchRunner.visit(self)):
+                home = self.home.after_adjusting(work)
+                return replace(self, branch=branch, home=home, own_memory=frozenset())
+        return self.after(work)
 
     def after(self, work: Work) -> Simulated:
         # Made anew: a branch copies tensors, and would lose their tags.
@@ -93,20 +110,20 @@ class Simulated(_Moved):
             return distributed(given, self.kept, send)
 
     def diagnosis(self, inputs: Inputs) -> Diagnosis:
-        def attempt(simulation: Simulation, kept: Kept) -> Failure | None:
+        def failure_in(simulation: Simulation, kept: Kept) -> Failure | None:
             return self._run_in(simulation, kept, inputs).failure
 
         with self.activated() as modules:
             if any(isinstance(module, torch.jit.ScriptModule) for module in modules.values()):
                 return Diagnosis(unseen="the model holds TorchScript, which runs outside Python")
-        found = diagnose(attempt, self.tags, inputs)
+        found = diagnose(failure_in, self.tags, inputs)
         return replace(found, strays=[_with_source(stray, modules) for stray in found.strays])
 
 
 def _with_source(stray: Stray, modules: dict[str, nn.Module]) -> Stray:
     if stray.origin.nature != "left":
         return stray
-    return replace(stray, origin=replace(stray.origin, source=origins.assignment(stray.origin, modules)))
+    return replace(stray, origin=replace(stray.origin, source=assignment(stray.origin, modules)))
 
 
 def _simulated(home: TorchRunner, steps: tuple[Work, ...]) -> Simulated:
@@ -120,17 +137,22 @@ def _simulated(home: TorchRunner, steps: tuple[Work, ...]) -> Simulated:
             for step in steps:
                 step(model)
         modules = named_modules(model)
-        for path, tensor in reversed(list(origins.held_tensors(modules))):  # so that the first name stays
+        for path, tensor in reversed(list(held_tensors(modules))):  # so that the first name stays
             if tags.get(tensor) != ON_DEVICE:
-                tags.set(tensor, Tag(origins=(origins.left_behind(path, modules),)))
+                tags.set(tensor, Tag(origins=(left_behind(path, modules),)))
 
-    moved = home.after(move)
+    moved = home.after_moving(move)
     return Simulated(**_fields(moved), home=home, steps=steps, tags=tags)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Real(_Moved):
     device: torch.device
+
+    def after_adjusting(self, work: Work) -> Real:
+        if branch := self._without_new_tensors(work, self.visit()):
+            return replace(self, branch=branch, steps=(*self.steps, work), own_memory=frozenset())
+        return self.after(work)
 
     def after(self, work: Work) -> Real:
         return _real(self.home, self.device, (*self.steps, work))
@@ -165,7 +187,7 @@ def _real(home: TorchRunner, device: torch.device, steps: tuple[Work, ...]) -> R
         for step in steps:
             step(model)
 
-    return Real(**_fields(home.after(move)), home=home, steps=steps, device=device)
+    return Real(**_fields(home.after_moving(move)), home=home, steps=steps, device=device)
 
 
 def _first_that_works(run_with: Callable[[Kept], Run], inputs: Inputs) -> Run:

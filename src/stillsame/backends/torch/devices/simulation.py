@@ -15,10 +15,24 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stillsame.backends.torch import private
-from stillsame.backends.torch.devices.kernels import Kernels, binds_to_device, may_stay_on_cpu
-from stillsame.backends.torch.devices.origins import Whereabouts
-from stillsame.backends.torch.devices.requests import DEVICE, Request, request_of
-from stillsame.backends.torch.devices.tags import ANYWHERE, ON_DEVICE, Tag, Tags, key_of, tensors_in
+from stillsame.backends.torch.devices.operations import (
+    DEVICE,
+    DeviceRequest,
+    Kernels,
+    binds_to_device,
+    may_stay_on_cpu,
+    request_of,
+)
+from stillsame.backends.torch.devices.tags import (
+    ANYWHERE,
+    ON_DEVICE,
+    OriginFinder,
+    Tag,
+    Tags,
+    key_of,
+    tensors_in,
+)
+from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.core.strays import Nature, Origin, Stray
 
 REFUSAL = "on a GPU this raises"
@@ -47,11 +61,13 @@ class Simulation(TorchFunctionMode):
         self.refused: Stray | None = None
         self.let_through: dict[Origin, None] = {}
         self.unseen = False
+        self.returning = False
+        """The model is on its way back, and the simulation ends there."""
         self._kernels = Kernels(self._unannounced)
 
     @contextmanager
     def active(self, modules: dict[str, nn.Module]) -> Iterator[None]:
-        self._whereabouts = Whereabouts(modules)
+        self._origins = OriginFinder(modules)
         with (
             warnings.catch_warnings(),
             private.without_cudnn(),
@@ -94,7 +110,7 @@ class Simulation(TorchFunctionMode):
         return ON_DEVICE if any(origin in self._placed for origin in tag.origins) else tag
 
     def _from_here(self, nature: Nature) -> Tag:
-        origin = self._whereabouts.origin(nature)
+        origin = self._origins.origin(nature)
         return ANYWHERE if origin is None else Tag(origins=(origin,))
 
     def _blamed(self, tag: Tag) -> list[Origin]:
@@ -107,7 +123,7 @@ class Simulation(TorchFunctionMode):
         pinned = any(origin.nature == "input" for origin in tag.origins)
         return not (pinned or self._blamed(tag) or tensor.is_meta)
 
-    def _delivered(self, request: Request) -> Any:
+    def _delivered(self, request: DeviceRequest) -> Any:
         """The result of a call that names its device."""
         target, func, args, kwargs = request
         given = {key_of(tensor): self._tag(tensor) for tensor in tensors_in((args, kwargs))}
@@ -124,13 +140,23 @@ class Simulation(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and (had := given.get(key_of(result))) is not None:
             if had == wanted or (self._blamed(had) and self._blamed(wanted)):
                 return result
-            if not nn.parameter.is_lazy(result):
+            if not nn.parameter.is_lazy(result) and not self._needs_no_copy(result):
                 result = result.clone()
         for tensor in tensors_in(result):
             self.tags.set(tensor, wanted)
         return result
 
-    def _computed(self, name: str, request: Request) -> Any:
+    def _needs_no_copy(self, tensor: torch.Tensor) -> bool:
+        """A parameter that has all of its memory to itself, and whose old tag nothing will ask for."""
+        return (
+            self.returning
+            and isinstance(tensor, nn.Parameter)
+            and self.tags.get(tensor) == ON_DEVICE
+            and is_large_and_plain(tensor)
+            and tensor.nbytes == tensor.untyped_storage().nbytes()
+        )
+
+    def _computed(self, name: str, request: DeviceRequest) -> Any:
         """The result of a call that runs where its operands are."""
         _, func, args, kwargs = request
         operands = [(tensor, self._tag(tensor)) for tensor in tensors_in((args, kwargs))]
@@ -168,7 +194,7 @@ class Simulation(TorchFunctionMode):
         self.let_through.update(dict.fromkeys(origin for tag in tags for origin in tag.origins))
 
     def _require_cpu(self, tensor: torch.Tensor, nature: Nature, operation: str) -> None:
-        origin = self._whereabouts.origin(nature) if self._tag(tensor).on_device else None
+        origin = self._origins.origin(nature) if self._tag(tensor).on_device else None
         if origin is None or origin in self._placed:
             return
         if origin.group in self._excused:
@@ -178,7 +204,7 @@ class Simulation(TorchFunctionMode):
         raise (TypeError if nature == "numpy" else RuntimeError)(f"{REFUSAL}: the tensor must be on the CPU")
 
     def _refuse(self, origin: Origin, operation: str) -> None:
-        here = self._whereabouts.origin("made")
+        here = self._origins.origin("made")
         self.refused = Stray(origin, operation.strip("_"), here.source if here else None)
 
     def _unannounced(self, operator: str, results: list[torch.Tensor]) -> None:

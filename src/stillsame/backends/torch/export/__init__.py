@@ -13,9 +13,9 @@ import torch
 from stillsame.backends.registry import runner_for
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.export import dynamo, formats
-from stillsame.backends.torch.export.compiling import Compiled, Compiler
-from stillsame.backends.torch.export.fakes import lasting_fakes
+from stillsame.backends.torch.export.compiling import CompiledRunner, Compiler
 from stillsame.backends.torch.export.flat import Flat, Unflattened, input_tensors
+from stillsame.backends.torch.export.formats import lasting_fakes
 from stillsame.backends.torch.quiet import quiet, reason_of
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.runner import TorchRunner
@@ -41,7 +41,7 @@ class TorchConverter:
             return dynamo.compiled_parts(self.runner.model)
 
     def uncompiled(self) -> TorchRunner:
-        return Compiled.like(self.runner, Compiler({})) if self.is_compiled else self.runner
+        return CompiledRunner.like(self.runner, Compiler({})) if self.is_compiled else self.runner
 
     @contextmanager
     def compiled(self, how: Compilation) -> Iterator[Runner]:
@@ -51,10 +51,10 @@ class TorchConverter:
         if how.last_stage is not None:
             parts = {path: dynamo.Settings(how.last_stage, s.dynamic) for path, s in parts.items()}
         with private.forgotten_afterwards():
-            yield Compiled.like(self.runner, Compiler(parts, how.without))
+            yield CompiledRunner.like(self.runner, Compiler(parts, how.without))
 
     def after_compiled_call(self, compiled: Runner, inputs: Inputs) -> Runner:
-        assert isinstance(compiled, Compiled)
+        assert isinstance(compiled, CompiledRunner)
 
         def call(model: object) -> None:
             given = self.runner.prepare(inputs)

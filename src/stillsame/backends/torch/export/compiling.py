@@ -82,7 +82,7 @@ class Compiler:
 
 
 def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled code is cached on the code object, which the user's own compiled models share."""
+    """CompiledRunner code is cached on the code object, which the user's own compiled models share."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -91,11 +91,11 @@ def _with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Compiled(TorchRunner):
+class CompiledRunner(TorchRunner):
     compiler: Compiler = field(default_factory=lambda: Compiler({}))
 
     @classmethod
-    def like(cls, runner: TorchRunner, compiler: Compiler) -> Compiled:
+    def like(cls, runner: TorchRunner, compiler: Compiler) -> CompiledRunner:
         state = {f.name: getattr(runner, f.name) for f in fields(TorchRunner)}
         model = state["model"] = dynamo.bare(runner.model)
         if not isinstance(model, nn.Module) and "" in compiler.parts:

@@ -25,7 +25,7 @@ GENERATORS = (torch.Generator, *NUMPY_GENERATORS, random.Random)
 _TWISTER_BYTES = 625 * 4
 _TWISTER_MULTIPLIER, _TWISTER_SEEDED_BY_ARRAY = 1812433253, 0x8000_0000
 _TORCH_DEFAULT_SEED = torch.Generator().initial_seed()
-# Taken now: while a run is watched, `np.random` holds stand-ins.
+# Taken now: while a run is watched, `np.random` holds wrappers.
 _Twister, _RandomState = np.random.MT19937, np.random.RandomState
 
 

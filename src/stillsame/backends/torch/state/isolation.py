@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,10 +14,16 @@ from stillsame.backends.torch import private
 from stillsame.backends.torch.state.snapshot import Snapshot
 
 
-def isolate(snapshot: Snapshot) -> None:
-    """Replace every tensor by a copy, keeping ties and shared memory. The snapshot undoes it."""
+def isolate(snapshot: Snapshot, uncopied: Collection[int | None] = ()) -> None:
+    """Replace every tensor by a copy, keeping ties and shared memory. The snapshot undoes it.
+
+    A parameter whose storage key is in `uncopied` becomes a new object on the same memory.
+    """
     memo: dict[int, Any] = {}
-    copies = {id(tensor): _copy(tensor, memo) for tensor in snapshot.tensors}
+    copies = {
+        id(tensor): _copy(tensor, None if uncopied and private.storage_key(tensor) in uncopied else memo)
+        for tensor in snapshot.tensors
+    }
 
     def swapped(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -30,18 +37,18 @@ def isolate(snapshot: Snapshot) -> None:
             for name, value in private.script_attributes(holder).items():
                 if (new := swapped(value)) is not value:
                     private.set_script_attribute(holder, name, new)
-        elif isinstance(holder, dict | list | deque):
+        elif isinstance(holder, dict | list | deque) and holder:
             for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
                 if (new := swapped(value)) is not value:
                     holder[key] = new
 
 
-def _copy(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+def _copy(tensor: torch.Tensor, memo: dict[int, Any] | None) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor):
         return copy.deepcopy(tensor, memo) if isinstance(tensor, nn.Parameter) else _empty_buffer(tensor)
     # Not the tensor itself: deepcopy refuses computed tensors, and splits parameters that share memory.
     with torch.inference_mode(tensor.is_inference()):
-        data = copy.deepcopy(tensor.detach(), memo)
+        data = tensor.data if memo is None else copy.deepcopy(tensor.detach(), memo)
         if isinstance(tensor, nn.Parameter) and type(data) is torch.Tensor:
             data = private.as_parameter_like(tensor, data)
         elif tensor.is_leaf:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch import private
-from stillsame.errors import NotApplicable
 
 
 @dataclass(frozen=True)
@@ -39,24 +38,3 @@ class Placement:
         """Convert a tensor that suits another model, so that it suits this one."""
         dtype = self.dtype if tensor.dtype == made_for.dtype else None
         return tensor.to(device=self.device if tensor.device == made_for.device else None, dtype=dtype)
-
-
-def through_wider_dtype(model: nn.Module) -> None:
-    """`model.double().float()`, or the like for the model's own dtype. It loses nothing."""
-    own = Placement.of(model.modules())
-    if own.dtype in (None, torch.float64):
-        raise NotApplicable("the model has no weights that a wider dtype would hold")
-    before = {name: t.dtype for name, t in (*model.named_parameters(), *model.named_buffers())}
-    if any(dtype.is_complex for dtype in before.values()):
-        raise NotApplicable("a cast to a real dtype would lose the model's complex values")
-    model.to(torch.float32 if own.device and own.device.type == "mps" else torch.float64)
-    # Tensors that were kept in another dtype than the rest go back to theirs, unrounded.
-    others = {
-        name: tensor.data.to(before[name])
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        if name in before and before[name] != own.dtype
-    }
-    model.to(own.dtype)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name in others:
-            tensor.data = others[name]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch import private, shards
-from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.arrays import Copier, view_of
 from stillsame.backends.torch.state import generators, reachable
-from stillsame.core.values import same_tree
+from stillsame.core import spill
+from stillsame.core.values import same_leaf, same_tree
 from stillsame.portable.containers import remember_array, remember_dict, remember_items
 
 # Up to this many bytes of parameters are simply copied; more are watched and copied only if written.
 LARGEST_COPY = 2**26
+# From this many bytes on, avoiding a copy of one tensor is worth some bookkeeping.
+LARGE_TENSOR = 2**20
 
 _PutBack = Callable[[], bool]
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, set, list})
@@ -35,16 +39,14 @@ class Snapshot:
         self.objects: list[Any] = reachable.everything(roots) if deep else list(roots)
         # Most of a model's containers are empty tables of hooks, which need no step of their own.
         self._empty: list[Any] = []
-        self._steps: list[_PutBack] = []
+        self._filled: list[Any] = []
         for value in self.objects:
-            if type(value) in _PLAIN_CONTAINERS and not value:
-                self._empty.append(value)
-            else:
-                self._steps += _remember(value)
+            (self._empty if type(value) in _PLAIN_CONTAINERS and not value else self._filled).append(value)
+        self._steps = [step for value in self._filled for step in _remember(value)]
 
-    @property
+    @cached_property
     def tensors(self) -> list[torch.Tensor]:
-        return [value for value in self.objects if isinstance(value, torch.Tensor)]
+        return [value for value in self._filled if isinstance(value, torch.Tensor)]
 
     def retaken(self) -> Snapshot:
         """The same objects, as they are now."""
@@ -140,19 +142,37 @@ def _remember_script(module: torch.jit.ScriptModule) -> _PutBack:
     return put_back
 
 
+def _with_memory(snapshot: Snapshot) -> list[torch.Tensor]:
+    tensors = (t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta)
+    return [t for t in tensors if not private.is_freed(t)]
+
+
+def _worth_watching(snapshot: Snapshot, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
+    if sum(shards.local(t).nbytes for t in watched) <= LARGEST_COPY:
+        return []
+    # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
+    compiled = any(isinstance(value, nn.Module) and private.is_compiled(value) for value in snapshot.objects)
+    return [] if compiled else watched
+
+
+def storage_keys(snapshot: Snapshot) -> frozenset[int | None]:
+    return frozenset(map(private.storage_key, snapshot.tensors))
+
+
+def costly_storages(snapshot: Snapshot) -> frozenset[int | None]:
+    """The keys of plain parameters' memory, if there is too much of it to copy without need."""
+    watched = _worth_watching(snapshot, _with_memory(snapshot))
+    others = {private.storage_key(t) for t in snapshot.tensors if type(t) is not nn.Parameter}
+    return frozenset(map(private.storage_key, watched)) - others
+
+
 class KeptValues:
     """Undoes writes into the memory of a snapshot's tensors."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        tensors = [t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta]
-        tensors = [t for t in tensors if not private.is_freed(t)]
-        watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
-        # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
-        compiled = any(
-            isinstance(value, nn.Module) and private.is_compiled(value) for value in snapshot.objects
-        )
-        if compiled or sum(shards.local(t).nbytes for t in watched) <= LARGEST_COPY:
-            watched = []
+        tensors = _with_memory(snapshot)
+        watched = _worth_watching(snapshot, tensors)
         self._watched: dict[int | None, list[torch.Tensor]] = {}
         for tensor in watched:
             self._watched.setdefault(private.storage_key(tensor), []).append(shards.local(tensor).data)
@@ -165,8 +185,8 @@ class KeptValues:
 
     def _keep(self, written: torch.Tensor) -> None:
         if (key := private.storage_key(written)) in self._watched:
-            # Watched until it is copied: a model may catch a shortage of memory here, and write again.
-            self._copies += [(data, data.clone()) for data in self._watched[key]]
+            # Watched until it is copied: a model may run out of memory here, and write again.
+            self._copies += [(data, _set_aside(data)) for data in self._watched[key]]
             del self._watched[key]
 
     def written(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -178,12 +198,39 @@ class KeptValues:
         for data, kept in changed:
             with torch.inference_mode(data.is_inference()):
                 data.copy_(kept)
+            if kept.layout == torch.strided and not kept.is_nested:
+                spill.note_read(kept.nbytes)
         return bool(changed)
 
 
+def _set_aside(data: torch.Tensor) -> torch.Tensor:
+    """A copy that is only ever read. A large one takes no room on an accelerator, and little in memory."""
+    if not is_large_and_plain(data):
+        return data.clone()
+    with private.without_modes():
+        kept = spill.kept(np.from_dlpack(data.reshape(-1).view(torch.uint8).cpu()))
+        return torch.from_numpy(kept).view(data.dtype).reshape(data.shape)
+
+
+def is_large_and_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+        and tensor.is_floating_point()
+        and tensor.nbytes >= LARGE_TENSOR
+        and tensor.is_contiguous()
+    )
+
+
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    plain = a.layout == torch.strided and not a.is_nested and a.device == b.device
-    return (plain and torch.equal(a, b)) or same_tree(Copier().tree(a), Copier().tree(b))
+    if a.layout == torch.strided and not a.is_nested and torch.equal(a, b.to(a.device)):
+        return True
+    return (
+        same_leaf(view_of(a), view_of(b))
+        if is_large_and_plain(a)
+        else same_tree(Copier().tree(a), Copier().tree(b))
+    )
 
 
 class _WriteWatch(private.WatchingMode):

@@ -1,4 +1,4 @@
-"""Saves the model to a real file and loads that again, looking at the original as well as the copy."""
+"""The round trips through a real file, one for each format. Each also looks at the original after saving."""
 
 from __future__ import annotations
 
@@ -14,9 +14,43 @@ from stillsame.checks.damage import damage, with_outputs
 from stillsame.comparison.causes.labels import Relation, SideLabels
 from stillsame.comparison.result import Result
 from stillsame.core.capabilities import Loaded, Saveable, SavesItsOwnWay, modes_of, needs
-from stillsame.errors import StepFailed
+from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding
 from stillsame.wording import count, listing
+
+
+def state_dict(context: CheckContext) -> Result:
+    return _into_fresh(context, "state-dict", "torch", "after save and load")
+
+
+def safetensors(context: CheckContext) -> Result:
+    return _into_fresh(context, "safetensors", "safetensors", "after save and load through safetensors")
+
+
+def hdf5(context: CheckContext) -> Result:
+    return _into_fresh(context, "hdf5", "hdf5", "after save and load through HDF5")
+
+
+def pretrained(context: CheckContext) -> Result:
+    return _reopened(
+        context, "pretrained", "pretrained", "reload", "after save_pretrained and from_pretrained"
+    )
+
+
+def pickle(context: CheckContext) -> Result:
+    return _reopened(context, "pickle", "pickle", "copy", "after pickling")
+
+
+def checkpoint(context: CheckContext) -> Result:
+    save, load = context.options.save, context.options.load
+    if save is not None and load is not None:
+        return _reopened(context, "checkpoint", (save, load), "reload", "after your own save and load")
+    if isinstance(context.runner, SavesItsOwnWay) and (suffix := context.runner.whole_format):
+        return _reopened(
+            context, "checkpoint", suffix, "reload", f"after save and load through a {suffix} file"
+        )
+    raise NotApplicable("no save and load of your own were given")
+
 
 _SCRAMBLED = (
     "No new instance with other weights could be built, so checkpoints were loaded into a copy whose saved "
@@ -45,11 +79,11 @@ def _saved(
         yield path, harm
 
 
-def into_fresh(context: CheckContext, check: str, file_format: str, when: str) -> Result:
+def _into_fresh(context: CheckContext, check: str, file_format: str, when: str) -> Result:
     """For formats that hold the state alone."""
     labels = SideLabels(check, "reload", "the model", "the reloaded copy", when)
     with _saved(context, check, file_format) as (path, harm):
-        fresh, is_new = context.fresh, context.builds_anew
+        fresh, is_new = context.fresh(), context.builds_anew
         try:
             loaded = needs(fresh, Saveable).load(file_format, path, modes_of(context.runner))
         except StepFailed as failure:
@@ -58,7 +92,7 @@ def into_fresh(context: CheckContext, check: str, file_format: str, when: str) -
         result = (
             Result("differs", findings=misfits) if misfits else context.held_against(loaded.runner, labels)
         )
-        del loaded
+        del fresh, loaded
         if context.options.new_process and file_format == "torch" and not result.findings:
             labels = SideLabels(check, "reload", "the model", "the reloaded copy", f"{when} in a new process")
             with context.options.new_process(path, modes_of(context.runner)) as elsewhere:
@@ -67,7 +101,7 @@ def into_fresh(context: CheckContext, check: str, file_format: str, when: str) -
     return Result.worst([harm, _with_own_fix(result, context)])
 
 
-def reopened(
+def _reopened(
     context: CheckContext,
     check: str,
     how: str | tuple[Callable[[Any, Path], object], Callable[[Path], object]],

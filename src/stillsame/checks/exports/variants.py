@@ -21,7 +21,7 @@ DynamicAxes = Mapping[Any, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Probe:
+class InputVariant:
     side: Side
     """The original model on these inputs."""
     words: str | None = None
@@ -30,10 +30,10 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Probes:
+class InputVariants:
     converter: Converter
     axes: Axes
-    groups: list[list[Probe]]
+    groups: list[list[InputVariant]]
     """One conversion, made with a group's first inputs, has to serve all of that group."""
     coverage: str
 
@@ -42,7 +42,7 @@ class Probes:
         return self.groups[0][0].side.runner
 
 
-def probes_of(context: CheckContext) -> Probes:
+def variants_of(context: CheckContext) -> InputVariants:
     if not isinstance(context.runner, Convertible) or context.runner.info.exported:
         raise NotApplicable("the model is an export already; compare it with its original")
     try:
@@ -59,20 +59,20 @@ def probes_of(context: CheckContext) -> Probes:
     axes, arrays = declared_axes(first, context.options.dynamic_axes), varying.input_arrays(first)
     values = _usable(first, varying.other_values(arrays), resized=False)
     sizes = _usable(first, varying.other_sizes(arrays, axes), resized=True)
-    groups = {_form(first, axes): [Probe(first), *values]}
+    groups = {_form(first, axes): [InputVariant(first), *values]}
     for number, side in enumerate(sides[1:]):
         group = groups.setdefault(_form(side, axes), [])
         resized = bool(group) and _form(side, {}) != _form(group[0].side, {})
-        group.append(Probe(side, f"batches[{number}]", resized))
+        group.append(InputVariant(side, f"batches[{number}]", resized))
     groups[_form(first, axes)] += sizes
     tried = [
         "the given inputs",
         *([count(len(sides) - 1, "more batch", "more batches")] if sides[1:] else []),
     ]
-    coverage = f"tried {listing([*tried, *(probe.words for probe in values + sizes)], limit=12)}"
+    coverage = f"tried {listing([*tried, *(variant.words for variant in values + sizes)], limit=12)}"
     if not sizes:
         coverage += "; the model takes no other size" if axes else "; no axis was declared dynamic"
-    return Probes(converter, axes, list(groups.values()), coverage)
+    return InputVariants(converter, axes, list(groups.values()), coverage)
 
 
 def declared_axes(side: Side, declared: DynamicAxes | None) -> Axes:
@@ -111,11 +111,11 @@ def _form(side: Side, axes: Axes) -> tuple[object, ...]:
     )
 
 
-def _usable(given: Side, made: Iterable[tuple[str, Tree]], *, resized: bool) -> list[Probe]:
+def _usable(given: Side, made: Iterable[tuple[str, Tree]], *, resized: bool) -> list[InputVariant]:
     """Inputs that the original raises on, or turns to NaN, were not valid after all."""
     sides = ((words, given.given(v)) for words, v in made)
     return [
-        Probe(side, words, resized)
+        InputVariant(side, words, resized)
         for words, side in sides
         if not side.native.failure and (_finite(side) or not _finite(given))
     ]

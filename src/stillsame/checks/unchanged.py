@@ -12,8 +12,7 @@ from stillsame.comparison.by_name.attributes import differing_attributes
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.causes.values import both_values
 from stillsame.comparison.failure import failure_fault
-from stillsame.comparison.measurements import FLOAT32_UNIT, ROUNDING_SLACK
-from stillsame.comparison.noise import NoiseBudget, roots
+from stillsame.comparison.noise import FLOAT32_UNIT, ROUNDING_SLACK, NoiseBudget, roots
 from stillsame.comparison.pipeline import compare_sides
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.side import Side
@@ -40,7 +39,7 @@ _OTHER_MODE = "after the block, in {} mode"
 _NEXT_STEP = replace(_NOW, check="training", when="at the next training step")
 
 
-class Before:
+class ModelBefore:
     def __init__(
         self, look: Callable[[], Runner], batches: list[Inputs], optimizer: object, tolerance: float | None
     ) -> None:
@@ -51,7 +50,7 @@ class Before:
         self.sides = [
             Side(self._runner, needs(self._runner, BindsInputs).edited_inputs(batch, {})) for batch in batches
         ]
-        self._trial = CheckContext(self.sides, Options(tolerance=tolerance))
+        self._context = CheckContext(self.sides, Options(tolerance=tolerance))
         # Run now, and twice: later, a gap could be the model's own or come from outside it.
         self._repeats = [same_tree(s.native.outputs, self._runner.run(s.inputs).outputs) for s in self.sides]
 
@@ -69,7 +68,7 @@ class Before:
             )
             return report_of({"state": state, "outputs": why})
         differences = differing_attributes(state_of(self._runner), state_of(after))
-        outputs = attempted(lambda context: self._outputs(after, changed=bool(differences)), self._trial)
+        outputs = attempted(lambda context: self._outputs(after, changed=bool(differences)), self._context)
         merged = with_outputs(state, outputs)
         results = {
             "outputs": replace(outputs, findings=merged.findings),
@@ -78,7 +77,9 @@ class Before:
         if merged.findings:
             results["training"] = Result("skipped", "the model has changed already")
         elif differences:
-            results["training"] = attempted(lambda context: self._next_step(after, differences), self._trial)
+            results["training"] = attempted(
+                lambda context: self._next_step(after, differences), self._context
+            )
         else:
             results["training"] = Result("identical", "no attribute changed")
         return report_of(results)
@@ -94,11 +95,13 @@ class Before:
                 if not same_tree(side.native.outputs, again.native.outputs):
                     results.append(_from_outside(side, again))
                     side = again
-            results.append(compare_sides(side, now, _NOW, self._trial.tolerance))
+            results.append(compare_sides(side, now, _NOW, self._context.tolerance))
         if changed and not any(result.findings for result in results) and is_training(self._runner):
             labels = replace(_NOW, when=_OTHER_MODE.format("eval"))
             results.append(
-                self._trial.of_stand_in(in_eval_mode(self._runner)).held_against(in_eval_mode(after), labels)
+                self._context.with_runner(in_eval_mode(self._runner)).held_against(
+                    in_eval_mode(after), labels
+                )
             )
         return Result.worst(results)
 
@@ -112,16 +115,16 @@ class Before:
             return Result("skipped", f"before the block a training step already raises {failure.error}")
         if failure := now.run(plan).failure:
             return Result.of([failure_fault(failure, now, was, plan)], _NEXT_STEP)
-        forward = compare_sides(was, now, _NEXT_STEP, self._trial.tolerance)
+        forward = compare_sides(was, now, _NEXT_STEP, self._context.tolerance)
         if not forward.findings:
             labels = replace(_NEXT_STEP, backward=True)
-            backward = same_gradients(was, now, labels, self._trial.tolerance)
+            backward = same_gradients(was, now, labels, self._context.tolerance)
             forward = Result.worst([forward, backward]) if backward.findings else forward
         if forward.findings or not was.native.changed_state:
             return forward
         # What the step writes, such as running statistics, shows only in a later evaluation.
         was, now = (Side(in_eval_mode(after_calls(side.runner, inputs, 1)), inputs) for side in (was, now))
-        later = compare_sides(was, now, _NEXT_STEP, self._trial.tolerance)
+        later = compare_sides(was, now, _NEXT_STEP, self._context.tolerance)
         later.findings = [_laid_to_settings(finding, differences) for finding in later.findings]
         return Result.worst([forward, later])
 
