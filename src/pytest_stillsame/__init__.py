@@ -10,8 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_stillsame.snapshots import ModelSnapshot
-from pytest_stillsame.unused import Ledger
+from pytest_stillsame.snapshots import ModelSnapshot, SnapshotUsage
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(Ledger(config))
+    config.pluginmanager.register(SnapshotUsage(config))
 
 
 @pytest.fixture

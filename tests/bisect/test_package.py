@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from stillsame.cli.bisect import index
-from stillsame.cli.bisect.interpreter import Interpreter
-from stillsame.cli.bisect.overlays import Overlays
+from stillsame.cli.bisect import releases
+from stillsame.cli.bisect.programs import Interpreter
+from stillsame.cli.bisect.releases import Overlays
 
 TARGET = """
 import numpy as np
@@ -75,11 +75,11 @@ def test_the_first_bad_release_is_found_past_one_that_does_not_install(command, 
 @pytest.mark.parametrize("installer", ["uv", "pip"])
 def test_either_installer_makes_an_overlay_and_the_cache_keeps_it(python, monkeypatch, installer):
     if installer == "pip":
-        monkeypatch.setattr(index, "_find_uv", lambda: None)
+        monkeypatch.setattr(releases, "_find_uv", lambda: None)
     else:
         pytest.importorskip("uv")
     interpreter = Interpreter.at(Path(python, "bin", "python"))
-    overlays = Overlays(interpreter, index.Index(interpreter))
+    overlays = Overlays(interpreter, releases.Index(interpreter))
     (folder,) = overlays.of("layers", "1.2").values()
     assert (folder / "layers-1.2.dist-info" / "INSTALLER").read_text().strip() == installer
     shutil.rmtree("wheels")

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 
-from stillsame.cli.bisect.history import Unusable
-from stillsame.cli.bisect.search import Search
+from stillsame.cli.bisect.search import Search, Unusable
 
 
 def line(length):

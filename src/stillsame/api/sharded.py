@@ -57,9 +57,9 @@ def compare(
     reference, names = (b, ("b", "a")) if shares[0] else (a, ("a", "b"))
 
     def lead(team: Team, roles: list[Role]) -> Report:
-        spread = beside(reference, team, roles)
+        distributed = beside(reference, team, roles)
         parts = [
-            _compared(Side(reference, batch), Side(spread, batch), names, gradients, tolerance)
+            _compared(Side(reference, batch), Side(distributed, batch), names, gradients, tolerance)
             for batch in _batches_of_all(team)
         ]
         checks = [name for name in ("repeat", "outputs", "gradients") if any(name in part for part in parts)]
@@ -75,14 +75,16 @@ def beside(reference: Runner, team: Team, roles: list[Role]) -> DistributedForwa
 
 
 def _compared(
-    reference: Side, spread: Side, names: tuple[str, str], gradients: bool, tolerance: float | None
+    reference: Side, distributed: Side, names: tuple[str, str], gradients: bool, tolerance: float | None
 ) -> dict[str, Result]:
     announce("running both models")
-    sides = dict(zip(names, (reference, spread), strict=True))
+    sides = dict(zip(names, (reference, distributed), strict=True))
     one_runs = any(side.native.failure is None for side in sides.values())
     for name, side in sides.items():
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs)
-    outputs = sharded.same_outputs(reference, spread, SideLabels("outputs", "two-models", *names), tolerance)
+    outputs = sharded.same_outputs(
+        reference, distributed, SideLabels("outputs", "two-models", *names), tolerance
+    )
     results = {"outputs": outputs}
     if any(finding.check == "repeat" for finding in outputs.findings):
         results["repeat"] = Result("differs")
@@ -94,7 +96,7 @@ def _compared(
         results["gradients"] = Result("inconclusive", "the outputs differ already")
     elif gradients:
         labels = SideLabels("gradients", "two-models", *names, "going backward", backward=True)
-        results["gradients"] = attempted(same_gradients, reference, spread, labels, tolerance, judged)
+        results["gradients"] = attempted(same_gradients, reference, distributed, labels, tolerance, judged)
     return results
 
 
@@ -155,8 +157,8 @@ def led(
         team.each(requests.ask, requests.MODEL, "require_whole", requests.Own(requests.BATCHES))
         return lead(team, team.each(requests.ask, requests.MODEL, "role"))
 
-    with share.connected() as post, share.at_rest():
-        return together(post, {**held, requests.MODEL: share, requests.BATCHES: batches}, call, start)
+    with share.connected() as mailbox, share.at_rest():
+        return together(mailbox, {**held, requests.MODEL: share, requests.BATCHES: batches}, call, start)
 
 
 def _teams(roles: list[Role]) -> list[tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""The commands. Nothing here loads a framework until a command runs."""
+"""The commands. Nothing here loads a framework until a command runs, and `diff` never does."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from typing import Any
 
 import click
 
+import stillsame
+from stillsame.cli.config import check_project
 from stillsame.cli.options import (
     CHECKS_OPTION,
     COMMON_OPTIONS,
     EPILOG,
+    JSON_OPTION,
     NO_VERDICT_EPILOG,
     TOLERANCE_OPTION,
     VERDICT_OPTIONS,
@@ -24,7 +27,6 @@ from stillsame.cli.options import (
     with_options,
 )
 from stillsame.cli.outputs import Outputs
-from stillsame.cli.project import check_project
 from stillsame.cli.targets.spec import TargetSpec, parse_target
 from stillsame.cli.targets.text import parsed_json, read_text
 from stillsame.cli.terminal import print_result, quietly, run_and_print, run_and_print_all
@@ -32,6 +34,11 @@ from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report, summary_text
 from stillsame.report.summary import Summary
+
+_DIFF_EPILOG = """\b
+Exit codes: 0 same, 1 differs, 3 inconclusive,
+            2 a mistake in the command or its files, 4 a fault in stillsame.
+"""
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=EPILOG)
@@ -199,3 +206,43 @@ def _name_map(file: Path) -> dict[str, str]:
     if not isinstance(names, dict) or not all(isinstance(path, str) for path in names.values()):
         raise UsageError(f"--map {file} does not map names to names. {remedy}")
     return names
+
+
+@commands.command(epilog=NO_VERDICT_EPILOG, short_help="Keep a trace of this model, to diff later.")
+@click.argument("target")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The trace to write.",
+)
+@click.option("--full", is_flag=True, help="Keep every weight and every layer's results whole.")
+@with_options(*COMMON_OPTIONS)
+def record(target: str, output: Path, full: bool, devices: tuple[str, ...], **options: Any) -> int:
+    """Keep a small trace of this model, to diff with one from another day, environment or framework.
+
+    To run on the inputs of an earlier trace, pass that to --inputs.
+    """
+    from stillsame.cli.jobs import print_recorded, record_target
+    from stillsame.traces.file import require_writable
+
+    spec = parse_target(target)
+    if len(set(devices)) > 1:
+        raise UsageError("record uses one device. Give --device once.")
+    require_writable(output)
+    given = {**loading(options), "device": devices[0] if devices else None}
+    print_recorded(lambda: record_target(spec, output, full=full, **given), as_json=options["as_json"])
+    return 0
+
+
+@commands.command(epilog=_DIFF_EPILOG, short_help="Are these two traces of the same model?")
+@click.argument("a", metavar="FILE", type=click.Path(path_type=Path))
+@click.argument("b", metavar="FILE", type=click.Path(path_type=Path))
+@with_options(TOLERANCE_OPTION, *VERDICT_OPTIONS, JSON_OPTION)
+def diff(a: Path, b: Path, tolerance: float | None, accept: tuple[str, ...], **options: Any) -> int:
+    """Are these two traces of the same model? If not, name the first layer and what changed there."""
+    return run_and_print(
+        lambda: stillsame.diff(a, b, accept=accept, tolerance=tolerance), f"diff {a} {b}", Outputs.of(options)
+    )

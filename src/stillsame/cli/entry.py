@@ -12,7 +12,6 @@ from contextlib import suppress
 
 import click
 
-from stillsame.cli import traces
 from stillsame.cli.bisect import command
 from stillsame.cli.commands import commands
 from stillsame.cli.targets.user_code import user_frames
@@ -23,8 +22,7 @@ USER_MISTAKE = 2
 OUR_FAULT = 4
 INTERRUPTED = 130
 
-for _command in (traces.record, traces.diff, command.bisect):
-    commands.add_command(_command)
+commands.add_command(command.bisect)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,26 +1,38 @@
-"""Loads targets, calls the library, and adds what loading found to its report."""
+"""What `compare`, `check` and `record` do: load targets, call the library, and add what loading found."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from rich.text import Text
 
 import stillsame
 from stillsame.api.arguments import all_batches
 from stillsame.api.check import run_battery, run_generation_alone
 from stillsame.api.generation import requested
+from stillsame.api.record import recorded
+from stillsame.backends.registry import runner_for
+from stillsame.backends.remote.same_environment import in_new_process
 from stillsame.checks.context import Options
-from stillsame.cli import new_process
+from stillsame.cli import terminal
 from stillsame.cli.targets.inputs.choose import choose_inputs
 from stillsame.cli.targets.load import load_pair, load_target
 from stillsame.cli.targets.pretrained import is_transformers_model
 from stillsame.cli.targets.spec import TargetSpec
 from stillsame.cli.targets.target import Target, Trust
+from stillsame.core.capabilities import Saveable, needs
+from stillsame.core.runner import Inputs, Runner
+from stillsame.core.state import in_training
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
+from stillsame.traces.file import write_trace
+from stillsame.traces.model import Trace
+from stillsame.wording import count, printable
 
 
 def compare_targets(
@@ -83,7 +95,7 @@ def check_target(
         fresh=target.fresh,
         save=target.save,
         load=target.load,
-        new_process=partial(new_process.reloaded, target, trust, device, python),
+        new_process=partial(_reloaded, target, trust, device, python),
         batch_axis=batch_axis,
         dynamic_axes=dynamic_axes,
         generation=decoding,
@@ -119,3 +131,104 @@ def _with_loading(report: Report, targets: Sequence[Target], input_notes: list[s
     return replace(
         report, checks=checks, findings=[*findings, *report.findings], notes=list(dict.fromkeys(notes))
     )
+
+
+def _reloaded(
+    target: Target,
+    trust: Trust,
+    device: str | None,
+    python: Path | None,
+    checkpoint: Path,
+    modes: dict[str, bool],
+) -> AbstractContextManager[Runner]:
+    """The target in a new process, which shares no global, cache or hash seed with this one."""
+    if python is not None:
+        return _in_new_worker(target, load_target(target.spec, trust, device, python), checkpoint, modes)
+    return in_new_process(partial(_load, target.spec, trust, device, checkpoint, modes))
+
+
+@contextmanager
+def _in_new_worker(
+    first: Target, again: Target, checkpoint: Path, modes: dict[str, bool]
+) -> Iterator[Runner]:
+    runner = again.model.runner
+    try:
+        runner.link.substitute_unsent(Inputs.of(again.inputs), Inputs.of(first.inputs))
+        yield _loaded_anew(runner, None, checkpoint, modes)
+    finally:
+        runner.link.process.close()
+
+
+def _load(
+    spec: TargetSpec, trust: Trust, device: str | None, checkpoint: Path, modes: dict[str, bool]
+) -> Runner:
+    target = load_target(spec, trust, device)
+    return _loaded_anew(runner_for(target.model, "model", target.reset), target.fresh, checkpoint, modes)
+
+
+def _loaded_anew(
+    runner: Runner, build: Callable[[], object] | None, checkpoint: Path, modes: dict[str, bool]
+) -> Runner:
+    fresh, _ = needs(runner, Saveable).fresh(build)
+    return needs(fresh, Saveable).load("torch", checkpoint, modes).runner
+
+
+@dataclass(frozen=True)
+class Written:
+    path: str
+    bytes: int
+    layer_calls: int
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def record_target(
+    spec: TargetSpec,
+    output: Path,
+    *,
+    full: bool,
+    device: str | None,
+    python: Path | None,
+    inputs_file: Path | None,
+    trust: Trust,
+) -> Written:
+    target = load_target(spec, trust, device, python)
+    inputs = choose_inputs((target,), inputs_file, trust)
+    if target.findings:  # the trace would be of weights that no checkpoint holds
+        raise UsageError(
+            f"{spec.label} did not load whole: {target.findings[0].message}. {target.findings[0].fix}"
+        )
+    trace = recorded(target.model, inputs.first, batches=inputs.more or None, reset=target.reset, full=full)
+    write_trace(trace, output)
+    calls = sum(len(batch.layers) - 1 for batch in trace.batches)
+    return Written(str(output), output.stat().st_size, calls, [*target.notes, *inputs.notes, *_limits(trace)])
+
+
+def _limits(trace: Trace) -> list[str]:
+    """What will weaken a later diff is best learned now, while the model is at hand."""
+    notes = []
+    for batch in trace.batches:
+        if batch.no_float64:
+            notes.append(
+                f"Its rounding was not measured, as it does not run in float64 ({batch.no_float64})."
+            )
+        if not batch.repeatable:
+            notes.append(
+                "It gave two results under one seed, so a diff will be inconclusive. Run check on it."
+            )
+    if in_training(trace.modes):
+        notes.append("It is in training mode, so its random draws are part of the trace.")
+    return list(dict.fromkeys(notes))
+
+
+def print_recorded(work: Callable[[], Written], *, as_json: bool) -> None:
+    written = terminal.quietly(work)
+    terminal.print_result(written.to_dict(), _render(written), as_json=as_json)
+
+
+def _render(written: Written) -> Text:
+    size = f"{written.bytes / 1e6:,.1f} MB" if written.bytes >= 1e6 else f"{written.bytes / 1e3:,.0f} kB"
+    lines = [f"Wrote {written.path}: {count(written.layer_calls, 'layer call')}, {size}."]
+    return Text("\n".join(map(printable, [*lines, *(f"note: {note}" for note in written.notes)])))

@@ -1,4 +1,4 @@
-"""A model that is spread over the ranks of a process group.
+"""A model that is distributed over the ranks of a process group.
 
 Rank 0 judges, and has every rank take each step together with it, so that collectives always meet.
 """
@@ -16,6 +16,6 @@ def share_of(runner: Runner) -> RankRunner | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return None
-    from stillsame.backends.distributed.torch import torch_share
+    from stillsame.backends.distributed.torch_runner import torch_share
 
     return torch_share(runner)

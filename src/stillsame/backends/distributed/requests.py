@@ -19,13 +19,13 @@ MODEL, REFERENCE, BATCHES = "model", "reference", "batches"
 
 
 class Own(NamedTuple):
-    """Stands for something that cannot be sent, and that each rank has its own of."""
+    """Names something that cannot be sent, and that each rank has its own of."""
 
     key: object
 
 
 class AttributeOf(NamedTuple):
-    """Likewise for an attribute of a subject."""
+    """Likewise for an attribute of a runner."""
 
     key: object
     path: str
@@ -33,7 +33,7 @@ class AttributeOf(NamedTuple):
 
 @dataclass(frozen=True)
 class Unread:
-    """In place of a slot's `read`, which would take the whole model along."""
+    """In place of an attribute's `read`, which would take the whole model along."""
 
     def __call__(self, round_to: str | None) -> Tree:
         return {}
@@ -44,7 +44,7 @@ def ask(held: Held, key: object, step: str, *arguments: object) -> Any:
 
 
 def derive(held: Held, new: object, key: object, step: str, *arguments: object) -> Any:
-    """Keep the subject that a step leads to, and answer with whatever else it returns."""
+    """Keep the runner that a step leads to, and answer with whatever else it returns."""
     result = ask(held, key, step, *arguments)
     if hasattr(result, "runner"):
         held[new] = result.runner
@@ -54,7 +54,7 @@ def derive(held: Held, new: object, key: object, step: str, *arguments: object) 
 
 
 def backward(held: Held, key: object, wanted: Wanted, step: Callable[..., Any], *arguments: object) -> Any:
-    """Another request, made of the subject's backward pass."""
+    """Another request, made of the runner's backward pass."""
     held["backward"] = held[key].backward(wanted)
     try:
         return step(held, "backward", *arguments)

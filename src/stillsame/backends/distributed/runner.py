@@ -1,4 +1,4 @@
-"""The model of all the ranks, as one subject on rank 0."""
+"""The model of all the ranks, as one runner on rank 0."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.backends.distributed import requests
-from stillsame.backends.distributed.fingerprints import Fingerprints
-from stillsame.backends.distributed.joining import Joiner
+from stillsame.backends.distributed.joining import Fingerprints, Joiner
 from stillsame.backends.distributed.protocol import RankRunner, Role
 from stillsame.backends.distributed.requests import MODEL, REFERENCE, AttributeOf, Own, Unread
 from stillsame.backends.distributed.team import Team, named
@@ -168,7 +167,7 @@ class DistributedRunner(Inspectable, Stateful, HasStructure, BindsInputs, Saveab
         return self._after("after_calls", inputs, calls)[0]
 
     def fresh(self, build: object) -> tuple[Runner, bool]:
-        runner, new = self._after("fresh", Own("fresh"))
+        runner, new = self._after("fresh", None if build is None else Own("fresh"))
         return runner, all(new)
 
     def save(self, how: object, path: Path) -> Runner:

@@ -40,9 +40,9 @@ def named(ranks: Sequence[int]) -> str:
 class Team:
     """Rank 0's handle on all the ranks, itself included."""
 
-    def __init__(self, post: Mailbox, held: Held) -> None:
-        self._post, self.held = post, held
-        self.ranks = range(post.size)
+    def __init__(self, mailbox: Mailbox, held: Held) -> None:
+        self._mailbox, self.held = mailbox, held
+        self.ranks = range(mailbox.size)
 
     def each(self, work: Callable[..., T], *arguments: object) -> list[T]:
         """`work(held, *arguments)` on every rank at once. It must be a function that pickle can name."""
@@ -51,10 +51,10 @@ class Team:
     def each_with(self, work: Callable[..., T], arguments: Sequence[tuple[object, ...]]) -> list[T]:
         """Likewise, with other arguments for each rank."""
         for rank, request in enumerate([_packed((work, own)) for own in arguments[1:]], start=1):
-            self._post.send(rank, request)
+            self._mailbox.send(rank, request)
         own = _answer(work, self.held, arguments[0])
         # A rank that waits in a collective needs one timeout to learn that nobody will come.
-        answers = [own, *self.replies(2 * self._post.timeout, own)]
+        answers = [own, *self.replies(2 * self._mailbox.timeout, own)]
         raised = {rank: answer for rank, answer in enumerate(answers) if isinstance(answer, _Raised)}
         if raised:
             self.require_in_step({rank: error.text for rank, error in raised.items()})
@@ -66,7 +66,7 @@ class Team:
 
     def replies(self, seconds: float, own: object = None) -> list[Any]:
         end = time.monotonic() + seconds
-        found = {rank: self._post.receive(rank, end - time.monotonic()) for rank in self.ranks[1:]}
+        found = {rank: self._mailbox.receive(rank, end - time.monotonic()) for rank in self.ranks[1:]}
         if silent := [rank for rank, reply in found.items() if reply is None]:
             cause = f" Before that, rank 0 raised {own.text}." if isinstance(own, _Raised) else ""
             raise RankFailed(_silent(silent, seconds) + cause)
@@ -83,19 +83,19 @@ class Team:
             f"{named(absent)} left out a collective" if absent else "the ranks' collectives do not match"
         )
         raise RankFailed(
-            f"{cause}, so {named(waiting)} gave up waiting after {self._post.timeout:g} s. "
+            f"{cause}, so {named(waiting)} gave up waiting after {self._mailbox.timeout:g} s. "
             "The process group cannot be used any more."
         )
 
 
-def together(post: Mailbox, held: Held, call: str, lead: Callable[[Team], T]) -> T:
+def together(mailbox: Mailbox, held: Held, call: str, lead: Callable[[Team], T]) -> T:
     """Run `lead` on rank 0. Every rank returns its result, or raises."""
-    if post.rank:
-        served: T = _serve(post, held, call)
+    if mailbox.rank:
+        served: T = _serve(mailbox, held, call)
         return served
-    team = Team(post, held)
+    team = Team(mailbox, held)
     try:
-        calls = team.replies(post.timeout)
+        calls = team.replies(mailbox.timeout)
         if others := [rank for rank, theirs in enumerate(calls, start=1) if theirs != call]:
             raise UsageError(
                 f"rank 0 called {call}, but rank {others[0]} called {calls[others[0] - 1]}. "
@@ -111,26 +111,26 @@ def together(post: Mailbox, held: Held, call: str, lead: Callable[[Team], T]) ->
         raise
     finally:
         for rank in team.ranks[1:]:
-            post.send(rank, ending)
+            mailbox.send(rank, ending)
     return result
 
 
-def _serve(post: Mailbox, held: Held, call: str) -> Any:
-    post.send(0, _packed(call))
-    patience = 2 * post.timeout  # rank 0 may come late, and then wait for a rank that comes later
-    while (message := post.receive(0, patience)) is not None:
+def _serve(mailbox: Mailbox, held: Held, call: str) -> Any:
+    mailbox.send(0, _packed(call))
+    patience = 2 * mailbox.timeout  # rank 0 may come late, and then wait for a rank that comes later
+    while (message := mailbox.receive(0, patience)) is not None:
         patience = math.inf  # judging takes as long as it takes
         try:
             work, content = pickle.loads(message)
             reply = b"" if work is None else _packed(_answer(work, held, content))
         except Exception as error:
-            post.send(0, _packed(_described(error)))
+            mailbox.send(0, _packed(_described(error)))
             continue
         if work is None and isinstance(content, _Raised):
             raise content.kind(content.text)
         if work is None:
             return content
-        post.send(0, reply)
+        mailbox.send(0, reply)
     raise RankFailed(_silent([0], patience))
 
 

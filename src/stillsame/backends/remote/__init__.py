@@ -1,1 +1,1 @@
-"""A model in another interpreter, as one more subject. `stillsame.worker` is the other end."""
+"""A model in another interpreter, as one more runner. `stillsame.worker` is the other end."""

@@ -22,7 +22,7 @@ class UnsentInputs(UsageError, StepFailed):
     """Inside a check it leaves that check undecided. Anywhere else it ends the command."""
 
 
-class Ticket:
+class RemoteHandle:
     """For something that the worker holds, until this is dropped."""
 
     def __init__(self, process: WorkerProcess, number: int) -> None:
@@ -31,17 +31,17 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Session:
+class RemoteObject:
     """An object in the worker that several requests in a row work with."""
 
-    ticket: Ticket
+    handle: RemoteHandle
     step: Callable[..., Any]
 
     def ask(self, method: str, *arguments: object) -> Any:
-        return self.step(number=self.ticket.number, method=method, arguments=arguments)
+        return self.step(number=self.handle.number, method=method, arguments=arguments)
 
 
-class Link:
+class WorkerLink:
     def __init__(self, process: WorkerProcess, loaded: dict[str, Any]) -> None:
         self.process = process
         self.signature = _signature(loaded["parameters"])
@@ -63,7 +63,7 @@ class Link:
             {name: copy(*argument) for name, argument in shared["kwargs"].items()},
         )
 
-    def stand_for(self, ours: Inputs, theirs: Inputs) -> None:
+    def substitute_unsent(self, ours: Inputs, theirs: Inputs) -> None:
         """Where another worker's inputs hold objects that cannot be sent, use this one's own."""
         for own, other in zip(_values(ours), _values(theirs), strict=False):
             unsent: list[str] = []

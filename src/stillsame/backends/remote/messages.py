@@ -1,4 +1,4 @@
-"""Plans into the worker's plain data, and its answers into runs, censuses and inventories."""
+"""Plans into the worker's plain data, and its answers into runs, states and structures."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stillsame.backends.remote.link import HERE, Link, Ticket
+from stillsame.backends.remote.link import HERE, RemoteHandle, WorkerLink
 from stillsame.core.run import Arithmetic, Call, CallKey, Failure, Run
 from stillsame.core.runner import Plan
 from stillsame.core.state import Attribute, AttributePair, ModelState
@@ -23,8 +23,8 @@ _BAD_INDICES = re.compile(r"index out of range|is out of (bounds?|range)|outside
 class _HeldAttribute(Attribute):
     """Its handle is a copy. Its own worker has the original, which may be a function or a generator."""
 
-    link: Link
-    state: Ticket
+    link: WorkerLink
+    state: RemoteHandle
     names: dict[str, str] | None
 
 
@@ -32,7 +32,7 @@ def of_tree(tree: Tree) -> dict[str, Any]:
     return {path: ["array", leaf.data, leaf.dtype] for path, leaf in tree.items() if isinstance(leaf, Array)}
 
 
-def of_plan(plan: Plan, link: Link) -> dict[str, Any]:
+def of_plan(plan: Plan, link: WorkerLink) -> dict[str, Any]:
     perturbation = plan.perturbation and {
         "trial": plan.perturbation.trial,
         "results": plan.perturbation.results,
@@ -50,7 +50,7 @@ def of_plan(plan: Plan, link: Link) -> dict[str, Any]:
     }
 
 
-def _of_pair(pair: AttributePair, link: Link) -> dict[str, Any] | None:
+def _of_pair(pair: AttributePair, link: WorkerLink) -> dict[str, Any] | None:
     """None for a value that cannot be sent. It then mends nothing, and is not blamed."""
     attribute, place = pair.a, {"module": pair.attribute.module, "name": pair.attribute.name}
     if attribute is None:
@@ -63,7 +63,7 @@ def _of_pair(pair: AttributePair, link: Link) -> dict[str, Any] | None:
 
 
 class Trees:
-    """The judge tells by identity that one layer's output is the next one's input."""
+    """A comparison tells by identity that one layer's output is the next one's input."""
 
     def __init__(self) -> None:
         self._arrays: dict[int, Array] = {}
@@ -83,7 +83,7 @@ def to_failure(failure: dict[str, Any] | None) -> Failure | None:
     return Failure(**failure, is_about_indices=_BAD_INDICES.search(failure["error"]) is not None)
 
 
-def to_run(answer: dict[str, Any], link: Link) -> Run:
+def to_run(answer: dict[str, Any], link: WorkerLink) -> Run:
     tree = Trees()
 
     def to_call(call: dict[str, Any]) -> Call:
@@ -111,7 +111,7 @@ def to_run(answer: dict[str, Any], link: Link) -> Run:
 
 
 def to_model_state(
-    answer: dict[str, Any], link: Link, state: Ticket, names: dict[str, str] | None
+    answer: dict[str, Any], link: WorkerLink, state: RemoteHandle, names: dict[str, str] | None
 ) -> ModelState:
     tree = Trees()
     attributes = (

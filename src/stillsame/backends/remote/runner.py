@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from stillsame.backends.remote import messages, operators
-from stillsame.backends.remote.link import HERE, Link, Session, Ticket
-from stillsame.backends.remote.rng import RemoteRngWatcher
+from stillsame.backends.remote.link import HERE, RemoteHandle, RemoteObject, WorkerLink
 from stillsame.backends.torch.run import calling
 from stillsame.core.capabilities import (
     BindsInputs,
@@ -24,9 +23,11 @@ from stillsame.core.capabilities import (
     Renamable,
     Saveable,
     Trainable,
+    after_calls,
+    rng,
 )
-from stillsame.core.capabilities.conversion import Converter, Convertible
-from stillsame.core.capabilities.rng import RngWatcher
+from stillsame.core.capabilities.conversion import Axes, Compilation, Converter, Convertible, Export, Format
+from stillsame.core.capabilities.rng import Dropout, Event, RngWatcher, Sample, Site, Step, Take
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, framework_among
 from stillsame.core.state import Attribute, ModelState
@@ -50,8 +51,8 @@ class RemoteRunner(
 ):
     """The target's `fresh`, `reset`, `save` and `load` stay in the worker, which calls its own."""
 
-    link: Link
-    state: Ticket
+    link: WorkerLink
+    state: RemoteHandle
     dtype: str | None
     module_modes: dict[str, bool]
     is_module: bool
@@ -62,10 +63,10 @@ class RemoteRunner(
     inputs_made_for: str | None = None
 
     @classmethod
-    def of(cls, link: Link, facts: dict[str, Any], seed: int = 0) -> RemoteRunner:
+    def of(cls, link: WorkerLink, facts: dict[str, Any], seed: int = 0) -> RemoteRunner:
         return cls(
             link,
-            Ticket(link.process, facts.pop("number")),
+            RemoteHandle(link.process, facts.pop("number")),
             module_modes=facts.pop("modes"),
             **facts,
             seed=seed,
@@ -77,9 +78,9 @@ class RemoteRunner(
             activity, step, {**runner, "inputs_made_for": self.inputs_made_for}, arguments
         )
 
-    def session(self, activity: str, step: str, **arguments: Any) -> Session:
-        ticket = Ticket(self.link.process, self.ask(activity, step, **arguments))
-        return Session(ticket, partial(self.ask, activity, "go_on"))
+    def session(self, activity: str, step: str, **arguments: Any) -> RemoteObject:
+        handle = RemoteHandle(self.link.process, self.ask(activity, step, **arguments))
+        return RemoteObject(handle, partial(self.ask, activity, "go_on"))
 
     def leading_to(self, facts: dict[str, Any]) -> RemoteRunner:
         other = RemoteRunner.of(self.link, facts, self.seed)
@@ -235,10 +236,79 @@ class RemoteRunner(
         return self.leading_to(copy), self.leading_to(beside_changed)
 
     def converter(self) -> Converter:
-        from stillsame.backends.remote.converter import RemoteConverter  # it builds on this class
-
         return RemoteConverter(self)
 
 
 def _format(how: object) -> str | None:
     return how if isinstance(how, str) else None
+
+
+@dataclass(frozen=True)
+class RemoteConverter:
+    """Compiling in the worker, which is Gluon's `hybridize`. Nothing is exported there."""
+
+    runner: RemoteRunner
+    compiler = "hybridize"
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.runner.is_compiled
+
+    def uncompiled(self) -> Runner:
+        return self._compiled(active=False, only=None) or self.runner
+
+    @contextmanager
+    def compiled(self, how: Compilation) -> Iterator[Runner]:
+        compiled = self._compiled(active=True, only=how.only)
+        if compiled is None and how.only is None:
+            raise NotApplicable("the model holds no HybridBlock")
+        yield compiled or self.uncompiled()
+
+    def _compiled(self, **how: object) -> Runner | None:
+        facts = self.runner.ask("compiling the model", "compiled", **how)
+        return None if facts is None else self.runner.leading_to(facts)
+
+    def after_compiled_call(self, compiled: Runner, inputs: Inputs) -> Runner:
+        called = after_calls(compiled, inputs, 1)
+        assert isinstance(called, RemoteRunner)
+        return called.converter().uncompiled()
+
+    def exported(self, file_format: Format, inputs: Inputs, axes: Axes, folder: Path) -> Export:
+        raise NotApplicable("with --python the model is not exported; export it there, and compare the file")
+
+    def input_names(self, inputs: Inputs) -> Sequence[str]:
+        signature = self.runner.link.signature
+        parameters = signature.parameters.values() if signature else ()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return [*(names[i] if i < len(names) else f"[{i}]" for i in range(len(inputs.args))), *inputs.kwargs]
+
+
+@dataclass
+class RemoteRngWatcher:
+    """Watches the worker's random draws, for the `seeding` and `cost` checks."""
+
+    session: RemoteObject
+    outermost: Site = Site("the model", "", 0)  # noqa: RUF009 (frozen)
+    """Where compiling is charged to: the worker counts it, and does not see whose it is."""
+
+    def sample(self, take: Take) -> Sample:
+        answer = self.session.ask("sample", {**asdict(take), "steered": list(take.steered)})
+        steps = [Step(Site(**site), None, given, result) for site, given, result in answer.get("steps", ())]
+        self.outermost = steps[-1].site if steps else self.outermost
+        return Sample(
+            messages.Trees()(answer["result"]),
+            [Event(**_with_site(event)) for event in answer.get("events", ())],
+            [Dropout(**_with_site(dropout)) for dropout in answer.get("dropouts", ())],
+            steps if take.steps else [],
+            answer.get("compiled", False),
+        )
+
+    def mark(self) -> None:
+        self.session.ask("mark")
+
+    def compilations(self, calls: int) -> list[list[rng.Compilation]]:
+        return [[rng.Compilation(self.outermost, None)] * n for n in self.session.ask("compilations", calls)]
+
+
+def _with_site(facts: dict[str, Any]) -> dict[str, Any]:
+    return {**facts, "site": Site(**facts["site"])}

@@ -1,21 +1,76 @@
-"""Searches a history, and reports the first change with the layer that it is in."""
+"""Records the target at each version that a search tries, and reports the first change with its layer."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stillsame.cli.bisect.history import Unusable
-from stillsame.cli.bisect.probe import Probe
-from stillsame.cli.bisect.search import Search
-from stillsame.errors import UsageError
+from stillsame.api.record import recorded
+from stillsame.cli.bisect.search import History, Search, Setting, Unusable
+from stillsame.cli.targets.inputs.choose import choose_inputs
+from stillsame.cli.targets.load import load_target
+from stillsame.cli.targets.spec import TargetSpec
+from stillsame.cli.targets.target import Trust
+from stillsame.core.progress import announce
+from stillsame.errors import NotApplicable, StepFailed, UsageError
 from stillsame.report import AcceptRules, CheckResult, Report
 from stillsame.traces.diff import diff_traces
 from stillsame.traces.diff.inputs import OtherInputs
 from stillsame.traces.file import write_trace
 from stillsame.traces.model import Trace
 from stillsame.wording import listing
+
+
+@dataclass(frozen=True)
+class VersionRecorder:
+    history: History
+    spec: TargetSpec
+    python: Path
+    device: str | None
+    trust: Trust
+
+    def trace(self, version: str, inputs_file: Path | None) -> Trace:
+        setting = self.history.setting(version, self.spec)
+        spec = replace(setting.spec, weights=self.spec.weights and str(Path(self.spec.weights).absolute()))
+        announce(f"running {self.history.label(version)}")
+        try:
+            with _inherited(setting):
+                target = load_target(spec, self.trust, self.device, self.python)
+            try:
+                if target.findings:
+                    raise Unusable(f"its checkpoint does not load ({target.findings[0].message})")
+                inputs = choose_inputs((target,), inputs_file, self.trust)
+                return recorded(
+                    target.model, inputs.first, batches=inputs.more or None, reset=None, full=False
+                )
+            finally:
+                target.model.runner.link.process.close()
+        except (UsageError, StepFailed, NotApplicable) as error:
+            why = str(error).replace(spec.location, self.spec.location)
+            raise Unusable(f"it does not run: {why.rstrip('.')}") from None
+
+
+@contextmanager
+def _inherited(setting: Setting) -> Iterator[None]:
+    """The worker takes its path and directory from this process, as it starts."""
+    before, folder = os.environ.get("PYTHONPATH"), Path.cwd()
+    own = [Path(entry).absolute() for entry in (before or "").split(os.pathsep) if entry]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [*setting.paths, *own]))
+    try:
+        if setting.folder is not None:
+            setting.folder.mkdir(parents=True, exist_ok=True)
+            os.chdir(setting.folder)
+        yield
+    finally:
+        os.chdir(folder)
+        if before is None:
+            del os.environ["PYTHONPATH"]
+        else:
+            os.environ["PYTHONPATH"] = before
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,13 +88,13 @@ class Bisection(Report):
 class Bisector:
     def __init__(
         self,
-        probe: Probe,
+        recorder: VersionRecorder,
         inputs_file: Path | None,
         tolerance: float | None,
         rules: AcceptRules,
         scratch: Path,
     ) -> None:
-        self._probe, self._history = probe, probe.history
+        self._recorder, self._history = recorder, recorder.history
         self._inputs_file, self._replay = inputs_file, scratch / "good.trace"
         self._tolerance, self._rules = tolerance, rules
         self._good, *_, self._bad = self._history.parents
@@ -62,7 +117,7 @@ class Bisector:
         """A target that differs from itself would put the blame on whatever comes next."""
         good = self._history.label(self._good)
         try:
-            first, again = (self._probe.trace(self._good, self._inputs_file) for _ in range(2))
+            first, again = (self._recorder.trace(self._good, self._inputs_file) for _ in range(2))
         except Unusable as why:
             raise UsageError(f"{good}, given as --good, cannot be used, as {why}. Try one near it.") from None
         self._traces[self._good] = first
@@ -91,7 +146,7 @@ class Bisector:
             (self._history.label(self._good), self._history.label(version)),
         )
         for inputs_file in (self._inputs_file, self._replay):
-            self._traces[version] = self._probe.trace(version, inputs_file)
+            self._traces[version] = self._recorder.trace(version, inputs_file)
             try:
                 return self._diff(reference, self._traces[version], names)
             except OtherInputs:

@@ -64,12 +64,11 @@ def bisect(
     given, rules = loading(options), AcceptRules(options["accept"])
 
     def work() -> Report:
-        from stillsame.cli.bisect.bisection import Bisector
+        from stillsame.cli.bisect.bisection import Bisector, VersionRecorder
         from stillsame.cli.bisect.commits import Commits
-        from stillsame.cli.bisect.history import History
-        from stillsame.cli.bisect.interpreter import Interpreter
-        from stillsame.cli.bisect.probe import Probe
+        from stillsame.cli.bisect.programs import Interpreter
         from stillsame.cli.bisect.releases import Releases
+        from stillsame.cli.bisect.search import History
 
         interpreter = Interpreter.at(given["python"] or Path(sys.executable))
         with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
@@ -80,7 +79,9 @@ def bisect(
                 history = Commits(repository, good, bad, interpreter, clones)
             else:
                 history = Releases(str(package), good, bad, interpreter)
-            probe = Probe(history, spec, interpreter.python, devices[0] if devices else None, given["trust"])
-            return Bisector(probe, given["inputs_file"], options["tolerance"], rules, Path(folder)).run()
+            recorder = VersionRecorder(
+                history, spec, interpreter.python, devices[0] if devices else None, given["trust"]
+            )
+            return Bisector(recorder, given["inputs_file"], options["tolerance"], rules, Path(folder)).run()
 
     return run_and_print(work, f"bisect {target}", Outputs.of(options))

@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from stillsame.cli.bisect.history import Setting, Unusable
-from stillsame.cli.bisect.interpreter import Interpreter
-from stillsame.cli.bisect.programs import ProgramFailed, output_of
+from stillsame.cli.bisect.programs import Interpreter, ProgramFailed, output_of
+from stillsame.cli.bisect.search import Setting, Unusable
 from stillsame.cli.targets.spec import TargetSpec
 from stillsame.errors import UsageError
 

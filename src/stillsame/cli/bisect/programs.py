@@ -1,14 +1,27 @@
-"""Runs git, pip, uv and the user's interpreter."""
+"""Runs git, pip, uv and the user's interpreter, whose environment is only ever read."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import subprocess
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from stillsame.errors import one_line
+from stillsame.errors import UsageError, one_line
+
+# For Python 3.7. The working directory is dropped first, or a json.py there would be imported.
+_DESCRIBE = """
+import sys
+sys.path[:] = [folder for folder in sys.path if folder]
+import json, os, platform
+print(json.dumps({"prefix": sys.prefix, "paths": sys.path, "markers": {
+    "python_version": "%d.%d" % sys.version_info[:2], "python_full_version": platform.python_version(),
+    "implementation_name": sys.implementation.name, "platform_machine": platform.machine(),
+    "platform_python_implementation": platform.python_implementation()}}))
+"""
 
 
 class ProgramFailed(Exception):
@@ -33,3 +46,18 @@ def output_of(
         # An index's address may hold a password, and reports get pasted.
         raise ProgramFailed(re.sub(r"(?<=://)[^/\s]*@", "", said)[:200])
     return os.fsdecode(done.stdout)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: Path
+    prefix: str
+    paths: list[str]
+    markers: dict[str, str]
+
+    @classmethod
+    def at(cls, python: Path) -> Interpreter:
+        try:
+            return cls(python, **json.loads(output_of(python, "-c", _DESCRIBE).splitlines()[-1]))
+        except (ProgramFailed, ValueError, IndexError, TypeError) as error:
+            raise UsageError(f"--python {python} does not run ({error}). Give a working Python 3.") from None

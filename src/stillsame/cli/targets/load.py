@@ -1,23 +1,22 @@
-"""Builds the model that a spec names."""
+"""Builds the model that a spec names, on the device that is asked for."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+import optree
 import torch
 
 from stillsame.backends.registry import open_file
-from stillsame.cli.targets.devices import move_target, usable_device
-from stillsame.cli.targets.pretrained import is_transformers_model
-from stillsame.cli.targets.pretrained.model import load_pretrained
+from stillsame.cli.targets.pretrained import is_transformers_model, load_pretrained
 from stillsame.cli.targets.python import load_python
-from stillsame.cli.targets.remote import load_foreign
+from stillsame.cli.targets.remote_proxy import load_remote
 from stillsame.cli.targets.spec import TargetSpec
 from stillsame.cli.targets.target import Repository, Target, Trust
 from stillsame.cli.targets.weights import load_weights
 from stillsame.core import progress
-from stillsame.errors import UsageError
+from stillsame.errors import UsageError, one_line
 
 
 def load_target(
@@ -25,7 +24,7 @@ def load_target(
 ) -> Target:
     progress.announce(f"loading {spec.label}")
     if python is not None:
-        return load_foreign(spec, trust, device, python)
+        return load_remote(spec, trust, device, python)
     place = None if device is None else usable_device(device)
     if spec.kind == "exported":
         if place is not None and place.type != "cpu":
@@ -73,3 +72,36 @@ def _share_weights(a: Any, b: Any) -> bool:
     if not isinstance(a, torch.nn.Module) or not isinstance(b, torch.nn.Module):
         return False
     return a is b or not set(map(id, a.parameters())).isdisjoint(map(id, b.parameters()))
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    # Each back end has its own way of being absent: an assertion, a missing module, a runtime error.
+    except Exception as error:
+        raise UsageError(
+            f"--device {name} cannot be used here ({one_line(error, 100)}). "
+            "Name a device that this machine has, such as cpu, cuda:0 or mps."
+        ) from None
+    return device
+
+
+def move_target(target: Target, device: torch.device) -> None:
+    if not isinstance(target.model, torch.nn.Module):
+        raise UsageError(f"--device needs a torch.nn.Module, but {target.spec.label} gave a plain callable.")
+    try:
+        target.model.to(device)
+    except Exception as error:
+        raise UsageError(f"{target.spec.label} could not be moved to {device}: {one_line(error)}") from error
+    target.inputs = moved(target.inputs, device)
+    if (fresh := target.fresh) is not None:
+        target.fresh = lambda: moved(fresh(), device)
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    # Whatever has `.to` moves itself: a PackedSequence knows to leave its batch sizes on the CPU.
+    def movable(node: Any) -> bool:
+        return callable(getattr(node, "to", None))
+
+    return optree.tree_map(lambda leaf: leaf.to(device) if movable(leaf) else leaf, value, is_leaf=movable)

@@ -32,14 +32,16 @@ def user_frames(error: UsageError) -> list[traceback.FrameSummary]:
     """The frames of the user's code behind a usage error, innermost last."""
     if error.__cause__ is None:
         return []
-    frames = [frame for frame in traceback.extract_tb(error.__cause__.__traceback__) if _is_foreign(frame)]
+    frames = [
+        frame for frame in traceback.extract_tb(error.__cause__.__traceback__) if _is_outside_stillsame(frame)
+    ]
     own = [frame for frame in frames if not _is_installed(frame)]
     if not own and isinstance(error, UserCodeError):
         own = frames  # the target is itself an installed package
     return own[-_MOST_FRAMES:]
 
 
-def _is_foreign(frame: traceback.FrameSummary) -> bool:
+def _is_outside_stillsame(frame: traceback.FrameSummary) -> bool:
     path = Path(frame.filename).resolve()
     if frame.filename.startswith("<") or path.is_relative_to(_PACKAGE):
         return False

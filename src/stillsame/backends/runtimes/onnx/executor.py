@@ -12,8 +12,7 @@ import torch
 from onnx import ModelProto
 
 from stillsame.backends.runtimes.onnx.graph import editable, main_dtype, read_model, stored_tensors
-from stillsame.backends.runtimes.onnx.instrument import Instrument
-from stillsame.backends.runtimes.onnx.retyping import narrow_casts, retyped
+from stillsame.backends.runtimes.onnx.rewriting import Instrument, narrow_casts, retyped
 from stillsame.backends.runtimes.onnx.sessions import Session, refusal
 from stillsame.backends.torch.arrays import rounded
 from stillsame.core.operators import Operator
@@ -70,7 +69,7 @@ class Executor:
         return retyped(self.model, dtype, round_to) if dtype else editable(self.model)
 
     def _exact(self, feeds: Values, plan: Plan) -> Values:
-        """The judge asks for this run several times, with nudges that a graph cannot follow."""
+        """A comparison asks for this run several times, with perturbations that a graph cannot follow."""
         key = plan.round_to, [(name, _fingerprint(value)) for name, value in feeds.items()]
         if self._last_exact is None or self._last_exact[0] != key:
             try:

@@ -1,16 +1,20 @@
-"""Makes seeded inputs for a transformers model, by the arguments that it takes."""
+"""Makes inputs for a transformers model: seeded ones for the arguments that it takes, or tokenized prompts.
+
+Rows of token ids have unequal lengths, and are padded on the right.
+"""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stillsame.cli.targets.inputs.files import Prompts
 from stillsame.cli.targets.inputs.fit import argument_names
-from stillsame.cli.targets.inputs.tokens import made_tokens, takes_batches, with_decoder_tokens
-from stillsame.cli.targets.pretrained import import_transformers
+from stillsame.cli.targets.pretrained import import_transformers, is_transformers_model
 from stillsame.cli.targets.target import Target
 from stillsame.errors import UsageError, one_line
 
@@ -19,6 +23,18 @@ _IMAGES = 2
 _IMAGE_SIZE = 224
 _CLIP_SECONDS = (1.5, 0.9)
 _SAMPLING_RATE = 16_000
+_SENTENCES = (
+    "The lighthouse keeper counted 147 ships in March, and wrote each name down twice: once in ink, "
+    "and once, years later, from memory.",
+    "Why does bread rise? Yeast turns sugar into gas, which the dough then traps like a balloon.",
+    "Zoe's train left Lisbon at 6:05, ten minutes late.",
+)
+_LENGTHS = (24, 15, 7)
+# Unlike the encoder's, so that a mask's shape tells which side it belongs to.
+_DECODER_LENGTHS = (9, 6, 4)
+_PROMPTS_PER_BATCH = 8
+# These give the decoder the encoder's tokens, and rely on the two lengths being equal.
+_HEADS_THAT_FEED_THE_DECODER = ("ForSequenceClassification", "ForQuestionAnswering")
 
 
 def made_inputs(target: Target, notes: list[str]) -> dict[str, Any]:
@@ -122,3 +138,150 @@ def _preprocessor(auto_class: str, target: Target) -> Any:
         raise ValueError("the model was not loaded from a folder or the hub")
     auto = getattr(import_transformers(), auto_class)
     return auto.from_pretrained(target.repository.name, **target.repository.options)
+
+
+def made_tokens(target: Target, rows: int, notes: list[str]) -> dict[str, torch.Tensor]:
+    config = _text_config(target.model)
+    longest = min(_LENGTHS[0], _usable_positions(config))
+    lengths = [max(1, length * longest // _LENGTHS[0]) for length in _LENGTHS[:rows]]
+    try:
+        tokenizer = _tokenizer(target)
+        ids = [
+            tokenizer(sentence, truncation=True, max_length=length)["input_ids"]
+            for sentence, length in zip(_SENTENCES, lengths, strict=False)
+        ]
+        if max(map(max, ids)) >= _vocabulary(config):
+            raise ValueError("its ids exceed the model's vocabulary")
+    except Exception as error:  # any tokenizer is optional here, and the report says what was done
+        notes.append(f"The inputs are seeded random tokens, for want of a tokenizer ({_reason(error)}).")
+        return _padded(_random_rows(config, lengths), _pad_id(config), target.model)
+    return _padded(ids, _pad_id(config, tokenizer), target.model)
+
+
+def prompt_batches(prompts: Prompts, target: Target, file: Path) -> list[dict[str, torch.Tensor]]:
+    model = target.model
+    if not is_transformers_model(model) or model.main_input_name != "input_ids":
+        raise UsageError(
+            f"{file} holds text, but {target.spec.label} is not a transformers text model. "
+            "Give its inputs as arrays, in a .npy, .npz, .safetensors or .json file."
+        )
+    try:
+        tokenizer = _tokenizer(target)
+        rows = [tokenizer(line)["input_ids"] for line in prompts.lines.values()]
+    except Exception as error:
+        raise UsageError(
+            f"{file} holds text, but {target.spec.label} has no usable tokenizer ({_reason(error)}). "
+            "Save one beside the model, or give token ids in a .npz or .json file."
+        ) from None
+    config = _text_config(model)
+    limit = _positions(config)
+    for number, row in zip(prompts.lines, rows, strict=True):
+        if limit is not None and len(row) > limit:
+            raise UsageError(
+                f"Line {number} of {file} has {len(row):,} tokens, but the model takes {limit:,}. Shorten it."
+            )
+    size = _PROMPTS_PER_BATCH if takes_batches(model) else 1
+    pad = _pad_id(config, tokenizer)
+    return [_padded(rows[start : start + size], pad, model) for start in range(0, len(rows), size)]
+
+
+def with_decoder_tokens(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Add the second sequence that an encoder-decoder model needs, unless it is there."""
+    main = inputs.get(model.main_input_name)
+    if (
+        "decoder_input_ids" not in argument_names(model)
+        or not inputs.keys().isdisjoint({"decoder_input_ids", "decoder_inputs_embeds", "labels"})
+        or type(model).__name__.endswith(_HEADS_THAT_FEED_THE_DECODER)
+        or main is None
+        or main.ndim < 2
+    ):
+        return inputs
+    config = _text_config(model, "decoder")
+    limit = _usable_positions(config)
+    lengths = [min(limit, _DECODER_LENGTHS[row % len(_DECODER_LENGTHS)]) for row in range(len(main))]
+    rows = _random_rows(config, lengths)
+    start = getattr(model.config, "decoder_start_token_id", None)
+    if _is_token(start, config):
+        rows = [[start, *row[1:]] for row in rows]
+    return {**inputs, **_padded(rows, _pad_id(config), model, prefix="decoder_")}
+
+
+def takes_batches(model: Any) -> bool:
+    # This head finds each row's end by the padding token, and without one refuses a second row.
+    pools_by_padding = type(model).__name__.endswith("ForSequenceClassification")
+    return not pools_by_padding or getattr(_text_config(model), "pad_token_id", None) is not None
+
+
+def _tokenizer(target: Target) -> Any:
+    if target.repository is None:
+        raise ValueError("the model was not loaded from a folder or the hub")
+    auto = import_transformers().AutoTokenizer
+    tokenizer = auto.from_pretrained(target.repository.name, **target.repository.options)
+    # Given a folder with no tokenizer, transformers 5 builds one that knows almost no token.
+    probe = tokenizer(_SENTENCES[0], add_special_tokens=False)["input_ids"]
+    if len(set(probe) - set(tokenizer.all_special_ids)) < 2:
+        raise ValueError("none that knows any words is saved with the model")
+    return tokenizer
+
+
+def _reason(error: Exception) -> str:
+    return one_line(error, 100).removeprefix("ValueError: ")
+
+
+def _random_rows(config: Any, lengths: list[int]) -> list[list[Any]]:
+    # Special tokens stay out: some mean padding, and some ask for an image that is not there.
+    special = {value for name, value in vars(config).items() if "token_i" in name and type(value) is int}
+    ordinary = torch.tensor([token for token in range(_vocabulary(config)) if token not in special] or [0])
+    generator = torch.Generator().manual_seed(0)
+    rows = [ordinary[torch.randint(len(ordinary), (n,), generator=generator)].tolist() for n in lengths]
+    # Some heads pool at the end-of-sequence token, and raise without one.
+    end = getattr(config, "eos_token_id", None)
+    return [[*row[:-1], end] if len(row) > 1 else row for row in rows] if _is_token(end, config) else rows
+
+
+def _padded(rows: list[list[int]], pad: int, model: Any, prefix: str = "") -> dict[str, torch.Tensor]:
+    width = max(map(len, rows))
+    inputs = {f"{prefix}input_ids": torch.tensor([row + [pad] * (width - len(row)) for row in rows])}
+    if f"{prefix}attention_mask" in argument_names(model):
+        lengths = torch.tensor([len(row) for row in rows])
+        inputs[f"{prefix}attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
+    return inputs
+
+
+def _pad_id(config: Any, tokenizer: Any = None) -> int:
+    for name in ("pad_token_id", "eos_token_id"):
+        for holder in (config, tokenizer):
+            if _is_token(token := getattr(holder, name, None), config):
+                return int(token or 0)
+    return 0
+
+
+def _is_token(value: Any, config: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < _vocabulary(config)
+
+
+def _text_config(model: Any, side: str = "encoder") -> Any:
+    for name in (side, "text_config"):
+        if hasattr(part := getattr(model.config, name, None), "vocab_size"):
+            return part
+    return model.config
+
+
+def _vocabulary(config: Any) -> int:
+    size = getattr(config, "vocab_size", None)
+    if not isinstance(size, int):
+        raise UsageError("No tokens can be made for a model with no vocab_size. Pass --inputs FILE.")
+    return size
+
+
+def _positions(config: Any) -> int | None:
+    for name in ("max_position_embeddings", "max_target_positions"):
+        if isinstance(limit := getattr(config, name, None), int) and limit > 0:
+            return limit
+    return None
+
+
+def _usable_positions(config: Any) -> int:
+    limit = _positions(config)
+    # Some models start counting positions at 2.
+    return _LENGTHS[0] if limit is None else max(1, limit - 2)

@@ -1,4 +1,4 @@
-"""The steps of the back-end protocol, for the share of a model that one rank holds."""
+"""The part of a model under DDP, FSDP2 or DTensor that one rank holds, and its checkpoints."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import nn
 
 from stillsame.backends.distributed.protocol import Mailbox, RankRunner, Role
-from stillsame.backends.distributed.torch import checkpoint
-from stillsame.backends.distributed.torch.mailbox import StoreMailbox
-from stillsame.backends.distributed.torch.wrappers import Wrappers
+from stillsame.backends.distributed.torch_mailbox import StoreMailbox
+from stillsame.backends.distributed.torch_wrappers import Wrappers
 from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import Copier, dtype_name, rounded
 from stillsame.backends.torch.backward import TorchBackward
 from stillsame.backends.torch.branch import Visit, attempt, set_modes
+from stillsame.backends.torch.checkpoints import Misfits
 from stillsame.backends.torch.float64.constants import size_and_bits
 from stillsame.backends.torch.runner import BUILD_SEED, TorchRunner
 from stillsame.backends.torch.state import fresh
@@ -42,7 +42,7 @@ _Values = tuple[tuple[torch.Tensor, torch.Tensor], ...]
 class TorchRankRunner(TorchRunner, RankRunner):
     """The wrappers keep their own references to the weights, so a branch cannot swap tensors for copies.
 
-    It keeps the values that differ instead, and writes them in while it is worn.
+    It keeps the values that differ instead, and writes them in while it is activated.
     """
 
     values: _Values = ()
@@ -65,9 +65,9 @@ class TorchRankRunner(TorchRunner, RankRunner):
 
     @contextmanager
     def connected(self) -> Iterator[Mailbox]:
-        post = StoreMailbox()
-        with private.limited_waits(post.timeout):
-            yield post
+        mailbox = StoreMailbox()
+        with private.limited_waits(mailbox.timeout):
+            yield mailbox
 
     def at_rest(self) -> AbstractContextManager[None]:
         return self._wrappers.at_rest()
@@ -203,14 +203,14 @@ class TorchRankRunner(TorchRunner, RankRunner):
 
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
         with self.visit():
-            attempt(checkpoint.save if isinstance(how, str) else how, self.model, path)
+            attempt(_save_shards if isinstance(how, str) else how, self.model, path)
         return self
 
     def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
         misfits: list[list[str]] = []
 
         def load(model: nn.Module) -> None:
-            misfits.extend(checkpoint.load(model, path))
+            misfits.extend(_load_shards(model, path))
             set_modes(model, modes)
 
         return Loaded(self.after(load), *misfits)
@@ -227,3 +227,50 @@ class _Reduced(TorchBackward):
 def _write(values: _Values) -> None:
     for tensor, new in values:
         tensor.copy_(new)
+
+
+def torch_share(runner: Runner) -> RankRunner | None:
+    if not isinstance(runner, TorchRunner) or runner.info.exported:
+        return None
+    wrappers = Wrappers.of(runner.model)
+    wrappers.require_support()
+    if not wrappers.distributed:
+        return None
+    return TorchRankRunner(**{part.name: getattr(runner, part.name) for part in fields(TorchRunner)})
+
+
+def _save_shards(model: nn.Module, path: Path) -> None:
+    """Through torch.distributed.checkpoint, in which each rank writes and reads its own."""
+    import torch.distributed.checkpoint as dcp
+
+    api: Any = dcp
+    # Of a tensor that every rank holds, rank 0's is the one that DDP goes by.
+    planner = api.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    try:
+        api.save(private.unwrapped(model).state_dict(), checkpoint_id=path, planner=planner)
+    except api.CheckpointException as error:
+        raise _first_cause(error) from error
+
+
+def _load_shards(model: nn.Module, path: Path) -> Misfits:
+    import torch.distributed.checkpoint as dcp
+
+    api: Any = dcp
+    model = private.unwrapped(model)
+    state, metadata = model.state_dict(), api.FileSystemReader(path).read_metadata()
+    # A value that is itself a dict, such as extra state, is stored under one key for each thing in it.
+    saved = dict.fromkeys(route[0] for route in metadata.planner_data.values())
+    missing = [key for key, value in state.items() if key not in saved and isinstance(value, torch.Tensor)]
+    wanted = {key: value for key, value in state.items() if key not in missing}
+    try:
+        api.load(wanted, checkpoint_id=path)
+    except api.CheckpointException as error:
+        raise _first_cause(error) from error
+    model.load_state_dict(wanted, strict=False)
+    return missing, [key for key in saved if key not in state]
+
+
+def _first_cause(error: Any) -> Exception:
+    """Its own error is no `Exception`, and holds the tracebacks of all ranks."""
+    rank, (cause, _) = min(error.failures.items())
+    return RuntimeError(f"rank {rank}: {cause}")
