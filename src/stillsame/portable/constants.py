@@ -22,14 +22,14 @@ def rounded(values: Any, dtype: str | None) -> Any:
         return values.astype(dtype).astype(values.dtype)
 
 
-class Constants:
+class WideConstants:
     def __init__(self, own: str, round_to: str | None, perturbation: dict[str, Any] | None) -> None:
         self.own = own
         self.used: set[tuple[int, int]] = set()
         """Each as its size and the sum of its bits, which is blind to how the values are laid out."""
         self.narrow_casts: set[str] = set()
         self.partly_native = False
-        self.nudges_results = bool(perturbation and perturbation["results"])
+        self.perturbs_results = bool(perturbation and perturbation["results"])
         self._round_to, self._perturbation = round_to, perturbation
         self._spare = {tuple(pair) for pair in perturbation["spare"]} if perturbation else set()
         self._results = 0

@@ -13,14 +13,14 @@ from ..errors import NotApplicable
 from . import nested
 
 if TYPE_CHECKING:
-    from .constants import Constants
+    from .constants import WideConstants
 
 
 FORWARD_HOOKS = {"_forward_pre_hooks": "forward pre-hook", "_forward_hooks": "forward hook"}
 """By the name of its table, which is the same in torch and Gluon: a kind of hook."""
 
 
-class Held(NamedTuple):
+class RegisteredTensor(NamedTuple):
     """A registered parameter or buffer."""
 
     tensor: Any
@@ -31,7 +31,7 @@ class Held(NamedTuple):
     lazy: bool = False
 
 
-class Kept:
+class KeptTensor:
     """A tensor as it was."""
 
     def restore(self) -> bool:
@@ -68,7 +68,7 @@ class Framework:
     def count_draw(self) -> None:
         """A layer is known to have drawn from the global generator, whose state may not show it."""
 
-    # Tensors. With no `tensor_type` there are none, and NumPy arrays stand in for those sent here.
+    # Tensors. With no `tensor_type` there are none, and those sent here become NumPy arrays.
 
     def leaves(self, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         return nested.leaves(value, path)
@@ -99,7 +99,7 @@ class Framework:
     def is_inference(self, tensor: Any) -> bool:
         return False
 
-    def keep(self, tensor: Any, earlier: Any) -> Kept:
+    def keep(self, tensor: Any, earlier: Any) -> KeptTensor:
         """`earlier` is how it was kept before, if at all: equal values need no second copy."""
         raise NotImplementedError
 
@@ -121,7 +121,7 @@ class Framework:
     def children(self, module: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def held(self, module: Any) -> dict[str, Held]:
+    def held(self, module: Any) -> dict[str, RegisteredTensor]:
         raise NotImplementedError
 
     def attributes(self, module: Any) -> dict[str, Any]:
@@ -175,7 +175,7 @@ class Framework:
         """With no compiled code or fused path, so that every layer is called."""
         yield
 
-    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
+    def widened(self, tensors: list[Any], constants: WideConstants) -> AbstractContextManager[None]:
         """In float64, with each of these tensors as `constants` gives it."""
         constants.partly_native = True  # nothing here can see what a plain function casts
         return nullcontext()

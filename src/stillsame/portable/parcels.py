@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .framework import Framework
-from .values import Copier
+from .values import LeafCopier
 
 
 class Unsent:
@@ -19,9 +19,11 @@ class Unsent:
         self.type_name = type_name
 
 
-def packed(framework: Framework, value: Any, unsent: list[str], copier: Copier | None = None) -> list[Any]:
+def packed(
+    framework: Framework, value: Any, unsent: list[str], copier: LeafCopier | None = None
+) -> list[Any]:
     """The names of the types that had to stay behind are added to `unsent`."""
-    read = (copier or Copier(framework)).leaf
+    read = (copier or LeafCopier(framework)).leaf
 
     def pack(item: Any, parents: tuple[int, ...]) -> list[Any]:
         inner = (*parents, id(item))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .framework import Framework, Held
+from .framework import Framework, RegisteredTensor
 from .generators import is_generator
 from .nested import has_user_fields, join
 from .values import is_array
@@ -68,7 +68,7 @@ def named_modules(framework: Framework, model: object) -> dict[str, Any]:
     return dict(found.values())
 
 
-def held_in(framework: Framework, modules: dict[str, Any]) -> dict[str, Held]:
+def held_in(framework: Framework, modules: dict[str, Any]) -> dict[str, RegisteredTensor]:
     """The parameters and buffers that have values."""
     found = ((join(path, name), h) for path, m in modules.items() for name, h in framework.held(m).items())
     return {path: held for path, held in found if held.tensor is not None}

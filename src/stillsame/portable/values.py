@@ -59,7 +59,7 @@ def same_bits(a: Any, b: Any) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and (np.array_equal(a, b) or a.tobytes() == b.tobytes())
 
 
-class Copier:
+class LeafCopier:
     """Copies values at once, since a later layer may overwrite them, and keeps each tensor once."""
 
     def __init__(self, framework: Framework) -> None:

@@ -35,8 +35,8 @@ class _Node:
     def rows(self, depth: int) -> int:
         return 1 + sum(child.rows(depth - 1) for child in self.children if depth)
 
-    def likeness(self) -> object:
-        inner = [(child.labels, child.likeness()) for child in self.children]
+    def signature(self) -> object:
+        inner = [(child.labels, child.signature()) for child in self.children]
         return replace(self.layer, name="", parent=None), inner
 
 
@@ -102,7 +102,11 @@ def _tree(layers: list[Layer]) -> list[_Node]:
             label = layer.name.removeprefix(parent or "").removeprefix(".")
             node = _Node(layer, [label], folded(layer.name))
             # Only numbered layers fold: `query`, `key` and `value` are worth their names.
-            if nodes and _same_series(nodes[-1].labels[0], label) and nodes[-1].likeness() == node.likeness():
+            if (
+                nodes
+                and _same_series(nodes[-1].labels[0], label)
+                and nodes[-1].signature() == node.signature()
+            ):
                 nodes[-1].labels.append(label)
             else:
                 nodes.append(node)

@@ -12,11 +12,11 @@ import numpy as np
 from ..portable import generators, nested, parcels
 from ..portable.attributes import attributes_in, attributes_of, comparable_leaves
 from ..portable.framework import FORWARD_HOOKS, Framework
-from ..portable.values import Copier, Tree
+from ..portable.values import LeafCopier, Tree
 
 
 def take_model_state(framework: Framework, modules: dict[str, Any]) -> dict[str, Any]:
-    copier = Copier(framework)
+    copier = LeafCopier(framework)
     return {
         "attributes": [
             [facts, _read(framework, copier, value), parcels.packed(framework, value, [], copier)]
@@ -26,7 +26,7 @@ def take_model_state(framework: Framework, modules: dict[str, Any]) -> dict[str,
     }
 
 
-def _read(framework: Framework, copier: Copier, value: Any) -> Tree:
+def _read(framework: Framework, copier: LeafCopier, value: Any) -> Tree:
     return {
         path: (copier.leaf(leaf) or ("label", repr(leaf), "")) if kind == "value" else (kind, leaf, "")
         for path, kind, leaf in comparable_leaves(framework, value, generators.state_of)

@@ -12,19 +12,19 @@ import numpy as np
 
 from ..errors import NotApplicable, UsageError, raise_if_out_of_resources
 from ..portable import reachable
-from ..portable.constants import Constants
+from ..portable.constants import WideConstants
 from ..portable.values import leaf_of
 from . import pretrained, sources
-from .inventory import placement, size_of
+from .facts import placement, size_of
 from .running import in_float64
-from .snapshot import Snapshot
-from .stage import Runner, State, set_mode
+from .snapshot import WorkerSnapshot
+from .stage import Runner, SavedState, set_mode
 
 _NEW_TOKENS = 16
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
-class Decoder:
+class WorkerDecoder:
     """The loop's state runs on from text to text. Texts are scored by the model as found, in eval mode."""
 
     def __init__(self, runner: Runner, prompt: list[int], settings: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ class Decoder:
         self._training = any(map(framework.is_training, self._modules.values()))
         set_mode(framework, model, False)
         self._reference = replace(
-            runner, state=State(model, Snapshot(framework, model, runner.state.snapshot))
+            runner, state=SavedState(model, WorkerSnapshot(framework, model, runner.state.snapshot))
         )
         self._loop = runner if self._generate else self._reference
         self._keeps_state = True
@@ -136,7 +136,7 @@ class Decoder:
         if self._dtype in ("float16", "bfloat16"):
             dtype = self._dtype
         exact, modules = None, self._reference.enter()
-        constants = Constants(self._dtype or dtype, None, None)
+        constants = WideConstants(self._dtype or dtype, None, None)
         with suppress(Exception), in_float64(self._framework, self._reference.model, modules, constants):
             exact = self._scored(text, last)[0]
         return [coarse, exact, dtype]
@@ -152,7 +152,8 @@ class Decoder:
         except Exception as error:
             return {"failure": sources.failure_of(self._framework, error, self._modules)}
         self._loop = replace(
-            loop, state=State(loop.model, Snapshot(self._framework, loop.model, loop.state.snapshot))
+            loop,
+            state=SavedState(loop.model, WorkerSnapshot(self._framework, loop.model, loop.state.snapshot)),
         )
         return {"texts": texts}
 

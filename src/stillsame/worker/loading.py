@@ -17,8 +17,8 @@ from ..portable.generators import seed_all
 from ..portable.reachable import named_modules
 from ..portable.values import map_arrays, tensors_in
 from . import functions, pretrained
-from .inventory import placement
-from .running import Inputs
+from .facts import placement
+from .running import Arguments
 from .stage import Stage
 
 _FRAMEWORKS = {"torch": ("pytorch", "Torch"), "mxnet": ("gluon", "Gluon")}
@@ -97,7 +97,7 @@ def _move(framework: Framework, target: dict[str, Any], device: str) -> None:
         ) from None
 
 
-def _as_inputs(given: Any) -> Inputs:
+def _as_inputs(given: Any) -> Arguments:
     if type(given) is tuple:  # not a named tuple: a PackedSequence is one argument
-        return Inputs(given, {})
-    return Inputs((), dict(given)) if isinstance(given, Mapping) else Inputs((given,), {})
+        return Arguments(given, {})
+    return Arguments((), dict(given)) if isinstance(given, Mapping) else Arguments((given,), {})

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..portable import lookups, nested
-from ..portable.constants import Constants
+from ..portable.constants import WideConstants
 from ..portable.framework import Framework, is_float
 from ..portable.recorder import BaseRecorder, Key
-from ..portable.values import Copier, Tree, is_array, leaf_of, replaced, same_leaf, tensors_in
+from ..portable.values import LeafCopier, Tree, is_array, leaf_of, replaced, same_leaf, tensors_in
 from . import sources
-from .patching import patched
+from .snapshot import patched
 
 
 @dataclass
@@ -51,13 +51,13 @@ def intercepting(framework: Framework, modules: dict[str, Any], around: Callable
         yield
 
 
-class Recorder(BaseRecorder):
+class WrappingRecorder(BaseRecorder):
     def __init__(
-        self, framework: Framework, root: RecordedCall, plan: dict[str, Any], constants: Constants | None
+        self, framework: Framework, root: RecordedCall, plan: dict[str, Any], constants: WideConstants | None
     ) -> None:
         feed, swap = ({tuple(key): tree for key, tree in plan[name]} for name in ("feed", "swap"))
         super().__init__(root, feed, swap, plan["until"] and tuple(plan["until"]))
-        self.copier = Copier(framework)
+        self.copier = LeafCopier(framework)
         self._framework, self._plan, self._constants = framework, plan, constants
 
     def watch(self, inputs: dict[Any, Any]) -> None:
@@ -94,7 +94,7 @@ class Recorder(BaseRecorder):
             return output
         floats = {p: t for p, t in tensors_in(framework, output).items() if is_float(framework.dtype(t))}
         constants.partly_native |= any(framework.dtype(tensor) != "float64" for tensor in floats.values())
-        if not constants.nudges_results or framework.children(module):
+        if not constants.perturbs_results or framework.children(module):
             return output
         moved = {path: ("array", constants.result(framework.array(t)), "") for path, t in floats.items()}
         return replaced(framework, output, moved)

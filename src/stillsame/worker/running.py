@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..portable import reachable
-from ..portable.constants import Constants
+from ..portable.constants import WideConstants
 from ..portable.framework import Framework, is_float
 from ..portable.recorder import Stop
 from ..portable.values import map_arrays, tensors_in
 from . import sources
-from .inventory import placement
-from .recorder import Recorder, intercepting, new_call
+from .facts import placement
+from .recorder import WrappingRecorder, intercepting, new_call
 
 
-class Inputs(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def by_name(framework: Framework, model: Any, inputs: Inputs) -> dict[Any, Any]:
+def by_name(framework: Framework, model: Any, inputs: Arguments) -> dict[Any, Any]:
     """The arguments under the names that the model gives them."""
     parameters = framework.parameters(model) or ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -32,18 +32,18 @@ def by_name(framework: Framework, model: Any, inputs: Inputs) -> dict[Any, Any]:
 
 
 def run_once(
-    framework: Framework, model: Any, modules: dict[str, Any], inputs: Inputs, plan: dict[str, Any]
+    framework: Framework, model: Any, modules: dict[str, Any], inputs: Arguments, plan: dict[str, Any]
 ) -> dict[str, Any]:
     """The model may write into `inputs`. The caller undoes whatever the call does to the model."""
     dtype, device = placement(framework, modules)
     if device != "cpu":
         plan = {**plan, "bounds": plan["bounds"] or "check"}
     wide = plan["precision"] == "float64"
-    constants = Constants(dtype or "float32", plan["round_to"], plan["perturbation"]) if wide else None
+    constants = WideConstants(dtype or "float32", plan["round_to"], plan["perturbation"]) if wide else None
     root = new_call(framework, ("", 0), model, None, {})
     if "" in modules:
         root.layer_type = framework.layer_type(modules[""])
-    recorder = Recorder(framework, root, plan, constants)
+    recorder = WrappingRecorder(framework, root, plan, constants)
     root.inputs = recorder.copier.tree(by_name(framework, model, inputs))
     if plan["watch_inputs"]:
         recorder.watch(by_name(framework, model, inputs))
@@ -78,7 +78,7 @@ def run_once(
 
 @contextmanager
 def in_float64(
-    framework: Framework, model: Any, modules: dict[str, Any], constants: Constants
+    framework: Framework, model: Any, modules: dict[str, Any], constants: WideConstants
 ) -> Iterator[None]:
     held = reachable.everything(framework, [model, *modules.values()], through_functions=True)
     tensors = [t for t in held if isinstance(t, framework.tensor_type) and is_float(framework.dtype(t))]
@@ -90,9 +90,9 @@ def _call(
     framework: Framework,
     model: Any,
     modules: dict[str, Any],
-    inputs: Inputs,
+    inputs: Arguments,
     plan: dict[str, Any],
-    recorder: Recorder,
+    recorder: WrappingRecorder,
 ) -> None:
     def forward() -> list[Any]:
         output = framework.call(model, *inputs, gradients=plan["backward"] or plan["with_gradients"])
@@ -106,7 +106,7 @@ def _call(
         forward()
 
 
-def _lifted(framework: Framework, array: Any, constants: Constants) -> Any:
+def _lifted(framework: Framework, array: Any, constants: WideConstants) -> Any:
     if isinstance(array, np.ndarray):
         return constants.wide(array) if array.dtype.kind == "f" else array
     if not is_float(framework.dtype(array)):

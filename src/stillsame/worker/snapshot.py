@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ..portable import generators, reachable
 from ..portable.containers import remember_array, remember_dict, remember_items
-from ..portable.framework import Framework, Kept
-from ..portable.values import Copier, same_leaf
+from ..portable.framework import Framework, KeptTensor
+from ..portable.values import LeafCopier, same_leaf
 
 
-class Snapshot:
+class WorkerSnapshot:
     def __init__(
         self,
         framework: Framework,
         model: object,
-        earlier: Snapshot | None = None,
+        earlier: WorkerSnapshot | None = None,
         *,
         with_generators: bool = True,
     ) -> None:
@@ -28,8 +29,8 @@ class Snapshot:
         if not with_generators:
             objects = [v for v in objects if not generators.is_generator(framework, v)]
         tensors = [value for value in objects if isinstance(value, framework.tensor_type)]
-        known: dict[int, Kept] = earlier._kept if earlier else {}
-        self._kept: dict[int, Kept] = {id(t): framework.keep(t, known.get(id(t))) for t in tensors}
+        known: dict[int, KeptTensor] = earlier._kept if earlier else {}
+        self._kept: dict[int, KeptTensor] = {id(t): framework.keep(t, known.get(id(t))) for t in tensors}
         self._steps = [step for value in objects for step in _remember(framework, value)]
 
     def restore(self) -> bool:
@@ -54,7 +55,7 @@ def _remember_generator(framework: Framework, generator: Any) -> Callable[[], bo
     state = generators.state_of(generator)
 
     def put_back() -> bool:
-        now, then = (Copier(framework).tree(s).values() for s in (generators.state_of(generator), state))
+        now, then = (LeafCopier(framework).tree(s).values() for s in (generators.state_of(generator), state))
         generators.set_state(generator, state)
         return not all(map(same_leaf, now, then))
 
@@ -74,3 +75,16 @@ def _remember_module(module: Any) -> Callable[[], bool]:
         return changed
 
     return put_back
+
+
+@contextmanager
+def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
+    inherited, before = name not in vars(holder), vars(holder).get(name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, before)

@@ -1,4 +1,4 @@
-"""The target in the worker, and every state that steps have led to. One state is worn at a time."""
+"""The target in the worker, and every state that steps have led to. One state is active at a time."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from ..portable.generators import seed_all
 from ..portable.nested import within
 from ..portable.reachable import named_modules
 from ..portable.values import map_arrays
-from .inventory import placement
-from .running import Inputs
-from .snapshot import Snapshot
+from .facts import placement
+from .running import Arguments
+from .snapshot import WorkerSnapshot
 
 
 @dataclass(frozen=True)
-class State:
+class SavedState:
     model: Any
-    snapshot: Snapshot
-    original: Snapshot | None = None
+    snapshot: WorkerSnapshot
+    original: WorkerSnapshot | None = None
     """Of the model that this one was copied from, which a copy may still reach into."""
 
     def restore(self) -> bool:
@@ -37,7 +37,7 @@ class Stage:
         self.framework, self.frameworks, self.target = framework, frameworks, target
         self.held: dict[int, Any] = {}
         """The states and inputs that the other process refers to by number."""
-        self.activated: State | None = None
+        self.activated: SavedState | None = None
         self._numbers = itertools.count()
 
     def hold(self, value: Any) -> int:
@@ -45,11 +45,11 @@ class Stage:
         self.held[number] = value
         return number
 
-    def kept(self, model: Any, earlier: Snapshot | None = None) -> dict[str, Any]:
-        """The model as it is now, as a new state with the facts that are asked of every subject."""
-        return self.described(State(model, Snapshot(self.framework, model, earlier)))
+    def kept(self, model: Any, earlier: WorkerSnapshot | None = None) -> dict[str, Any]:
+        """The model as it is now, as a new state with the facts that are asked of every runner."""
+        return self.described(SavedState(model, WorkerSnapshot(self.framework, model, earlier)))
 
-    def described(self, state: State) -> dict[str, Any]:
+    def described(self, state: SavedState) -> dict[str, Any]:
         framework = self.framework
         modules = named_modules(framework, state.model)
         return {
@@ -61,13 +61,13 @@ class Stage:
             "is_compiled": any(map(framework.is_compiled, modules.values())),
         }
 
-    def wear(self, state: State) -> None:
+    def activate(self, state: SavedState) -> None:
         """For a look that changes nothing."""
         if self.activated is not state:
             state.restore()
             self.activated = state
 
-    def shared(self, inputs: Inputs) -> dict[str, Any]:
+    def shared(self, inputs: Arguments) -> dict[str, Any]:
         """Each argument both by number, for this process, and by value, for any other."""
 
         def share(value: Any) -> list[Any]:
@@ -82,7 +82,7 @@ class Stage:
 @dataclass(frozen=True)
 class Runner:
     stage: Stage
-    state: State
+    state: SavedState
     seed: int = 0
     names: dict[str, str] | None = None
     inputs_made_for: str | None = None
@@ -98,7 +98,7 @@ class Runner:
 
     def look(self) -> dict[str, Any]:
         """Its modules, to be looked at but not changed."""
-        self.stage.wear(self.state)
+        self.stage.activate(self.state)
         modules = named_modules(self.framework, self.model)
         names, kept, mapped = self.names or {}, {}, {}
         for path, module in modules.items():
@@ -140,13 +140,13 @@ class Runner:
 
         return map_arrays(framework, own, value)
 
-    def given(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
+    def given(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Arguments:
         """Inputs as they came over the wire: some held here, the others as one parcel."""
         device = placement(self.framework, modules)[1]
         sent = iter(parcels.unpacked(self.framework, inputs["parcel"], device))
         values = [next(sent) if number is None else self.stage.held[number] for number in inputs["numbers"]]
         split = len(values) - len(inputs["names"])
-        return Inputs(tuple(values[:split]), dict(zip(inputs["names"], values[split:])))
+        return Arguments(tuple(values[:split]), dict(zip(inputs["names"], values[split:])))
 
     def reset(self) -> None:
         reset = self.stage.target.get("reset")
@@ -154,10 +154,10 @@ class Runner:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 reset(self.model)
 
-    def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Inputs:
+    def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Arguments:
         """After `enter`: reset the model, and give it inputs of its own."""
         self.reset()
-        prepared: Inputs = self.taking(self.given(inputs, modules), modules)
+        prepared: Arguments = self.taking(self.given(inputs, modules), modules)
         return prepared
 
     def call(self, inputs: dict[str, Any], *, gradients: bool = False) -> Any:

@@ -18,11 +18,11 @@ from stillsame.core.runner import NATIVE, Inputs, Plan
 from stillsame.core.values import within
 from stillsame.errors import users_mistake
 
-B = TypeVar("B", bound="Branch")
+B = TypeVar("B", bound="ModelBranch")
 
 
-class State:
-    def __init__(self, model: Model, earlier: State | None = None) -> None:
+class ModelSnapshot:
+    def __init__(self, model: Model, earlier: ModelSnapshot | None = None) -> None:
         """With `earlier`, its objects as they are now."""
         self._model = model
         self.objects: Snapshot = earlier.objects.retaken() if earlier else Snapshot(model.holders())
@@ -38,18 +38,18 @@ class State:
 
 
 @dataclass
-class Visit:
+class Restored:
     changed: bool = False
 
 
 @dataclass(frozen=True)
-class Branch:
+class ModelBranch:
     model: Model
     reset: Callable[[Any], object] | None = None
-    state: State | None = None
+    state: ModelSnapshot | None = None
     seed: int = 0
     names: Mapping[str, str] | None = None
-    original: Branch | None = None
+    original: ModelBranch | None = None
     """What this model was copied from. It is guarded too, since a copy may still reach into it."""
 
     def shown(self, path: str) -> str:
@@ -64,7 +64,7 @@ class Branch:
         if self.state is None:
             yield self.model
             return
-        found = State(self.model, self.state)
+        found = ModelSnapshot(self.model, self.state)
         try:
             self.state.restore()
             yield self.model
@@ -72,32 +72,32 @@ class Branch:
             found.restore()
 
     @contextmanager
-    def visit(self) -> Iterator[Visit]:
+    def restoring(self) -> Iterator[Restored]:
         """The model in this state, with all that happens to it and to the generators undone after."""
         with self._surroundings():
-            visit, found = Visit(), State(self.model)
+            restored, found = Restored(), ModelSnapshot(self.model)
             values = KeptValues(found.objects)
             try:
                 with values.watching():
-                    yield visit
+                    yield restored
             finally:
-                visit.changed = found.restore() | values.restore()
+                restored.changed = found.restore() | values.restore()
 
     def after(self: B, work: Callable[[Model], object]) -> B:
         """The branch that `work` leads to."""
         with self._surroundings(), ExitStack() as stack:
-            found = State(self.model)
+            found = ModelSnapshot(self.model)
             stack.callback(found.restore)
             for tensor in found.objects.tensors:  # unlike JAX's arrays, torch's are written in place
                 tensor.data = tensor.data.clone()
             attempt(work, self.model)
-            return replace(self, state=State(self.model))
+            return replace(self, state=ModelSnapshot(self.model))
 
     @contextmanager
     def _surroundings(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.original is not None:
-                stack.enter_context(self.original.visit())
+                stack.enter_context(self.original.restoring())
             stack.enter_context(seeded(self.seed))
             stack.enter_context(self.model.surroundings())
             stack.enter_context(self.activated())
@@ -105,14 +105,14 @@ class Branch:
 
     def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
         """Of the whole call only: JAX returns from a layer before its work is done."""
-        with self.visit():
+        with self.restoring():
             given = self.prepare(inputs)
             start = perf_counter()
             trees.recorded(attempt(self.call, given))  # reading the outputs waits for them
             return {"": perf_counter() - start}
 
     def call(self, given: Inputs) -> Any:
-        """Inside a visit: one plain call, on prepared inputs."""
+        """Inside `restoring`: one plain call, on prepared inputs."""
         with self.model.engine.watching(NATIVE, None, given, lambda: Call(ROOT, "", None, None, {})):
             return self._forward(given, NATIVE)
 
@@ -120,7 +120,7 @@ class Branch:
         return self.model.call(inputs)
 
     def prepare(self, inputs: Inputs) -> Inputs:
-        """Inside a visit: reset the model, and give it inputs of its own."""
+        """Inside `restoring`: reset the model, and give it inputs of its own."""
         if self.reset is not None:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.model.hand_to(self.reset)

@@ -6,16 +6,17 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.function import Function
-from stillsame.backends.jax_keras.model import Model
+from stillsame.backends.jax_keras.model import Around, Engine, Model, Weight
 from stillsame.backends.torch.state import reachable
+from stillsame.core.runner import Inputs
 from stillsame.errors import UsageError
 from stillsame.portable.reachable import closure_of
 
@@ -71,23 +72,23 @@ def _function(function: Any) -> Model | None:
         return None
     if models := list(filter(_has_state, behind)):
         model = _stateful(models)
-        return Function(function, model.engine, model)
+        return PlainFunction(function, model.engine, model)
     if any(_package(value) == "torch" for value in behind):
         return None
     if any(_package(value) == "keras" for value in behind):
         from stillsame.backends.jax_keras.keras.model import engine_in_use
 
-        return Function(function, engine_in_use(), None)
+        return PlainFunction(function, engine_in_use(), None)
     uses_linen = any(_is(value, "flax.linen", "Module") for value in behind)
     if not (uses_linen or any(trees.is_jax_array(v) or _package(v) in ("jax", "flax") for v in behind)):
         return None
     from stillsame.backends.jax_keras.jax.engine import JaxEngine
 
     if not uses_linen:
-        return Function(function, JaxEngine(), None)
+        return PlainFunction(function, JaxEngine(), None)
     from stillsame.backends.jax_keras.flax.linen import LinenLayers
 
-    return Function(function, JaxEngine(), LinenLayers())
+    return PlainFunction(function, JaxEngine(), LinenLayers())
 
 
 def _behind(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -121,3 +122,62 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+class PlainFunction(Model):
+    """A plain function that computes in JAX or Keras, and the model behind it if there is one."""
+
+    is_module = False
+
+    def __init__(self, function: Callable[..., Any], engine: Engine, behind: Model | None) -> None:
+        self.given, self.engine, self._behind = function, engine, behind
+        self.library = behind.library if behind else "JAX"
+
+    def layers(self) -> dict[str, Any]:
+        return self._behind.layers() if self._behind else {}
+
+    def met_layers(self) -> dict[str, Any]:
+        return self._behind.met_layers() if self._behind else {}
+
+    def weights(self) -> list[Weight]:
+        return self._behind.weights() if self._behind else []
+
+    def settings(self, path: str, layer: Any) -> Mapping[str, Any]:
+        return self._behind.settings(path, layer) if self._behind else {}
+
+    def set(self, path: str, name: str, value: object) -> None:
+        if self._behind:
+            self._behind.set(path, name, value)
+
+    def holders(self) -> list[object]:
+        return [self.given, *(self._behind.holders() if self._behind else ())]
+
+    def hooked(self, around: Around) -> AbstractContextManager[object]:
+        return self._behind.hooked(around) if self._behind else nullcontext()
+
+    def surroundings(self) -> AbstractContextManager[object]:
+        return self._behind.surroundings() if self._behind else nullcontext()
+
+    def call(self, inputs: Inputs) -> Any:
+        with self._behind.in_force() if self._behind else nullcontext():
+            try:
+                return super().call(inputs)
+            except AttributeError as error:
+                if not (trees.is_jax_array(error.obj) and hasattr(torch.Tensor, error.name or "")):
+                    raise
+            # It converts torch's tensors by itself, as with `x.numpy()`.
+            return super().call(trees.map_arrays(trees.as_tensor, inputs))
+
+    def modes(self) -> dict[str, bool]:
+        return self._behind.modes() if self._behind else {}
+
+    def set_mode(self, *, training: bool) -> None:
+        if self._behind:
+            self._behind.set_mode(training=training)
+
+    def set_modes(self, modes: Mapping[str, bool]) -> None:
+        if self._behind:
+            self._behind.set_modes(modes)
+
+    def versions(self) -> dict[str, str]:
+        return self._behind.versions() if self._behind else {}

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.engine import Engine
+from stillsame.backends.jax_keras.model import Engine
 from stillsame.core.run import Call, CallKey, Failure
 from stillsame.core.runner import Plan
 from stillsame.core.values import Array, Tree
@@ -23,7 +23,7 @@ from stillsame.portable.recorder import BaseRecorder, Key, Stop
 _LIBRARIES = frozenset({"stillsame", "jax", "jaxlib", "flax", "keras", "torch", "numpy", "optree"})
 
 
-class Recorder(BaseRecorder):
+class LayerRecorder(BaseRecorder):
     def __init__(self, root: Call, plan: Plan, engine: Engine, rename: Callable[[str], str]) -> None:
         super().__init__(root, plan.edits.feed, plan.edits.swap, plan.until)
         self._engine, self._rename = engine, rename

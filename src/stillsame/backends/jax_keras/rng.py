@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from stillsame.backends.jax_keras import recorder, trees, weights
-from stillsame.backends.jax_keras.branch import Branch, State
+from stillsame.backends.jax_keras.branch import ModelBranch, ModelSnapshot
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.state import generators
 from stillsame.core.capabilities.rng import Compilation, Dropout, Event, Sample, Site, Take
@@ -19,12 +19,12 @@ from stillsame.errors import NotApplicable
 
 
 class LayeredRngWatcher:
-    """Inside a visit. A seed reaches the generators in the model too, as building it anew would."""
+    """Inside `restoring`. A seed reaches the generators in the model too, as building it anew would."""
 
-    def __init__(self, branch: Branch, inputs: Inputs) -> None:
+    def __init__(self, branch: ModelBranch, inputs: Inputs) -> None:
         self._branch, self._model, self._inputs = branch, branch.model, inputs
         self._first_states = self._states()
-        self._mark: State | None = None
+        self._mark: ModelSnapshot | None = None
         self._salt = 0, 0
 
     def _states(self) -> list[Any]:
@@ -35,7 +35,7 @@ class LayeredRngWatcher:
             weight.put(self._model.engine.taken(state))
 
     def mark(self) -> None:
-        self._mark = State(self._model)
+        self._mark = ModelSnapshot(self._model)
 
     def sample(self, take: Take) -> Sample:
         if take.rewind and self._mark:
@@ -68,7 +68,7 @@ class LayeredRngWatcher:
 
 
 class _Watch:
-    def __init__(self, branch: Branch, take: Take, salt: tuple[int, int]) -> None:
+    def __init__(self, branch: ModelBranch, take: Take, salt: tuple[int, int]) -> None:
         self.events: list[Event] = []
         self.dropouts: list[Dropout] = []
         self._branch, self._take, self._salt = branch, take, salt

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from stillsame.backends.jax_keras import attributes, trees, weights
-from stillsame.backends.jax_keras.branch import Branch
+from stillsame.backends.jax_keras.branch import ModelBranch
 from stillsame.backends.jax_keras.model import Model
-from stillsame.backends.jax_keras.recorder import Recorder, definition, replaced
+from stillsame.backends.jax_keras.recorder import LayerRecorder, definition, replaced
 from stillsame.backends.jax_keras.rng import LayeredRngWatcher
 from stillsame.backends.jax_keras.summary import outline_of
 from stillsame.backends.torch.branch import attempt
@@ -30,7 +30,7 @@ from stillsame.core.capabilities import (
     Timed,
     Trainable,
 )
-from stillsame.core.capabilities.conversion import Converter, Convertible
+from stillsame.core.capabilities.conversion import Axes, Compilation, Converter, Convertible, Export, Format
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import ROOT, Call, Run
@@ -38,7 +38,7 @@ from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, fram
 from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure
 from stillsame.core.values import Tree, same_leaf
-from stillsame.errors import NotApplicable, UsageError, users_mistake
+from stillsame.errors import NotApplicable, StepFailed, UsageError, users_mistake
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
 _BUILD_SEED = 0x5711_5A3E
@@ -46,7 +46,7 @@ _BUILD_SEED = 0x5711_5A3E
 
 @dataclass(frozen=True)
 class LayeredRunner(
-    Branch,
+    ModelBranch,
     Inspectable,
     Renamable,
     BindsInputs,
@@ -107,7 +107,7 @@ class LayeredRunner(
 
     def _run(self, inputs: Inputs, plan: Plan) -> Run:
         model, dtype = self.model, self.dtype
-        with self.visit() as visit, ExitStack() as stack:
+        with self.restoring() as restored, ExitStack() as stack:
             for pair in plan.edits.attributes:
                 attributes.transplant(pair, model, self.shown)
             if self.seed:
@@ -117,7 +117,7 @@ class LayeredRunner(
             kind = "function" if top is None else attributes.layer_type(top)
             source = definition(model.entry if top is None else top)
             root = Call(ROOT, kind, source, None, self._recorded(given))
-            recorder = Recorder(root, plan, model.engine, self.shown)
+            recorder = LayerRecorder(root, plan, model.engine, self.shown)
             if plan.layers:
                 stack.enter_context(model.hooked(recorder.around))
             watch = stack.enter_context(model.engine.watching(plan, dtype, given, lambda: recorder.running))
@@ -126,7 +126,7 @@ class LayeredRunner(
         written = {
             path: ROOT for path, leaf in after.items() if not same_leaf(leaf, root.inputs.get(path, leaf))
         }
-        return Run(root, failure, visit.changed, watch.arithmetic(), watch.operators, written)
+        return Run(root, failure, restored.changed, watch.arithmetic(), watch.operators, written)
 
     def _recorded(self, inputs: Inputs) -> Tree:
         return trees.recorded(calling.by_name(self.model.entry, inputs))
@@ -144,7 +144,7 @@ class LayeredRunner(
             return attributes.take_structure(model)
 
     def outline(self, inputs: Inputs | None) -> Outline:
-        run = inputs and self.run(inputs, Plan(layers=True))
+        run = None if inputs is None else self.run(inputs, Plan(layers=True))
         if (
             inputs
             and run
@@ -214,7 +214,7 @@ class LayeredRunner(
             raise NotApplicable(
                 "a plain function keeps its keys where no seed reaches; pass the model itself"
             )
-        with self.visit():
+        with self.restoring():
             attempt(partial(self.model.set_mode, training=training))
             yield LayeredRngWatcher(self, inputs)
 
@@ -249,7 +249,7 @@ class LayeredRunner(
         return self.after(disturb)
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
-        with replace(self, seed=_BUILD_SEED).visit():
+        with replace(self, seed=_BUILD_SEED).restoring():
             with users_mistake("fresh()", "It must build a model with no arguments."):
                 made = self.model.rebuilt() if build is None else build()
             new = None if made is None and build is None else self._other(made, "fresh()")
@@ -270,7 +270,7 @@ class LayeredRunner(
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
         if not isinstance(how, str):
             return self.after(lambda model: model.hand_to(lambda given: how(given, model.own_path(path))))
-        with self.visit():
+        with self.restoring():
             attempt(self.model.write, how, path)
         return self
 
@@ -297,11 +297,82 @@ class LayeredRunner(
         return copy.after(lambda model: model.set_modes(modes)), True
 
     def deep_copies(self) -> tuple[Runner, Runner]:
-        with self.visit():
+        with self.restoring():
             copy = self._other(attempt(self.model.copied), "deepcopy")
         return replace(copy, original=self), replace(copy, original=self.after(weights.scramble))
 
     def converter(self) -> Converter:
-        from stillsame.backends.jax_keras.compiling import LayeredConverter  # it builds on this class
 
         return LayeredConverter(self)
+
+
+@dataclass(frozen=True)
+class CompiledLayeredRunner(LayeredRunner):
+    """The model through its array library's compiler: `jax.jit`, or `torch.compile` under Keras."""
+
+    compiled: Callable[[Inputs], Any] | None = None
+    _refusals: list[StepFailed] = field(default_factory=list)
+
+    def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        self._refusals.clear()
+        run = super().run(inputs, plan)
+        if self._refusals:
+            raise self._refusals[0]
+        return run
+
+    def _forward(self, inputs: Inputs, plan: Plan) -> Any:
+        if self.compiled is None or plan.layers or plan.precision != "native" or plan.edits.attributes:
+            return super()._forward(inputs, plan)
+        try:
+            return self.compiled(inputs)
+        except StepFailed as refusal:  # the compiler's own trouble is no finding about the model
+            self._refusals.append(refusal)
+            raise
+
+
+@dataclass(frozen=True)
+class LayeredConverter:
+    runner: LayeredRunner
+    is_compiled = False
+
+    @property
+    def compiler(self) -> str:
+        return self.runner.model.engine.compiler
+
+    def uncompiled(self) -> Runner:
+        return self.runner
+
+    @contextmanager
+    def compiled(self, how: Compilation) -> Iterator[Runner]:
+        model = self.runner.model
+        state = {f.name: getattr(self.runner, f.name) for f in fields(LayeredRunner)}
+        yield CompiledLayeredRunner(
+            **state, compiled=_one_layer(model, how.only) if how.only else model.compiled()
+        )
+
+    def after_compiled_call(self, compiled: Runner, inputs: Inputs) -> Runner:
+        assert isinstance(compiled, CompiledLayeredRunner)
+        called = compiled.after(lambda model: compiled.call(compiled.prepare(inputs)))
+        return replace(self.runner, state=called.state)
+
+    def exported(self, file_format: Format, inputs: Inputs, axes: Axes, folder: Path) -> Export:
+        raise NotApplicable(f"the exporter is for torch modules, and this is {self.runner.model.library}")
+
+    def input_names(self, inputs: Inputs) -> Sequence[str]:
+        model = self.runner.model
+        names = calling.by_name(model.entry, model.arranged(inputs))
+        return [path for name in names for path, _ in trees.leaves({name: None})]
+
+
+def _one_layer(model: Model, only: str) -> Callable[[Inputs], Any]:
+    def around(path: str, layer: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if path != only:
+            return function(*args, **kwargs)
+        staged = model.engine.compiled(lambda _, given: function(*given.args, **given.kwargs))
+        return staged((), Inputs(args, kwargs))
+
+    def call(inputs: Inputs) -> Any:
+        with model.hooked(around):
+            return model.call(inputs)
+
+    return call

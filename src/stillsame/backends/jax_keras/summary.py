@@ -42,7 +42,8 @@ def outline_of(model: Model, run: Run | None) -> Outline:
     # Siblings go in the order that they ran in, where that is known.
     ran = [*seen.calls, *layers]
     order = sorted(layers, key=lambda path: next(n for n, inner in enumerate(ran) if within(inner, path)))
-    return Outline(layers, seen, run and specs_in(run.root.inputs), notes, order, torch_rules=False)
+    inputs = None if run is None else specs_in(run.root.inputs)
+    return Outline(layers, seen, inputs, notes, order, torch_rules=False)
 
 
 def _shapes(run: Run) -> ObservedShapes:

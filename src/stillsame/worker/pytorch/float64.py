@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ...portable.constants import Constants
+from ...portable.constants import WideConstants
 from ...portable.framework import Framework
-from ..patching import patched
+from ..snapshot import patched
 from .tensors import real_dtype
 
 _CASTS = ("float", "half", "bfloat16", "to", "type")
@@ -23,7 +23,7 @@ _UNDOCUMENTED = ("softmax", "log_softmax")
 
 
 @contextmanager
-def widened(framework: Framework, tensors: list[Any], constants: Constants) -> Iterator[None]:
+def widened(framework: Framework, tensors: list[Any], constants: WideConstants) -> Iterator[None]:
     own = getattr(torch, constants.own)
     with ExitStack() as stack:
         made: dict[Any, Any] = {}
@@ -68,7 +68,7 @@ def _name(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-def _with_wide_dtype(function: Any, constants: Constants) -> Callable[..., Any]:
+def _with_wide_dtype(function: Any, constants: WideConstants) -> Callable[..., Any]:
     def wide(*args: Any, **kwargs: Any) -> Any:
         if getattr(kwargs.get("dtype"), "is_floating_point", False):
             constants.note_cast(_name(kwargs["dtype"]))
@@ -78,7 +78,7 @@ def _with_wide_dtype(function: Any, constants: Constants) -> Callable[..., Any]:
     return wide
 
 
-def _staying_wide(name: str, constants: Constants) -> Callable[..., Any]:
+def _staying_wide(name: str, constants: WideConstants) -> Callable[..., Any]:
     cast = getattr(torch.Tensor, name)
 
     def wide_cast(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +95,7 @@ def _staying_wide(name: str, constants: Constants) -> Callable[..., Any]:
     return wide_cast
 
 
-def _from_numpy(constants: Constants) -> Callable[[Any], Any]:
+def _from_numpy(constants: WideConstants) -> Callable[[Any], Any]:
     plain = torch.from_numpy
 
     def from_numpy(array: Any) -> Any:

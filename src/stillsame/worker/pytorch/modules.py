@@ -1,7 +1,9 @@
-"""Looks into, calls and moves an `nn.Module`."""
+"""Looks into, calls, moves and saves an `nn.Module`."""
 
 from __future__ import annotations
 
+import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,10 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...portable.constants import Constants
-from ...portable.framework import Held, counted, direction
+from ...errors import NotApplicable, refusal_skips
+from ...portable.constants import WideConstants
+from ...portable.framework import Framework, RegisteredTensor, counted, direction
+from ...portable.pretrained import is_pretrained_model
 from ...portable.values import tensors_in
-from . import checkpoints, float64
+from .. import pretrained
+from . import float64
 from .tensors import TorchTensors, is_lazy
 
 _INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -73,10 +78,10 @@ class Torch(TorchTensors):
     def children(self, module: Any) -> dict[str, Any]:
         return {name: child for name, child in module._modules.items() if child is not None}
 
-    def held(self, module: Any) -> dict[str, Held]:
+    def held(self, module: Any) -> dict[str, RegisteredTensor]:
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
         return {
-            name: Held(
+            name: RegisteredTensor(
                 None if is_lazy(tensor) else tensor,
                 role,
                 name not in unsaved,
@@ -130,7 +135,7 @@ class Torch(TorchTensors):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
-    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
+    def widened(self, tensors: list[Any], constants: WideConstants) -> AbstractContextManager[None]:
         return float64.widened(self, tensors, constants)
 
     def gradients(self, tensors: list[Any], forward: Callable[[], list[Any]]) -> list[Any]:
@@ -184,14 +189,73 @@ class Torch(TorchTensors):
         return counted(call, calls, _frames_compiled)
 
     def save(self, model: Any, file_format: str, path: str) -> None:
-        checkpoints.save(self, model, file_format, path)
+        _save(self, model, file_format, path)
 
     def read(self, model: Any, file_format: str, path: str) -> Any:
-        return checkpoints.read(self, model, file_format, path)
+        return _read(self, model, file_format, path)
 
     def load(self, model: Any, tensors: dict[str, Any]) -> tuple[list[str], list[str]]:
         keys = model.load_state_dict(tensors, strict=False)
         return ([], []) if keys is None else (list(keys.missing_keys), list(keys.unexpected_keys))
 
     def reopen(self, model: Any, file_format: str, path: str) -> Any:
-        return checkpoints.reopen(model, file_format, path)
+        return _reopen(model, file_format, path)
+
+
+def _save(framework: Framework, model: Any, file_format: str, path: str) -> None:
+    if file_format == "torch":
+        torch.save(model.state_dict(), path)
+    elif file_format == "pickle":
+        with refusal_skips("pickle"):
+            torch.save(model, path)
+    elif file_format == "safetensors":
+        library = _library("safetensors.torch")
+        with refusal_skips("safetensors"):
+            library.save_model(model, path)  # unlike save_file, it takes tied weights
+    elif file_format == "hdf5":
+        with _library("h5py").File(path, "w") as file, refusal_skips("HDF5"):
+            for number, (key, tensor) in enumerate(model.state_dict().items()):
+                # By number, since a slash in a key would open a group.
+                data = file.create_dataset(str(number), data=framework.array(tensor))
+                data.attrs.update(key=key, dtype=framework.dtype(tensor))
+    elif file_format == "pretrained" and is_pretrained_model(model):
+        os.mkdir(path)  # early versions do not make it
+        with refusal_skips("save_pretrained"):
+            model.save_pretrained(path)
+    else:
+        raise NotApplicable(
+            f"it is not a {'transformers' if file_format == 'pretrained' else file_format} model"
+        )
+
+
+def _read(framework: Framework, model: Any, file_format: str, path: str) -> Any:
+    if file_format == "hdf5":
+        with _library("h5py").File(path, "r") as file:
+            return {d.attrs["key"]: framework.tensor(d[...], d.attrs["dtype"], "cpu") for d in file.values()}
+    if file_format != "safetensors":
+        return _unpickled(path)
+    # Tied weights are saved once, and loading one of them fills the others.
+    saved, own = _library("safetensors.torch").load_file(path), model.state_dict()
+    tensors = {key: value for key, value in own.items() if isinstance(value, torch.Tensor)}
+    filled = {framework.memory(tensors[key]): value for key, value in saved.items() if key in tensors}
+    return {
+        **{k: filled[framework.memory(t)] for k, t in tensors.items() if framework.memory(t) in filled},
+        **saved,
+    }
+
+
+def _reopen(model: Any, file_format: str, path: str) -> Any:
+    return pretrained.reopened(model, path) if file_format == "pretrained" else _unpickled(path)
+
+
+def _unpickled(path: str) -> Any:
+    # The file is the one just written, so unpickling it runs nothing that the model did not bring.
+    has_switch = "weights_only" in inspect.signature(torch.load).parameters
+    return torch.load(path, weights_only=False) if has_switch else torch.load(path)
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise NotApplicable(f"{name.partition('.')[0]} is not installed in that environment") from None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...portable.framework import Framework, Kept
+from ...portable.framework import Framework, KeptTensor
 
 _NUMPY_FLOATS = ("float16", "float32", "float64")
 # During a float64 run, `.dtype` answers as it would in a native one.
@@ -54,8 +54,8 @@ def _same_values(a: Any, b: Any) -> bool:
     return bool(torch.equal(a, b) or ((a == b) | ((a != a) & (b != b))).all())
 
 
-class _KeptTensor(Kept):
-    def __init__(self, tensor: Any, earlier: _KeptTensor | None) -> None:
+class _KeptTorchTensor(KeptTensor):
+    def __init__(self, tensor: Any, earlier: _KeptTorchTensor | None) -> None:
         self._tensor, self._kind, self._data = tensor, type(tensor), tensor.data
         self._needs_grad, self._grad = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
         self._layout = _layout(self._data)
@@ -130,8 +130,8 @@ class TorchTensors(Framework):
     def is_inference(self, tensor: Any) -> bool:
         return _is_inference(tensor)
 
-    def keep(self, tensor: Any, earlier: Any) -> Kept:
-        return _KeptTensor(tensor, earlier)
+    def keep(self, tensor: Any, earlier: Any) -> KeptTensor:
+        return _KeptTorchTensor(tensor, earlier)
 
     def overwrite(self, tensor: Any, data: Any, *, visibly: bool = False) -> None:
         if _is_writable(tensor):

@@ -17,7 +17,7 @@ import jax
 from flax import linen
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.flax import SWITCHES, checkpoints
+from stillsame.backends.jax_keras.flax import SWITCHES, read_checkpoint, write_checkpoint
 from stillsame.backends.jax_keras.jax.engine import JaxEngine
 from stillsame.backends.jax_keras.model import STATE_FORMAT, Around, Misfits, Model, Weight, with_parents
 from stillsame.core.runner import Inputs
@@ -244,11 +244,11 @@ class LinenModel(LinenLayers):
     def write(self, file_format: str, path: Path) -> None:
         if file_format != STATE_FORMAT:
             raise self.refusal(file_format)
-        checkpoints.write({key: weight.value for key, weight in self._saved().items()}, path)
+        write_checkpoint({key: weight.value for key, weight in self._saved().items()}, path)
 
     def read(self, file_format: str, path: Path) -> Misfits:
         weights = self._saved()
-        loaded, misfits = checkpoints.read({key: weight.value for key, weight in weights.items()}, path)
+        loaded, misfits = read_checkpoint({key: weight.value for key, weight in weights.items()}, path)
         for key, value in loaded.items():
             weights[key].put(value)
         return misfits

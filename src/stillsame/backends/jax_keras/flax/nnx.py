@@ -15,7 +15,7 @@ import flax
 from flax import nnx
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.flax import SWITCHES, checkpoints
+from stillsame.backends.jax_keras.flax import SWITCHES, read_checkpoint, write_checkpoint
 from stillsame.backends.jax_keras.jax.engine import JaxEngine
 from stillsame.backends.jax_keras.model import STATE_FORMAT, Around, Misfits, Model, Weight
 from stillsame.core.runner import Inputs
@@ -150,7 +150,7 @@ class NnxModel(Model):
 
     def write(self, file_format: str, path: Path) -> None:
         if file_format == STATE_FORMAT:
-            checkpoints.write(self._state(), path)
+            write_checkpoint(self._state(), path)
         elif file_format == "pickle":
             with refusal_skips("pickle"):
                 path.write_bytes(pickle.dumps(self.given))
@@ -158,7 +158,7 @@ class NnxModel(Model):
             raise self.refusal(file_format)
 
     def read(self, file_format: str, path: Path) -> Misfits:
-        loaded, misfits = checkpoints.read(self._state(), path)
+        loaded, misfits = read_checkpoint(self._state(), path)
         state = nnx.state(self.given)
         paths = {".".join(map(str, parts)): parts for parts, _ in nnx.to_flat_state(state)}
         nnx.update(self.given, nnx.traversals.unflatten_mapping({paths[key]: v for key, v in loaded.items()}))

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.engine import Watch
 from stillsame.backends.jax_keras.jax import private
-from stillsame.backends.jax_keras.jax.operator_log import OperatorLog
-from stillsame.backends.jax_keras.jax.widening import Widening, is_float
+from stillsame.backends.jax_keras.jax.operator_log import PrimitiveLog
+from stillsame.backends.jax_keras.jax.widening import WideningInterpreter, is_float
+from stillsame.backends.jax_keras.model import EngineRun
 from stillsame.backends.jax_keras.recorder import failure_of
 from stillsame.core.run import ROOT, Call
 from stillsame.core.runner import Inputs, Plan
@@ -58,8 +58,8 @@ class JaxEngine:
     @contextmanager
     def watching(
         self, plan: Plan, dtype: str | None, inputs: Inputs, running: Callable[[], Call]
-    ) -> Iterator[Watch]:
-        watch, bind = Watch(inputs), private.bind
+    ) -> Iterator[EngineRun]:
+        watch, bind = EngineRun(inputs), private.bind
         handle: private.Bind = bind
         with ExitStack() as stack:
             if plan.precision != "native":
@@ -68,14 +68,14 @@ class JaxEngine:
                     for _, leaf in trees.leaves((inputs.args, inputs.kwargs))
                     if is_float(leaf)
                 )
-                handle = widening = Widening(plan, dtype or next(given, "float32"))
+                handle = widening = WideningInterpreter(plan, dtype or next(given, "float32"))
                 stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")  # they would be about our run, not the user's
                 if plan.precision == "float64":
                     stack.enter_context(jax.enable_x64(True))
-                watch = Watch(trees.map_arrays(widening.lifted_input, inputs), widening.arithmetic)
+                watch = EngineRun(trees.map_arrays(widening.lifted_input, inputs), widening.arithmetic)
             if plan.operators:
-                handle = log = OperatorLog(handle, running, plan.edits.rewrites)
+                handle = log = PrimitiveLog(handle, running, plan.edits.rewrites)
                 log.add_inputs(watch.inputs)
                 watch.operators = log.operators
             if handle is not bind:

@@ -20,7 +20,7 @@ from stillsame.core.runner import Inputs, Rewrite, Seen
 _COMMUTING = ("add", "mul")
 
 
-class OperatorLog:
+class PrimitiveLog:
     def __init__(
         self, bind: Bind, running: Callable[[], Call], rewrites: Mapping[OperatorKey, Rewrite]
     ) -> None:

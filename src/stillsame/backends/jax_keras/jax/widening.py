@@ -50,7 +50,7 @@ def is_float(value: Any) -> bool:
     return isinstance(dtype, np.dtype) and bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-class Widening:
+class WideningInterpreter:
     """Lifts every operand and dtype parameter that is narrower than the plan's precision."""
 
     def __init__(self, plan: Plan, own: str) -> None:
@@ -151,7 +151,7 @@ class Widening:
         )
         if self._constants is None:
             return result
-        # What comes of nudged constants and whole numbers alone may be a table on the other side.
+        # What comes of perturbed constants and whole numbers alone may be a table on the other side.
         foldable = all(self._foldable.get(operand) for operand in lifted if is_float(operand))
         if primitive.multiple_results:
             return [self._made(array, foldable=foldable) if is_float(array) else array for array in result]

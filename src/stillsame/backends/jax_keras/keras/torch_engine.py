@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.engine import Watch
+from stillsame.backends.jax_keras.model import EngineRun
 from stillsame.backends.torch import private
 from stillsame.backends.torch.float64.precision import Precision
 from stillsame.backends.torch.run.operator_log import OperatorLog
@@ -46,15 +46,15 @@ class TorchEngine:
     @contextmanager
     def watching(
         self, plan: Plan, dtype: str | None, inputs: Inputs, running: Callable[[], Call]
-    ) -> Iterator[Watch]:
-        watch = Watch(inputs)
+    ) -> Iterator[EngineRun]:
+        watch = EngineRun(inputs)
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if plan.layers or plan.precision != "native":
                 stack.enter_context(private.without_compilation())
             if plan.precision != "native":
                 precision = Precision(plan, getattr(torch, dtype or keras.config.floatx()))
-                watch = Watch(trees.map_arrays(precision.lifted_input, inputs), precision.arithmetic)
+                watch = EngineRun(trees.map_arrays(precision.lifted_input, inputs), precision.arithmetic)
                 stack.enter_context(precision.active())
             if plan.operators:
                 log = stack.enter_context(OperatorLog(running, plan.edits.rewrites))

@@ -61,7 +61,7 @@ class Gradients:
         self.follow(modules)
         for parameter in self._parameters.values():
             parameter.grad = None
-        # Read before any widening or nudge, so that both sides sort by the same values.
+        # Read before any widening or perturbation, so that both sides sort by the same values.
         pooled = [values_of(self._parameters[name]).ravel() for name in wanted.by_value]
         self._places = np.unique(np.concatenate(pooled), return_inverse=True)[1] if pooled else None
 

@@ -17,7 +17,7 @@ from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.state.generators import GENERATORS, is_generator
 from stillsame.portable import reachable
-from stillsame.portable.framework import Framework, Held
+from stillsame.portable.framework import Framework, RegisteredTensor
 from stillsame.portable.nested import has_user_fields
 from stillsame.portable.reachable import CONTAINERS as CONTAINERS
 from stillsame.portable.reachable import (
@@ -88,10 +88,10 @@ class TorchModules(Framework):
     def children(self, module: nn.Module) -> dict[str, nn.Module]:
         return private.submodules(module)
 
-    def held(self, module: nn.Module) -> dict[str, Held]:
+    def held(self, module: nn.Module) -> dict[str, RegisteredTensor]:
         parameters, buffers, unsaved = private.registered(module)
         return {
-            name: Held(
+            name: RegisteredTensor(
                 tensor,
                 role,
                 saved=name not in unsaved,

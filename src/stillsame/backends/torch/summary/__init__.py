@@ -25,7 +25,8 @@ def outline_of(runner: Branch, inputs: Inputs | None) -> Outline:
             notes.append(
                 f"What is packed in {listing(packed, limit=3)}, as quantized weights are, is not counted."
             )
-        return Outline(layer_specs(modules), seen, inputs and _input_specs(runner.model, inputs), notes)
+        given = None if inputs is None else _input_specs(runner.model, inputs)
+        return Outline(layer_specs(modules), seen, given, notes)
 
 
 def _input_specs(model: object, inputs: Inputs) -> dict[str, TensorSpec]:

@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from ...portable import generators, reachable
-from ...portable.nested import within
-from ...portable.values import Copier, Tree, map_arrays, replaced
-from ..recorder import intercepting
-from ..snapshot import Snapshot
-from ..stage import Runner, set_mode, set_modes
-from . import dropouts
-from .journal import Journal, Memory
+from ..portable import generators, reachable
+from ..portable.nested import within
+from ..portable.values import LeafCopier, Tree, map_arrays, replaced
+from .recorder import intercepting
+from .rng_log import DrawHistory, DrawLog, rate_of, tried_out
+from .snapshot import WorkerSnapshot
+from .stage import Runner, set_mode, set_modes
 
 
-class RngWatcher:
+class WorkerRngWatcher:
     def __init__(self, runner: Runner, inputs: dict[str, Any], training: bool) -> None:
         self._runner, self._inputs = runner, inputs
         framework = self._framework = runner.framework
@@ -25,13 +24,11 @@ class RngWatcher:
         if any(framework.is_training(module) != training for module in self._modules.values()):
             set_mode(framework, runner.model, training)
         held = reachable.everything(framework, [runner.model, *self._modules.values()])
-        self._memory = Memory([value for value in held if generators.is_generator(framework, value)])
-        self._mark: Snapshot | None = None
+        self._history = DrawHistory([value for value in held if generators.is_generator(framework, value)])
+        self._mark: WorkerSnapshot | None = None
         self._salt = 0, 0
         self._replays: dict[Any, Tree] = {}
-        rates = {
-            p: dropouts.rate_of(framework, m) for p, m in self._modules.items() if framework.is_training(m)
-        }
+        rates = {p: rate_of(framework, m) for p, m in self._modules.items() if framework.is_training(m)}
         self._rates = {path: rate for path, rate in rates.items() if rate}
         self._sources: dict[str, str] = {}
         """For the dropouts that moved no generator that can be read: where their numbers come from."""
@@ -39,7 +36,7 @@ class RngWatcher:
             self._try_out_dropouts()
 
     def mark(self) -> None:
-        self._mark = Snapshot(
+        self._mark = WorkerSnapshot(
             self._framework, self._runner.model, self._runner.state.snapshot, with_generators=False
         )
 
@@ -62,7 +59,7 @@ class RngWatcher:
             return (
                 self._watched(take["steered"])
                 if take["watch"]
-                else {"result": Copier(framework).tree(self._call())}
+                else {"result": LeafCopier(framework).tree(self._call())}
             )
 
     def compilations(self, calls: int) -> list[int]:
@@ -79,53 +76,53 @@ class RngWatcher:
             return self._framework.call(self._runner.model, *given, gradients=True)  # it differentiates
 
     @contextmanager
-    def _intercepting(self, around: Callable[..., Any], journal: Journal | None = None) -> Iterator[None]:
+    def _intercepting(self, around: Callable[..., Any], log: DrawLog | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._framework.unfused(list(self._modules.values())))
             stack.enter_context(intercepting(self._framework, self._modules, around))
-            stack.enter_context(journal.watching() if journal else nullcontext())
+            stack.enter_context(log.watching() if log else nullcontext())
             yield
 
     def _watched(self, steered: list[Any]) -> dict[str, Any]:
         framework = self._framework
-        journal = Journal(framework, self._memory, steered, self._salt)
+        log = DrawLog(framework, self._history, steered, self._salt)
         found: dict[str, dict[str, Any]] = {}
         steps: list[Any] = []
 
         def around(path: str, module: Any, plain: Any, args: Any, kwargs: Any) -> Any:
-            journal.look()
-            journal.layers.append((path, module))
+            log.look()
+            log.layers.append((path, module))
             try:
-                draws, given = journal.draws, _fingerprint(Copier(framework).tree((args, kwargs)))
+                draws, given = log.draws, _fingerprint(LeafCopier(framework).tree((args, kwargs)))
                 output = plain(module, *args, **kwargs)
                 if path in self._rates and framework.is_training(module):
-                    output = self._after_dropout(journal, path, output, (len(steps), given))
-                    self._note_dropout(found, journal.site(), module, drew=journal.draws > draws)
-                journal.look()
-                steps.append([journal.site(), given, _fingerprint(Copier(framework).tree(output))])
+                    output = self._after_dropout(log, path, output, (len(steps), given))
+                    self._note_dropout(found, log.site(), module, drew=log.draws > draws)
+                log.look()
+                steps.append([log.site(), given, _fingerprint(LeafCopier(framework).tree(output))])
                 return output
             finally:
-                journal.layers.pop()
+                log.layers.pop()
 
-        output = self._call(self._intercepting(around, journal))
+        output = self._call(self._intercepting(around, log))
         return {
-            "result": Copier(framework).tree(output),
-            "events": journal.events,
+            "result": LeafCopier(framework).tree(output),
+            "events": log.events,
             "dropouts": list(found.values()),
             "steps": steps,
             "compiled": framework.has_compiled(list(self._modules.values())),
         }
 
-    def _after_dropout(self, journal: Journal, path: str, output: Any, call: tuple[int, int]) -> Any:
+    def _after_dropout(self, log: DrawLog, path: str, output: Any, call: tuple[int, int]) -> Any:
         if self._sources.get(path) == "global":
             self._framework.count_draw()
         elif self._sources.get(path) == "own":
-            result = Copier(self._framework).tree(output)
-            if journal.steers_hidden_draw():  # it cannot be seeded, so each seed keeps the first draw it got
-                result = self._replays.setdefault((journal.salt, path, call), result)
+            result = LeafCopier(self._framework).tree(output)
+            if log.steers_hidden_draw():  # it cannot be seeded, so each seed keeps the first draw it got
+                result = self._replays.setdefault((log.salt, path, call), result)
                 output = replaced(self._framework, output, result)
-            journal.hidden_draw(_fingerprint(result))
-        journal.look()
+            log.hidden_draw(_fingerprint(result))
+        log.look()
         return output
 
     def _note_dropout(self, found: dict[str, Any], site: dict[str, Any], module: Any, *, drew: bool) -> None:
@@ -144,13 +141,16 @@ class RngWatcher:
             if busy or path not in self._rates or path in self._sources:
                 return plain(module, *args, **kwargs)
             # A layer may write into its arguments, so each try gets its own.
-            kept, before = map_arrays(framework, framework.copy, (args, kwargs)), Snapshot(framework, module)
-            journal = Journal(framework, Memory(list(self._memory.held)), [], self._salt)
-            journal.start()
+            kept, before = (
+                map_arrays(framework, framework.copy, (args, kwargs)),
+                WorkerSnapshot(framework, module),
+            )
+            log = DrawLog(framework, DrawHistory(list(self._history.held)), [], self._salt)
+            log.start()
             output = plain(module, *args, **kwargs)
-            journal.look()
+            log.look()
             inner = [source for other, source in self._sources.items() if within(other, path)]
-            if journal.draws or {"own", "global"}.intersection(inner):
+            if log.draws or {"own", "global"}.intersection(inner):
                 self._sources[path] = "seen"
                 return output
 
@@ -158,14 +158,14 @@ class RngWatcher:
                 own_args, own_kwargs = map_arrays(framework, framework.copy, kept)
                 return plain(module, *own_args, **own_kwargs)
 
-            after, busy = Snapshot(framework, module, before), True
+            after, busy = WorkerSnapshot(framework, module, before), True
             before.restore()
-            self._sources[path] = dropouts.tried_out(framework, module, self._rates[path][1], call)
+            self._sources[path] = tried_out(framework, module, self._rates[path][1], call)
             after.restore()
             busy = False
             return output
 
-        start = Snapshot(framework, self._runner.model, self._runner.state.snapshot)
+        start = WorkerSnapshot(framework, self._runner.model, self._runner.state.snapshot)
         self._call(self._intercepting(around))
         start.restore()
 

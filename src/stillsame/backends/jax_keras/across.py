@@ -1,25 +1,72 @@
-"""One side of a comparison across frameworks."""
+"""Two models of different frameworks, each made to take the other's inputs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from stillsame.backends.adapters import Wrapper
 from stillsame.backends.jax_keras import trees
-from stillsame.backends.jax_keras.across import channels
+from stillsame.backends.jax_keras.recognition import model_for
 from stillsame.backends.jax_keras.runner import LayeredRunner
 from stillsame.backends.torch.runner import TorchRunner
-from stillsame.core.capabilities import AcrossFrameworks, BindsInputs, Timed, needs
+from stillsame.core.capabilities import AcrossFrameworks, BindsInputs, Timed, fitted_to, needs
+from stillsame.core.gap import measure
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner
 from stillsame.core.state import AttributePair, ModelState
-from stillsame.core.values import Array, Leaf, Tree, output_name
+from stillsame.core.values import Array, Leaf, Tree, output_name, paired_paths
 from stillsame.wording import listing
+
+# Channels first, as torch has them, against channels last.
+Move = tuple[int, int]
+"""An axis, and where it goes."""
+TO_LAST, TO_FIRST = (1, -1), (-1, 1)
+
+# Where both orders have the right shape, the other one must bring the values this much closer.
+CLEARLY_CLOSER = 0.5
+
+
+def _has_channels(leaf: Any) -> bool:
+    return (
+        trees.is_array(leaf) and leaf.ndim > 2 and (trees.is_float(leaf) or trees.dtype_of(leaf) == "uint8")
+    )
+
+
+def moved_inputs(inputs: Inputs, move: Move) -> Inputs | None:
+    """None if no input can have channels."""
+    if not any(_has_channels(leaf) for _, leaf in trees.leaves((inputs.args, inputs.kwargs))):
+        return None
+    return trees.map_arrays(
+        lambda array: trees.as_tensor(array).movedim(*move).contiguous() if _has_channels(array) else array,
+        inputs,
+    )
+
+
+def moved(array: Array, move: Move) -> Array:
+    return Array(np.moveaxis(array.data, *move), array.dtype)
+
+
+def output_moves(outputs: Tree, reference: Tree) -> tuple[dict[str, Move], float]:
+    """By path, the moves that give outputs the reference's order; and the largest gap that is left."""
+    moves, gaps = {}, []
+    partners = dict(paired_paths(outputs, reference))
+    spare = [leaf for path, leaf in reference.items() if path not in partners.values()]
+    for path, leaf in outputs.items():
+        others = [reference[partners[path]]] if path in partners else spare
+        gap = min((measure(leaf, other).relative for other in others), default=math.inf)
+        for move in (TO_FIRST, TO_LAST) if isinstance(leaf, Array) and leaf.data.ndim > 2 else ():
+            assert isinstance(leaf, Array)
+            turned = min((measure(moved(leaf, move), other).relative for other in others), default=math.inf)
+            if turned < CLEARLY_CLOSER * gap:
+                moves[path], gap = move, turned
+        gaps += [gap] if path in partners or path in moves else []
+    return moves, max(gaps, default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -28,7 +75,7 @@ class _Layout:
     inputs: Inputs
     """As this side takes them."""
     moved: bool = False
-    moves: Mapping[str, channels.Move] = field(default_factory=dict)
+    moves: Mapping[str, Move] = field(default_factory=dict)
     integers: Mapping[str, str] = field(default_factory=dict)
     """The other side's dtype for each output of whole numbers: JAX has no int64 unless asked."""
     in_numpy: bool = False
@@ -108,13 +155,13 @@ class Ported(Wrapper, BindsInputs, Timed, AcrossFrameworks):
         if is_layered and self.leader is None:
             return best
         reference = self.leader.run(given).outputs if self.leader else {}
-        other_order = channels.moved_inputs(inputs, channels.TO_LAST if is_layered else channels.TO_FIRST)
+        other_order = moved_inputs(inputs, TO_LAST if is_layered else TO_FIRST)
         ran = False
         for tried in filter(None, (inputs, other_order)):
             if (run := self.inner.run(tried)).failure:
                 continue
-            moves, gap = channels.output_moves(run.outputs, reference)
-            if not ran or gap < channels.CLEARLY_CLOSER * least:
+            moves, gap = output_moves(run.outputs, reference)
+            if not ran or gap < CLEARLY_CLOSER * least:
                 integers = _integers(run.outputs, reference)
                 best, least, ran = _Layout(given, tried, tried is not inputs, moves, integers), gap, True
             if not reference:
@@ -158,5 +205,30 @@ def _shown(path: str, leaf: Leaf, layout: _Layout) -> Leaf:
     if not isinstance(leaf, Array):
         return leaf
     if path in layout.moves and leaf.data.ndim > 2:
-        leaf = channels.moved(leaf, layout.moves[path])
+        leaf = moved(leaf, layout.moves[path])
     return Array(leaf.data, layout.integers[path]) if path in layout.integers else leaf
+
+
+@dataclass(frozen=True)
+class TorchBesideOthers(TorchRunner):
+    """A torch model in a process that has JAX or Keras too."""
+
+    def fitted_to(self, other: Runner) -> Runner:
+        return beside(self, other) if isinstance(other, LayeredRunner) else super().fitted_to(other)
+
+
+def runner_among_frameworks(given: object, reset: Callable[[Any], object] | None) -> Runner | None:
+    """None if it is no model at all."""
+    if (model := model_for(given)) is not None:
+        return LayeredRunner(model, reset)
+    return TorchBesideOthers.of(given, reset) if callable(given) else None
+
+
+def beside(runner: Runner, other: Runner) -> Runner:
+    kinds = {type(side.model) for side in (runner, other) if isinstance(side, LayeredRunner)}
+    both_layered = isinstance(runner, LayeredRunner) and isinstance(other, LayeredRunner)
+    if both_layered and len(kinds) == 1:
+        return runner
+    # Flax and Keras keep channels last, so it is theirs to follow the other side's order.
+    follows = isinstance(runner, LayeredRunner) and not both_layered
+    return Ported(runner, fitted_to(other, runner) if follows else None)

@@ -5,8 +5,11 @@ Old libraries have no dispatcher to hook, but every one of them changes a state 
 
 from __future__ import annotations
 
+import inspect
+import math
 import os
 import random
+import re
 import sys
 import zlib
 from collections import Counter
@@ -18,11 +21,13 @@ from typing import Any
 
 import numpy as np
 
-from ...portable import generators
-from ...portable.framework import Framework
-from .. import sources
-from ..patching import patched
-from .dropouts import own_rate
+from ..portable import generators
+from ..portable.framework import Framework
+from ..portable.generators import seed_all
+from ..portable.rates import rate_as_dropout, rates_in
+from ..portable.values import LeafCopier, Tree, same_tree
+from . import sources
+from .snapshot import WorkerSnapshot, patched
 
 # A loop may draw millions of times, and its first draws tell as much.
 _MOST_FROM_A_LINE = 64
@@ -32,23 +37,23 @@ _ACTS = {"seed": "seed", "manual_seed": "seed", "setstate": "restore", "set_stat
 
 
 @dataclass
-class Memory:
-    """What the runs of one sampler share."""
+class DrawHistory:
+    """What the runs of one watcher share."""
 
     held: list[Any]
     """The generators that were there before the first run."""
     drawn_from: dict[tuple[Any, ...], dict[int, Any]] = field(default_factory=dict)
 
 
-class Journal:
+class DrawLog:
     def __init__(
-        self, framework: Framework, memory: Memory, steered: list[Any], salt: tuple[int, int]
+        self, framework: Framework, history: DrawHistory, steered: list[Any], salt: tuple[int, int]
     ) -> None:
         self.events: list[dict[str, Any]] = []
         self.draws = 0
         self.layers: list[tuple[str, Any]] = []
         """Those that are running, innermost last."""
-        self._framework, self._memory, self.salt = framework, memory, salt
+        self._framework, self._history, self.salt = framework, history, salt
         self._steered = set(map(tuple, steered))
         self._shared = [random.seed.__self__, np.random.mtrand._rand, *framework.global_generators()]  # type: ignore[attr-defined]
         self._known: dict[int, tuple[Any, int]] = {}
@@ -59,11 +64,11 @@ class Journal:
 
     def start(self) -> None:
         """Whatever changes from now on is a draw."""
-        memory = self._memory
+        history = self._history
         for origin in sorted(self._steered):  # a draw cannot be intercepted, so it is steered in advance
-            for generator in memory.drawn_from.get(origin, {}).values():
+            for generator in history.drawn_from.get(origin, {}).values():
                 self._steer(origin, generator)
-        for generator in (*self._shared, *memory.held):
+        for generator in (*self._shared, *history.held):
             self._adopt(generator)
 
     @contextmanager
@@ -89,7 +94,7 @@ class Journal:
         self.look()
 
     def site(self) -> dict[str, Any]:
-        """In a model of stock layers alone, the innermost of them stands in for the user's function."""
+        """In a model of stock layers alone, the innermost of them takes the place of the user's function."""
         path, module = self.layers[-1] if self.layers else (None, None)
         forward: Any = getattr(self._framework.forward(module), "__code__", None)
         if self._line is not None:
@@ -134,8 +139,8 @@ class Journal:
         site, shared = self.site(), any(generator is other for other in self._shared)
         library = generators.library_of(self._framework, generator)
         origin = (act, library, shared, site["function"], site["file"])
-        if act == "draw" and (shared or any(generator is other for other in self._memory.held)):
-            self._memory.drawn_from.setdefault(origin, {})[id(generator)] = generator
+        if act == "draw" and (shared or any(generator is other for other in self._history.held)):
+            self._history.drawn_from.setdefault(origin, {})[id(generator)] = generator
         elif origin in self._steered and act != "draw":
             self._steer(origin, generator)
         self._adopt(generator)
@@ -215,7 +220,7 @@ class Journal:
             self._scanned.add(id(frame.f_globals))
             for value in list(frame.f_globals.values()):
                 if generators.is_generator(self._framework, value) and id(value) not in self._known:
-                    self._memory.held.append(value)
+                    self._history.held.append(value)
                     self._adopt(value)
         self.look()
         outer = self._line
@@ -232,3 +237,43 @@ class Journal:
 
 def _all_none(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return all(value is None for value in (*args, *kwargs.values()))
+
+
+_RATE = re.compile(r"(\w*_)?(dropout|p_?drop|drop_(p|prob|rate|path))(_(p|prob|rate))?")
+# With this many drops due, tries that all agree by chance come once in 10^8.
+_DROPS_DUE = 20
+_FEWEST_TRIES, _MOST_TRIES = 3, 64
+
+
+def own_rate(framework: Framework, module: Any) -> tuple[str, float] | None:
+    """For a layer that is a dropout and nothing else."""
+    return rate_as_dropout(module, framework.attributes(module), _RATE)
+
+
+def rate_of(framework: Framework, module: Any) -> tuple[str, float] | None:
+    """Also for a layer whose forward reads a rate. Many keep one only to hand it to their parts."""
+    names = getattr(getattr(inspect.unwrap(framework.forward(module)), "__code__", None), "co_names", ())
+    recurrent = framework.stacked_layers(module) is not None
+    read = (rate for rate in rates_in(framework.attributes(module), _RATE) if recurrent or rate[0] in names)
+    return own_rate(framework, module) or next(read, None)
+
+
+def tried_out(framework: Framework, module: Any, rate: float, call: Callable[[], Any]) -> str:
+    """Where one call's numbers come from: "global", "own", "nowhere", or "unknown" if too few could tell."""
+    before = WorkerSnapshot(framework, module)
+
+    def under(seed: int) -> Tree:
+        seed_all([framework], seed)
+        result = LeafCopier(framework).tree(call())
+        before.restore()
+        return result
+
+    first = under(0)
+    values = max((np.count_nonzero(data) for kind, data, _ in first.values() if kind == "array"), default=0)
+    tries = max(_FEWEST_TRIES, math.ceil(_DROPS_DUE / (min(rate, 1 - rate) * values))) if values else math.inf
+    seeds = range(1, int(min(tries, _MOST_TRIES)))
+    if not all(same_tree(first, under(0)) for _ in seeds):
+        return "own"
+    if not all(same_tree(first, under(seed)) for seed in seeds):
+        return "global"
+    return "nowhere" if tries <= _MOST_TRIES else "unknown"

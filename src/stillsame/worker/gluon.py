@@ -1,4 +1,4 @@
-"""Looks into, calls, moves and saves a Gluon `Block`."""
+"""MXNet Gluon, 1.6 to 1.9: its arrays, its global generator, float64, and its blocks."""
 
 from __future__ import annotations
 
@@ -13,15 +13,136 @@ import mxnet as mx
 import mxnet.runtime
 import numpy as np
 from mxnet import gluon
+from mxnet.ndarray import register
 
-from ...errors import NotApplicable, refusal_skips
-from ...portable.constants import Constants
-from ...portable.framework import Held, counted, direction, is_float
-from ...portable.values import tensors_in
-from ..patching import patched
-from . import float64
-from .arrays import GluonArrays, context
-from .generator import GlobalGenerator
+from ..errors import NotApplicable, refusal_skips
+from ..portable.constants import WideConstants
+from ..portable.framework import Framework, KeptTensor, RegisteredTensor, counted, direction, is_float
+from ..portable.values import same_bits, tensors_in
+from .snapshot import patched
+
+_SEED = mx.random.seed
+
+
+class GlobalGenerator:
+    """MXNet's own cannot be read, so the state is the last seed and the number of known draws since."""
+
+    def __init__(self) -> None:
+        self._seed, self.draws = 0, 0
+
+    def seed(self, seed_state: int, ctx: object = "all") -> None:
+        _SEED(seed_state, ctx)
+        self._seed, self.draws = seed_state, 0
+
+    def get_state(self) -> tuple[int, int]:
+        return self._seed, self.draws
+
+
+def context(device: str) -> Any:
+    """Devices go by torch's names everywhere else."""
+    kind, _, number = device.partition(":")
+    return mx.Context("gpu" if kind == "cuda" else kind, int(number or 0))
+
+
+def _write(array: Any, data: Any) -> None:
+    with mx.autograd.pause():
+        mx.nd.array(np.reshape(data, array.shape), dtype=array.dtype).copyto(array.as_nd_ndarray())
+
+
+class _KeptArray(KeptTensor):
+    def __init__(self, array: Any, earlier: _KeptArray | None) -> None:
+        self._array = array
+        self.values: Any = array.asnumpy()
+        if earlier is not None and same_bits(self.values, earlier.values):
+            self.values = earlier.values
+
+    def restore(self) -> bool:
+        with suppress(mx.MXNetError):  # the engine raises here what an earlier operator on it raised
+            if same_bits(self._array.asnumpy(), self.values):
+                return False
+        _write(self._array, self.values)
+        return True
+
+
+class GluonArrays(Framework):
+    name, title = "mxnet", "MXNet"
+    index_dtype = "int32"
+    tensor_type = mx.nd.NDArray
+
+    def array(self, tensor: Any) -> Any:
+        return tensor.asnumpy()
+
+    def device(self, tensor: Any) -> str:
+        place = tensor.as_nd_ndarray().context
+        return f"cuda:{place.device_id}" if place.device_type == "gpu" else "cpu"
+
+    def tensor(self, data: Any, dtype: str, device: str) -> Any:
+        make = mx.np.array if mx.npx.is_np_array() else mx.nd.array
+        values = np.asarray(data) if mx.npx.is_np_shape() else np.atleast_1d(data)
+        return make(values, ctx=context(device), dtype="float32" if dtype == "bfloat16" else dtype)
+
+    def keep(self, tensor: Any, earlier: Any) -> KeptTensor:
+        return _KeptArray(tensor, earlier)
+
+    def overwrite(self, tensor: Any, data: Any, *, visibly: bool = False) -> None:
+        _write(tensor, data)
+
+
+_NARROW = ("float16", "float32")
+
+
+@contextmanager
+def _widened(framework: Framework, tensors: list[Any], constants: WideConstants) -> Iterator[None]:
+    constants.partly_native = True  # several of MXNet's float64 kernels work in float32 inside
+    invoke = register._imperative_invoke
+    held = {id(tensor) for tensor in tensors}
+    ready: dict[int, Any] = {}
+
+    def lifted(array: Any) -> Any:
+        if id(array) in ready:
+            return ready[id(array)]
+        if id(array) not in held and framework.dtype(array) not in _NARROW:
+            return array
+        values = framework.array(array)
+        wide = framework.tensor(constants.wide(values), "float64", framework.device(array))
+        if id(array) in held:
+            ready[id(array)] = wide
+        return wide
+
+    def wide_invoke(handle: Any, operands: Any, keys: Any, given: Any, out: Any, *rest: Any) -> Any:
+        with patched(register, "_imperative_invoke", invoke):  # for our own operators
+            values = [_wide_dtype(key, value, constants) for key, value in zip(keys, given)]
+            wide_out = lifted(out) if isinstance(out, framework.tensor_type) else out
+            operands = [wide_out if operand is out else lifted(operand) for operand in operands]
+            try:
+                result = _waited_for(invoke(handle, operands, keys, values, wide_out, *rest))
+            except mx.MXNetError:
+                if out is not None:
+                    raise
+                # No float64 kernel: float32 must do. The next operator lifts its result.
+                operands = [x.astype("float32") if framework.dtype(x) == "float64" else x for x in operands]
+                return invoke(handle, operands, keys, given, None, *rest)
+            if wide_out is out:
+                return result
+            framework.overwrite(out, framework.array(wide_out))
+            return out
+
+    with patched(register, "_imperative_invoke", wide_invoke):
+        yield
+
+
+def _waited_for(result: Any) -> Any:
+    for array in result if isinstance(result, (list, tuple)) else [result]:
+        array.wait_to_read()
+    return result
+
+
+def _wide_dtype(key: str, value: Any, constants: WideConstants) -> Any:
+    if key != "dtype" or str(value) not in _NARROW:
+        return value
+    constants.note_cast(str(value))
+    return "float64"
+
 
 # An empty prefix, since any other would take a number from the names of the user's blocks.
 _INTERNALS = frozenset(vars(gluon.HybridBlock(prefix=""))) | {"_cached_op_args"}
@@ -63,12 +184,12 @@ class Gluon(GluonArrays):
     def children(self, module: Any) -> dict[str, Any]:
         return dict(module._children)
 
-    def held(self, module: Any) -> dict[str, Held]:
+    def held(self, module: Any) -> dict[str, RegisteredTensor]:
         # One that was never made an attribute is left out by save_parameters.
         registered = list(module._reg_params.values())
         loose = {p.name[len(module.prefix) :]: p for p in module.params.values() if p not in registered}
         return {
-            name: Held(
+            name: RegisteredTensor(
                 _data(parameter),
                 "parameter" if parameter._differentiable else "buffer",
                 name in module._reg_params,
@@ -142,8 +263,8 @@ class Gluon(GluonArrays):
                 stack.enter_context(patched(module, "_active", False))
             yield
 
-    def widened(self, tensors: list[Any], constants: Constants) -> AbstractContextManager[None]:
-        return float64.widened(self, tensors, constants)
+    def widened(self, tensors: list[Any], constants: WideConstants) -> AbstractContextManager[None]:
+        return _widened(self, tensors, constants)
 
     def gradients(self, tensors: list[Any], forward: Callable[[], list[Any]]) -> list[Any]:
         found: list[Any] = [None] * len(tensors)

@@ -1,1 +1,0 @@
-"""Watches a model's random draws, for the `seeding` and `cost` checks."""
