@@ -72,7 +72,7 @@ class ModelBefore:
         merged = with_outputs(state, outputs)
         results = {
             "outputs": replace(outputs, findings=merged.findings),
-            "state": replace(state, findings=[]),
+            "state": state,  # the report joins its findings with those above
         }
         if merged.findings:
             results["training"] = Result("skipped", "the model has changed already")

@@ -129,14 +129,11 @@ class Branch:
         """Likewise, for work that gives parameters new memory, so that they need no copy first."""
         with self._surroundings(), restored(self._roots()) as found:
             if not self._wrapping() and (shared := costly_storages(found)):
-                values, held = KeptValues(found), storage_keys(found)
+                held = storage_keys(found)
                 attempt(isolate, found, shared)
-                try:
-                    with values.watching():
-                        attempt(work, self.model)
-                finally:
-                    wrote = values.restore()
-                if not wrote:
+                with KeptValues(found).restored() as values:
+                    attempt(work, self.model)
+                if not values.changed:
                     return self._as_it_is_now(held)
         return self.after(work)
 

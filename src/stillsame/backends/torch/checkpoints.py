@@ -32,14 +32,20 @@ def _load_state(model: nn.Module, state: dict[str, Any]) -> Misfits:
     return list(keys.missing_keys), list(keys.unexpected_keys)
 
 
-def _save(value: object, path: Path) -> None:
-    """Without checksums, which take most of the time and which `torch.load` does not read."""
+@contextmanager
+def _without_checksums() -> Iterator[None]:
+    """They take most of the time of `torch.save`, and `torch.load` does not read them."""
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(False)
     try:
-        torch.save(value, path)
+        yield
     finally:
         torch.serialization.set_crc32_options(checksums)
+
+
+def _save(value: object, path: Path) -> None:
+    with _without_checksums():
+        torch.save(value, path)
 
 
 def _unpickled(path: Path) -> Any:

@@ -179,9 +179,18 @@ class KeptValues:
         exempt = set(map(id, watched))
         copied = [shards.local(t).data for t in tensors if id(t) not in exempt]
         self._copies = [(data, data.clone()) for data in copied]
+        self.changed = False
 
     def watching(self) -> AbstractContextManager[Any]:
         return _WriteWatch(self._keep) if self._watched else nullcontext()
+
+    @contextmanager
+    def restored(self) -> Iterator[KeptValues]:
+        try:
+            with self.watching():
+                yield self
+        finally:
+            self.changed = self.restore()
 
     def _keep(self, written: torch.Tensor) -> None:
         if (key := private.storage_key(written)) in self._watched:
