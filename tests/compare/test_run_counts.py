@@ -66,3 +66,16 @@ def test_the_models_run_no_more_often_than_the_evidence_needs(change, kinds, mos
     assert [finding.kind for finding in report.findings] == kinds
     assert all(finding.confirmed for finding in report.findings)
     assert 2 <= len(CALLS) <= most
+
+
+@pytest.mark.parametrize("accept", [None, "parameter"])
+def test_a_confirmed_cause_is_not_explained_on_every_batch_unless_it_is_accepted(accept):
+    a = Counted().eval()
+    b = copy.deepcopy(a)
+    other_weight(b)
+    first, *more = torch.randn(12, 32, 16)
+    CALLS.clear()
+    report = stillsame.compare(a, b, first, batches=more, accept=accept)
+    assert [finding.where for finding in report.findings] == ["blocks.1.1.weight"]
+    assert any("10 more batches" in note for note in report.notes) == (accept is None)
+    assert (len(CALLS) <= 2 * 7 + 10 * 2) == (accept is None)

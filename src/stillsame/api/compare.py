@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stillsame.api import arguments, sharded
 from stillsame.api.guards import reporting, unless_out_of_resources
-from stillsame.backends.registry import runner_for
+from stillsame.backends.registry import running
 from stillsame.checks.context import attempted
 from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift
 from stillsame.checks.timing import timed
-from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.causes.labels import A_AND_B, SideLabels
 from stillsame.comparison.pipeline import compare_sides
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.side import Side
@@ -26,11 +28,14 @@ from stillsame.core.capabilities import (
     is_training,
     needs,
 )
+from stillsame.core.gap import measure
 from stillsame.core.progress import announce
+from stillsame.core.runner import Inputs, Runner
+from stillsame.core.values import paired_paths
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
+from stillsame.wording import count
 
-_LABELS = SideLabels("outputs", "two-models", "a", "b")
 _BACKWARD = SideLabels("gradients", "two-models", "a", "b", "going backward", backward=True)
 
 
@@ -70,57 +75,92 @@ def compare(
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
     arguments.require_budget(timing_budget)
-    first, second = runner_for(a, "a", reset), runner_for(b, "b", reset)
-    first, second = fitted_to(first, second), fitted_to(second, first)
-    if names is not None:
-        second = needs(second, Renamable).renamed(arguments.reversed_names(names, first, second))
     given = arguments.all_batches(inputs, batches)
     if inputs_b is not None and batches is not None:
         raise UsageError("inputs_b goes with inputs alone. Leave out batches, and compare once for each.")
-    alone = {"inputs_b": inputs_b, "timing": timing, "timing_budget": timing_budget}
-    across = sharded.compare(first, second, given, gradients=gradients, tolerance=tolerance, options=alone)
-    if across is not None:
-        return rules.apply(across)
-    repeats, outputs, backward, cost = [], [], [], {}
-    for number, batch in enumerate(given):
-        announce("running both models", number, len(given))
-        sides = {
-            "a": Side(first, batch),
-            "b": Side(second, batch if inputs_b is None else arguments.one_batch(inputs_b)),
-        }
-        outputs.append(unless_out_of_resources(_outputs, sides, tolerance, inputs_b is None))
-        repeats += [unless_out_of_resources(_drift, side, name) for name, side in sides.items()]
-        if gradients:
-            backward.append(
-                unless_out_of_resources(_gradients, sides["a"], sides["b"], outputs[-1], tolerance)
+    with running(a, "a", reset) as first, running(b, "b", reset) as second:
+        first, second = fitted_to(first, second), fitted_to(second, first)
+        if names is not None:
+            second = needs(second, Renamable).renamed(arguments.reversed_names(names, first, second))
+        alone = {"inputs_b": inputs_b, "timing": timing, "timing_budget": timing_budget}
+        report = sharded.compare(
+            first, second, given, gradients=gradients, tolerance=tolerance, options=alone
+        )
+        if report is None:
+            given_b = given if inputs_b is None else [arguments.one_batch(inputs_b)]
+            options = _Options(
+                rules, tolerance, gradients, timing or timing_budget is not None, timing_budget
             )
-        if number == 0 and (timing or timing_budget is not None):
-            cost["cost"] = unless_out_of_resources(attempted, timed, sides["a"], sides["b"], timing_budget)
-    results = {
-        "outputs": Result.worst(outputs),
-        **({"gradients": Result.worst(backward)} if backward else {}),
-        **cost,
-    }
+            report = _report(first, second, list(zip(given, given_b, strict=True)), options)
+        return rules.apply(report)
+
+
+@dataclass(frozen=True)
+class _Options:
+    accept: AcceptRules
+    tolerance: float | None
+    gradients: bool
+    timing: bool
+    timing_budget: float | None
+
+
+def _report(first: Runner, second: Runner, batches: list[tuple[Inputs, Inputs]], options: _Options) -> Report:
+    """On each batch: the outputs (see comparison/pipeline.py), drift, and what was asked for besides."""
+    found: dict[str, list[Result]] = defaultdict(list)
+    explained, alike = False, 0
+    for number, (for_a, for_b) in enumerate(batches):
+        announce("running both models", number, len(batches))
+        a, b = Side(first, for_a), Side(second, for_b)
+        if explained and _differ_in_values_alone(a, b):
+            alike += 1
+            continue
+        outputs = unless_out_of_resources(_outputs, a, b, options.tolerance)
+        explained = explained or _adds_nothing(outputs, found["outputs"], options.accept)
+        found["outputs"].append(outputs)
+        found["repeat"] += [unless_out_of_resources(_drift, *side) for side in ((a, "a"), (b, "b"))]
+        if options.gradients:
+            found["gradients"].append(unless_out_of_resources(_gradients, a, b, outputs, options.tolerance))
+        if options.timing and number == 0:
+            found["cost"].append(unless_out_of_resources(attempted, timed, a, b, options.timing_budget))
+    results = {name: Result.worst(parts) for name, parts in found.items()}
+    outputs, drifting = results["outputs"], results.pop("repeat")
+    if alike:
+        outputs.notes.append(
+            f"The outputs are unequal in {count(alike, 'more batch', 'more batches')}, which went "
+            "unexplained: the cause was already confirmed twice. Mend it, and compare again."
+        )
     for name, runner in (("a", first), ("b", second)):
         if isinstance(runner, AcrossFrameworks) and (note := runner.conversion_note(name)):
-            results["outputs"].notes.append(note)
-    if unsteady := [f for f in results["outputs"].findings if f.check == "repeat"]:
-        results["outputs"].findings = [f for f in results["outputs"].findings if f not in unsteady]
+            outputs.notes.append(note)
+    if unsteady := [finding for finding in outputs.findings if finding.check == "repeat"]:
+        outputs.findings = [finding for finding in outputs.findings if finding.check != "repeat"]
         results = {"repeat": Result("differs", findings=unsteady), **results}
-    elif (drifting := Result.worst(repeats)).findings:
+    elif drifting.findings:
         results = {"repeat": drifting, **results}
-    elif drifting.status == "inconclusive" != results["outputs"].status:  # memory ran out
+    elif drifting.status == "inconclusive" != outputs.status:
         results["repeat"] = drifting
     environments = {"a": environment_of(first), "b": environment_of(second)}
-    return rules.apply(replace(report_of(results), environments=environments))
+    return replace(report_of(results), environments=environments)
 
 
-def _outputs(sides: dict[str, Side], tolerance: float | None, same_inputs: bool) -> Result:
-    one_runs = any(side.native.failure is None for side in sides.values())
-    for name, side in sides.items():
-        arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and same_inputs)
-    a, b = sides.values()
-    return narrow_compiled(a, b, compare_sides(a, b, _LABELS, tolerance))
+def _outputs(a: Side, b: Side, tolerance: float | None) -> Result:
+    one_runs = a.native.failure is None or b.native.failure is None
+    for name, side in (("a", a), ("b", b)):
+        arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and a.inputs is b.inputs)
+    return narrow_compiled(a, b, compare_sides(a, b, A_AND_B, tolerance))
+
+
+def _adds_nothing(result: Result, earlier: list[Result], accept: AcceptRules) -> bool:
+    """It only confirms known causes again, and those decide the verdict whatever later batches show."""
+    known = {(f.kind, f.where) for part in earlier for f in part.findings if f.confirmed}
+    again = all(finding.confirmed and (finding.kind, finding.where) in known for finding in result.findings)
+    return again and not all(map(accept.covers, result.findings))
+
+
+def _differ_in_values_alone(a: Side, b: Side) -> bool:
+    x, y = a.native.outputs, b.native.outputs
+    gaps = (measure(x[path], y[other]) for path, other in paired_paths(x, y))
+    return 0 < max((gap.distance for gap in gaps), default=0.0) < math.inf
 
 
 def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:

@@ -9,8 +9,9 @@ from typing import Any
 from stillsame.api import arguments, sharded
 from stillsame.api.guards import guarded
 from stillsame.backends.distributed import share_of
-from stillsame.backends.registry import runner_for
+from stillsame.backends.registry import running
 from stillsame.comparison.side import Side
+from stillsame.core.runner import Inputs, Runner
 from stillsame.traces.file import as_path, require_writable, write_trace
 from stillsame.traces.model import Trace
 from stillsame.traces.recording import trace_of
@@ -50,10 +51,14 @@ def recorded(
     full: bool,
 ) -> Trace:
     arguments.require_functions(reset=reset)
-    runner = runner_for(model, "model", reset)
+    with running(model, "model", reset) as runner:
+        return _trace(runner, arguments.all_batches(inputs, batches), full=full)
+
+
+def _trace(runner: Runner, batches: list[Inputs], *, full: bool) -> Trace:
     if (share := share_of(runner)) is not None:
-        return sharded.record(share, arguments.all_batches(inputs, batches), full=full)
-    sides = [Side(runner, batch) for batch in arguments.all_batches(inputs, batches)]
+        return sharded.record(share, batches, full=full)
+    sides = [Side(runner, batch) for batch in batches]
     for side in sides:
         arguments.require_fitting_inputs(side, "The model")
     return trace_of(runner, sides, full=full)

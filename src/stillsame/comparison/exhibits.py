@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stillsame.comparison.by_name.experiment import Experiment
 from stillsame.comparison.fault import Fault
-from stillsame.core.run import Call, CallKey
-from stillsame.core.runner import Plan
+from stillsame.comparison.side import Side
+from stillsame.core.run import ROOT, Call, CallKey
+from stillsame.core.runner import NATIVE, Plan
 from stillsame.core.values import Array, Tree, paired_paths
 from stillsame.report.exhibit import Exhibit, LayerGap, Sample
 
@@ -15,7 +18,7 @@ def add_exhibits(experiment: Experiment, faults: list[Fault], other_precision: P
     if not faults:
         return
     counterparts = {pair.a.key: pair.b for pair in experiment.aligned(experiment.start).walk()}
-    own = experiment.a.baseline(other_precision, layers=True).calls()
+    own = _at_other_precision(experiment.a, other_precision, faults)
 
     def gap(call: Call, others: dict[CallKey, Call]) -> float | None:
         x, y = call.outputs or {}, (others[call.key].outputs or {}) if call.key in others else {}
@@ -33,6 +36,15 @@ def add_exhibits(experiment: Experiment, faults: list[Fault], other_precision: P
         fault.exhibit = Exhibit(
             model, fault.sample or _sample(experiment, fault), experiment.plan.precision == "float64"
         )
+
+
+def _at_other_precision(side: Side, plan: Plan, faults: list[Fault]) -> dict[CallKey, Call]:
+    """Only the plot needs this, so a run that is made for it alone stops at the last fault."""
+    last = faults[-1].call
+    if side.has_recorded(plan) or last is None or last.a.key == ROOT:
+        return side.baseline(plan, layers=True).calls()
+    whole = side.native if plan == NATIVE else side.baseline(plan)
+    return {**side.run(replace(plan, layers=True, until=last.a.key)).calls(), ROOT: whole.root}
 
 
 def _sample(experiment: Experiment, fault: Fault) -> Sample | None:

@@ -13,6 +13,9 @@ from stillsame.core.padding import Padding
 from stillsame.core.run import Run
 from stillsame.core.values import Array, Leaf, same_leaf
 
+# The first term that the series leaves out is then a 60,000th of the result, or less.
+_NEAR = 0.1
+
 
 def logits_path(native: Run, recorded: Run | None) -> str | None:
     """The output that is named logits, or else one that a last linear layer made."""
@@ -47,8 +50,23 @@ def effect_on_predictions(a: Leaf | None, b: Leaf | None, padding: Padding) -> d
 
 def _divergence(x: NDArray[Any], y: NDArray[Any]) -> float:
     """Summed over these rows of logits."""
+    if x.dtype == y.dtype == np.float32 and (kl := _of_near_logits(x, y)) is not None:
+        return kl
     x, y = (np.subtract(side, side.max(axis=-1, keepdims=True), dtype=np.float64) for side in (x, y))
     odds = np.exp(x)
     total = odds.sum(axis=-1)
     expected = np.einsum("ij,ij->i", odds, np.where(x > -np.inf, x - y, 0)) / total
     return float((expected + np.log(np.exp(y).sum(axis=-1) / total)).sum())
+
+
+def _of_near_logits(x: NDArray[Any], y: NDArray[Any]) -> float | None:
+    """By a series in the difference, which float32 holds well. None unless the difference is small."""
+    odds = np.exp(x - x.max(axis=-1, keepdims=True))
+    odds /= odds.sum(axis=-1, keepdims=True)
+    shift = y - x
+    shift -= np.einsum("ij,ij->i", odds, shift)[:, None]
+    if not max(shift.max(), -shift.min()) < _NEAR:
+        return None
+    odds *= shift * shift
+    beyond_linear = np.einsum("ij,ij->i", odds, 1 / 2 + shift * (1 / 6 + shift / 24))
+    return float(np.log1p(beyond_linear).sum())

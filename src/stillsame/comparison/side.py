@@ -41,6 +41,9 @@ class Side:
             self._runs[key] = self.run(replace(plan, layers=layers))
         return recorded or self._runs[key]
 
+    def has_recorded(self, plan: Plan) -> bool:
+        return (plan.precision, plan.round_to, True) in self._runs
+
     def forget(self) -> None:
         """Drop all but the native run: recorded layers are large."""
         self._runs.clear()

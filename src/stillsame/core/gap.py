@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.core.blocks import blocks
+from stillsame.core import spill
+from stillsame.core.blocks import BLOCK, blocks
 from stillsame.core.values import Array, Leaf, same_leaf
 
 _Floats = NDArray[np.float64]
@@ -19,6 +21,9 @@ _Pair = tuple[_Floats, _Floats]
 # Code fills masked places with its dtype's largest value, so two dtypes spell one mask differently.
 _LARGEST = np.array([65504.0, 3.3895313892515355e38, np.finfo(np.float32).max, np.finfo(np.float64).max])
 _SMALLEST_FILL = 1e4
+# Far enough above the smallest float32 that no square which matters is lost.
+_SMALLEST_SQUARES = 1e-25
+_NORMS: WeakKeyDictionary[Array, float] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,44 @@ def measure(a: Leaf, b: Leaf, keep: NDArray[np.bool_] | None = None) -> Gap:
         return ((p.view(np.float64), q.view(np.float64)) for p, q in blocks(x, y, dtype=wide, keep=keep))
 
     with np.errstate(all="ignore"):
+        if keep is None and x.size > BLOCK and (quick := _of_large_floats(a, b)):
+            return quick
         gap = _of_plain_values(pairs()) or _beside_fills(pairs)
     if gap[0] or a.inexact or b.inexact or all((p == q).all() for p, q in blocks(x, y, keep=keep)):
         return Gap(*gap)
     # Large integers can differ and still be one float.
     return Gap(1.0, float(np.abs(x).max()), gap[2])
+
+
+def _of_large_floats(a: Array, b: Array) -> Gap | None:
+    """With no cast that is not needed, and each array's norm taken once. None for unusual values."""
+    x, y = a.data, b.data
+    if not all(side.dtype in (np.float32, np.float64) and side.flags.c_contiguous for side in (x, y)):
+        return None
+    norms = [_plain_norm(a), _plain_norm(b)]
+    if not all(norms):
+        return None
+    x, y, room, squares = x.reshape(-1), y.reshape(-1), np.empty(BLOCK, np.result_type(x, y)), 0.0
+    for start in range(0, x.size, BLOCK):
+        part = x[start : start + BLOCK]
+        difference = np.subtract(part, y[start : start + BLOCK], out=room[: part.size])
+        squares += float(difference.dot(difference))
+        spill.note_read(2 * room.nbytes)
+    return Gap(math.sqrt(squares), max(norms), x.size) if squares > _SMALLEST_SQUARES else None
+
+
+def _plain_norm(array: Array) -> float:
+    """Zero if there is a fill, an infinity or a NaN, or if the squares are too small to be added."""
+    if array not in _NORMS:
+        flat, squares = array.data.reshape(-1), 0.0
+        for start in range(0, flat.size, BLOCK):
+            part = flat[start : start + BLOCK]
+            own = float(part.dot(part))
+            plain = own < _SMALLEST_FILL**2 / 4 or max(part.max(), -part.min()) < _SMALLEST_FILL / 2
+            squares += own if plain else math.nan
+            spill.note_read(part.nbytes)
+        _NORMS[array] = math.sqrt(squares) if squares > _SMALLEST_SQUARES else 0.0
+    return _NORMS[array]
 
 
 def _of_plain_values(pairs: Iterator[_Pair]) -> tuple[float, float, int] | None:

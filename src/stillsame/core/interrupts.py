@@ -76,7 +76,7 @@ class _Handler:
         entries = []
         while frame is not None and frame.f_back is not None:
             name, caller = frame.f_code.co_name, str(frame.f_back.f_globals.get("__name__"))
-            ours = caller.startswith(f"{__package__}.")
+            ours = caller.startswith("stillsame.")
             if name == "_to_its_end" or (ours and name == "__exit__"):
                 return True
             if ours and name in ("__enter__", "enter_context"):

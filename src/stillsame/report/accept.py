@@ -26,14 +26,14 @@ class AcceptRules:
 
     def apply(self, report: Report) -> Report:
         """Mark the accepted findings and move them to the end."""
-        findings = [replace(finding, accepted=self._covers(finding)) for finding in report.findings]
+        findings = [replace(finding, accepted=self.covers(finding)) for finding in report.findings]
         return replace(
             report,
             findings=sorted(findings, key=lambda finding: finding.accepted),
             notes=[*report.notes, *self._remarks(findings)],
         )
 
-    def _covers(self, finding: Finding) -> bool:
+    def covers(self, finding: Finding) -> bool:
         return not self._places_left(finding)
 
     def _places_left(self, finding: Finding) -> list[str | None]:

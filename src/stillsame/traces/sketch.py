@@ -149,6 +149,7 @@ def _sums(data: NDArray[Any], words: list[Words], width: int) -> Floats:
     )
     matrix, sums = data.reshape(len(rows), len(columns)), np.zeros(2 + width)
     height = _BLOCK // min(len(columns), _WIDEST_BLOCK)
+    down = _signs(rows, width)
     for left in range(0, len(columns), _WIDEST_BLOCK):
         across = _signs(columns[left : left + _WIDEST_BLOCK], width)
         for top in range(0, len(rows), height):
@@ -162,7 +163,7 @@ def _sums(data: NDArray[Any], words: list[Words], width: int) -> Floats:
                     sums[1] += np.count_nonzero(~np.isfinite(block))
                     block = _tamed(block)
                 sums[0] += squares
-                sums[2:] += np.einsum("ij,ij->j", block @ across, _signs(rows[top : top + height], width))
+                sums[2:] += np.einsum("ij,ij->j", block @ across, down[top : top + height])
     return sums
 
 
