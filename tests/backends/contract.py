@@ -201,8 +201,8 @@ class InFloat64(Backend):
 
     def test_a_perturbation_moves_the_result_by_about_one_rounding(self):
         arithmetic = self.run(Plan("float64")).arithmetic
-        if arithmetic.partly_native:  # it is then held against its own rounding, and moves no constant
-            assert self.exported and not arithmetic.constants
+        if not arithmetic.constants:  # a graph cannot move them, and must say that it is not all float64
+            assert self.exported and arithmetic.partly_native
             return
         assert (
             1e-9
