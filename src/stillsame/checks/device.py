@@ -13,7 +13,7 @@ from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Movable, OnSecondDevice, Trainable, in_eval_mode, needs, with_seed
 from stillsame.core.runner import Runner
-from stillsame.core.strays import Diagnosis, Stray
+from stillsame.core.structure import Diagnosis, Stray
 from stillsame.core.values import same_tree
 from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding

@@ -16,7 +16,7 @@ from stillsame.backends.torch.state.training_state import (
     trained_weights,
     weight_identities,
 )
-from stillsame.core.training_state import Part, Sort
+from stillsame.core.state import Part, Sort
 from stillsame.core.values import Opaque, Tree, same_tree
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
 

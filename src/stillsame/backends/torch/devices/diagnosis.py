@@ -17,7 +17,7 @@ from stillsame.backends.torch.devices.simulation import REFUSAL, Simulation
 from stillsame.backends.torch.devices.tags import Tags
 from stillsame.core.run import Failure
 from stillsame.core.runner import Inputs
-from stillsame.core.strays import Diagnosis, Stray
+from stillsame.core.structure import Diagnosis, Stray
 
 Kept = frozenset[str]
 """The paths of inputs that stay on the CPU."""

@@ -11,7 +11,7 @@ from stillsame.backends.torch.devices.operations import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import Tag, Tags
 from stillsame.backends.torch.state.reachable import everything, named_modules
-from stillsame.core.strays import Origin
+from stillsame.core.structure import Origin
 from stillsame.errors import NotApplicable
 from stillsame.wording import listing
 

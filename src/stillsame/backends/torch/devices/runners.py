@@ -23,7 +23,7 @@ from stillsame.backends.torch.state.snapshot import Snapshot, storage_keys
 from stillsame.core.capabilities import OnSecondDevice
 from stillsame.core.run import Failure, Run
 from stillsame.core.runner import NATIVE, Inputs, Plan
-from stillsame.core.strays import Diagnosis, Origin, Stray
+from stillsame.core.structure import Diagnosis, Origin, Stray
 from stillsame.errors import StepFailed
 
 Work = Callable[[Any], object]

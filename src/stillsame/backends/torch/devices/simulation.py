@@ -33,7 +33,7 @@ from stillsame.backends.torch.devices.tags import (
     tensors_in,
 )
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
-from stillsame.core.strays import Nature, Origin, Stray
+from stillsame.core.structure import Nature, Origin, Stray
 
 REFUSAL = "on a GPU this raises"
 

@@ -17,7 +17,7 @@ from stillsame.backends.torch import nested
 from stillsame.backends.torch.private import SIMULATION, memory_of
 from stillsame.backends.torch.run import sources
 from stillsame.backends.torch.state.attributes import layer_type, take_model_state
-from stillsame.core.strays import Nature, Origin
+from stillsame.core.structure import Nature, Origin
 from stillsame.core.values import join
 
 

@@ -148,7 +148,9 @@ def _with_memory(snapshot: Snapshot) -> list[torch.Tensor]:
 
 
 def _worth_watching(snapshot: Snapshot, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    watched = [t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)]
+    watched: list[torch.Tensor] = [
+        t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)
+    ]
     if sum(shards.local(t).nbytes for t in watched) <= LARGEST_COPY:
         return []
     # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.
