@@ -35,7 +35,7 @@ def test_every_public_name_and_check_is_documented():
 def test_every_kind_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     source = source.replace('kind="stable"', "")  # NumPy's sort
-    kinds = set(re.findall(r'(?:Cause\(|Harm\(|Variant\(|kind=)\s*"([a-z-]+)"', source))
+    kinds = set(re.findall(r'(?:Cause\(|Harm\(|Variant\(|Slip\(|kind=)\s*"([a-z-]+)"', source))
     assert len(kinds) > 20
     assert [kind for kind in sorted(kinds) if f"`{kind}`" not in PAGES["findings.md"]] == []
 

@@ -19,8 +19,7 @@ from stillsame.core.capabilities.conversion import Compilation, Convertible
 from stillsame.core.capabilities.differentiation import INPUTS, Differentiable, Wanted
 from stillsame.core.capabilities.rng import Take
 from stillsame.core.gap import measure
-from stillsame.core.operators import OperatorKey
-from stillsame.core.run import CallKey
+from stillsame.core.run import CallKey, OperatorKey
 from stillsame.core.runner import Edits, Inputs, Perturbation, Plan, Rewrite
 from stillsame.core.values import Array, same_tree
 from stillsame.errors import NotApplicable

@@ -13,7 +13,7 @@ from torch import nn
 
 import stillsame
 from stillsame.backends.registry import runner_for
-from stillsame.core.operators import INPUT, Operand
+from stillsame.core.run import INPUT, Operand
 from stillsame.core.runner import Inputs, Plan
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])

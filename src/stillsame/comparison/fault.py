@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stillsame.core.alignment import CallPair
-from stillsame.core.run import Failure
+from stillsame.core.run import CallPair, Failure
 from stillsame.core.state import AttributePair
 from stillsame.report.exhibit import Exhibit, Sample
 

@@ -20,12 +20,11 @@ from stillsame.comparison.noise import FLOAT32_UNIT, ROUNDING_SLACK, UNMEASURED_
 from stillsame.comparison.predictions import effect_on_predictions, logits_path
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
-from stillsame.core.alignment import CallPair
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
 from stillsame.core.padding import Padding
 from stillsame.core.progress import announce
-from stillsame.core.run import Run
+from stillsame.core.run import CallPair, Run
 from stillsame.core.runner import NATIVE, Perturbation, Plan
 from stillsame.core.values import (
     Array,

@@ -12,8 +12,8 @@ from stillsame.comparison.by_value.search import ValueSearch
 from stillsame.comparison.by_value.slips import activation
 from stillsame.comparison.fault import Fault
 from stillsame.comparison.side import Side
-from stillsame.core.alignment import CallPair, align_by_name
 from stillsame.core.progress import announce
+from stillsame.core.run import CallPair, align_by_name
 from stillsame.core.runner import NATIVE, Edits
 from stillsame.core.values import Tree, paired_paths, within
 
@@ -30,8 +30,8 @@ def single_cause(experiment: Experiment, *, name_code: bool) -> list[Fault]:
     announce(f"testing {suspect.a.key.path or 'the top level'}")
     fault = None
     if experiment.differences_in(suspect.a.key.path):
-        remedy = undo.transplant(experiment, suspect, Edits())
-        fault = remedy.fault if remedy and experiment.closes(remedy.run) else None
+        undoing = undo.transplant(experiment, suspect, Edits())
+        fault = undoing.fault if undoing and experiment.closes(undoing.run) else None
     elif name_code and experiment.a.runner.info.editable:
         fault = _other_activation(experiment, suspect, tree)
     if fault is None:

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from stillsame.core.alignment import CallPair
 from stillsame.core.gap import Gap
 from stillsame.core.padding import Padding
-from stillsame.core.run import ROOT, Call, CallKey, Run
+from stillsame.core.run import ROOT, Call, CallKey, CallPair, Run
 from stillsame.core.runner import Plan
 from stillsame.core.values import Array, Opaque, Tree, paired_paths, unit_roundoff
 

@@ -1,13 +1,47 @@
-"""One run of a model: its results, and each module call that led to them."""
+"""One run of a model: its results, the calls and operators behind them, and their pairing with another."""
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stillsame.core.operators import Operator
-from stillsame.core.values import Tree
+from stillsame.core.values import Array, Tree
+
+INPUT = "input"
+# Larger results, which are attention scores as a rule, are left out.
+LARGEST_VALUE = 2**24
+
+
+class OperatorKey(NamedTuple):
+    path: str
+    """The innermost module that was running."""
+    name: str
+    nth: int
+    """Among that module's operators of this name, within one call of it."""
+
+
+@dataclass(eq=False)
+class Operator:
+    """One result of one operator. Each of the model's inputs is one too, named `INPUT`."""
+
+    key: OperatorKey
+    value: Array | None
+    parents: tuple[int, ...] = ()
+    """Where its operands are in the run's list. Weights, and what comes of them alone, are not in it."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """By name: a plain value, or an `Operand` for a tensor."""
+    occurrence: int = 0
+    """Which call of the module it belongs to."""
+    view: bool = False
+    """It only shows its operand's values in another shape."""
+
+
+class Operand(NamedTuple):
+    place: int | None
+    """In the run's list; None for a weight."""
+    shape: tuple[int, ...]
 
 
 class CallKey(NamedTuple):
@@ -89,3 +123,37 @@ class Run:
 
     def calls(self) -> dict[CallKey, Call]:
         return {call.key: call for call in self.root.walk()}
+
+
+@dataclass(frozen=True, eq=False)
+class CallPair:
+    a: Call
+    b: Call
+    children: list[CallPair]
+
+    def walk(self) -> Iterator[CallPair]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def align_by_name(a: Run, b: Run) -> CallPair:
+    """Pair calls of one path, in order, within parents that are themselves paired."""
+    shared = {call.key.path for call in a.root.walk()} & {call.key.path for call in b.root.walk()}
+
+    def nearest(call: Call) -> Iterator[Call]:
+        for child in call.children:
+            yield from [child] if child.key.path in shared else nearest(child)
+
+    def pair(call_a: Call, call_b: Call) -> CallPair:
+        waiting: dict[str, deque[Call]] = defaultdict(deque)
+        for child in nearest(call_b):
+            waiting[child.key.path].append(child)
+        children = [
+            pair(child, waiting[child.key.path].popleft())
+            for child in nearest(call_a)
+            if waiting[child.key.path]
+        ]
+        return CallPair(call_a, call_b, children)
+
+    return pair(a.root, b.root)

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
-from stillsame.core.operators import OperatorKey
-from stillsame.core.run import Call, CallKey, Run
+from stillsame.core.run import Call, CallKey, OperatorKey, Run
 from stillsame.core.state import AttributePair
 from stillsame.core.values import Array, Tree
 from stillsame.errors import NotApplicable

@@ -1,10 +1,10 @@
-"""What a model holds: its parameters, buffers and settings, saved or not."""
+"""What a model holds: its parameters, buffers and settings, and what training adds to them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from stillsame.core.values import Tree, join
 
@@ -64,3 +64,23 @@ class AttributePair:
 def in_training(modes: dict[str, bool]) -> bool:
     """A model's `eval()` never reaches a module in a plain list or dict, so that one's mode says nothing."""
     return any(mode for path, mode in modes.items() if "[" not in path or "" not in modes)
+
+
+Sort = Literal[
+    "weights", "optimizer", "scheduler", "scaler", "generator", "data", "stateful", "tensors", "value"
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    sort: Sort
+    read: Callable[[], Tree]
+    """A copy of its values as they are now."""
+    take_from: Callable[[Any], object]
+    """Make it like the `handle` of the same part of another run."""
+    handle: Any
+
+    @property
+    def is_result(self) -> bool:
+        """A user would keep it, so it must come out the same even if no loss shows it yet."""
+        return self.sort not in ("generator", "data", "value")

@@ -13,10 +13,9 @@ from stillsame.core.run import ROOT, Arithmetic, Call, CallKey, Run
 from stillsame.core.runner import Perturbation, Plan, Runner
 from stillsame.core.values import Array, Leaf, Tree, same_leaf, unit_roundoff
 from stillsame.errors import NotApplicable, StepFailed, UsageError
-from stillsame.traces.attributes import attributes_of
 from stillsame.traces.model import Batch, Layer, Output, Trace, Value
 from stillsame.traces.replay import replayable
-from stillsame.traces.values import result_value, with_float64
+from stillsame.traces.values import attributes_of, result_value, with_float64
 
 _LARGEST_OUTPUT_KEPT = 4096
 _USUAL_ROUNDINGS = 250

@@ -16,10 +16,9 @@ from stillsame.core.pieces import Joined, Piece
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan
 from stillsame.core.values import Array, Leaf, join
-from stillsame.traces.attributes import attributes_of
 from stillsame.traces.model import StoredAttribute, Trace, Value
 from stillsame.traces.recording import batches_of, usual_rounding
-from stillsame.traces.values import added, weight_value
+from stillsame.traces.values import added, attributes_of, weight_value
 
 _HEADS_AXES = 4  # batch, head, position, feature
 

@@ -1,8 +1,10 @@
-"""Turns recorded arrays into the values of a trace."""
+"""Turns a model's results, weights and settings into the values of a trace."""
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,8 +14,9 @@ from numpy.typing import NDArray
 
 from stillsame.core.padding import Padding
 from stillsame.core.pieces import Piece
-from stillsame.core.values import Array
-from stillsame.traces.model import OWN_LAYOUT, Reading, Value
+from stillsame.core.state import ModelState
+from stillsame.core.values import Array, Leaf, Tree
+from stillsame.traces.model import OWN_LAYOUT, Reading, StoredAttribute, Value
 from stillsame.traces.sketch import RESULT_WIDTH, WEIGHT_WIDTH, Sketch, checksum, sketch, ties
 
 
@@ -86,3 +89,56 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
         if ties(shape, order) not in seen:
             seen.add(ties(shape, order))
             yield layout, order
+
+
+_LONGEST_TEXT = 80
+
+
+def attributes_of(model_state: ModelState, *, whole: bool) -> list[StoredAttribute]:
+    attributes: list[StoredAttribute] = []
+    known: dict[int, dict[str, Value]] = {}  # tied weights are read once
+    for attribute in model_state.attributes.values():
+        if attribute.role == "mode":
+            continue
+        if attribute.identity is not None and attribute.identity in known:
+            attributes.append(
+                StoredAttribute(
+                    attribute.module, attribute.name, attribute.role, "", None, known[attribute.identity]
+                )
+            )
+        elif tree := attribute.read(None):
+            tensors = {
+                path: weight_value(leaf, whole=whole)
+                for path, leaf in tree.items()
+                if isinstance(leaf, Array) and (leaf.data.ndim or attribute.holds_tensors)
+            }
+            rest = {path: leaf for path, leaf in tree.items() if path not in tensors}
+            attributes.append(
+                StoredAttribute(
+                    attribute.module, attribute.name, attribute.role, _text(rest), _number(rest), tensors
+                )
+            )
+            if attribute.identity is not None and not rest:
+                known[attribute.identity] = tensors
+    return attributes
+
+
+def _text(tree: Tree) -> str:
+    parts = [str(leaf) if _is_position(path) else f"{path}={leaf}" for path, leaf in tree.items()]
+    text = ", ".join(parts)
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+    return f"{text[: _LONGEST_TEXT - 20]}... #{digest[:12]}"
+
+
+def _is_position(path: str) -> bool:
+    return not path.strip("[]0123456789")
+
+
+def _number(tree: Tree) -> float | None:
+    leaf: Leaf | None = tree.get("") if len(tree) == 1 else None
+    if not isinstance(leaf, Array) or leaf.data.dtype.kind not in "iuf":
+        return None
+    number: float = leaf.data.item()
+    return number if math.isfinite(number) else None

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stillsame.core.operators import INPUT, Operator, OperatorKey
-from stillsame.core.run import ROOT, Call, CallKey, Run
+from stillsame.core.run import INPUT, ROOT, Call, CallKey, Operator, OperatorKey, Run
 from stillsame.core.runner import Edits, Plan, Seen
 from stillsame.core.state import Attribute, AttributePair, ModelState
 from stillsame.core.values import Array, Tree

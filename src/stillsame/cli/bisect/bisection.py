@@ -19,7 +19,7 @@ from stillsame.core.progress import announce
 from stillsame.errors import NotApplicable, StepFailed, UsageError
 from stillsame.report import AcceptRules, CheckResult, Report
 from stillsame.traces.diff import diff_traces
-from stillsame.traces.diff.inputs import OtherInputs
+from stillsame.traces.diff.pair import OtherInputs
 from stillsame.traces.file import write_trace
 from stillsame.traces.model import Trace
 from stillsame.wording import listing

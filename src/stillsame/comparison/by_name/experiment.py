@@ -11,10 +11,9 @@ from typing import Any
 from stillsame.comparison.by_name.attributes import differing_attributes
 from stillsame.comparison.noise import NoiseBudget, Part, roots
 from stillsame.comparison.side import Side
-from stillsame.core.alignment import CallPair, align_by_name
 from stillsame.core.capabilities import state_of
 from stillsame.core.padding import Padding
-from stillsame.core.run import ROOT, CallKey, Run
+from stillsame.core.run import ROOT, CallKey, CallPair, Run, align_by_name
 from stillsame.core.runner import NATIVE, Edits, Plan
 from stillsame.core.state import AttributePair, ModelState
 from stillsame.core.values import Array, Tree, paired_paths, within

@@ -6,12 +6,11 @@ import math
 
 from stillsame.comparison.by_name import undo
 from stillsame.comparison.by_name.experiment import Experiment
-from stillsame.comparison.by_name.undo import Remedy
+from stillsame.comparison.by_name.undo import Undoing
 from stillsame.comparison.fault import Fault
 from stillsame.comparison.noise import roots
-from stillsame.core.alignment import CallPair
 from stillsame.core.progress import announce
-from stillsame.core.run import ROOT, CallKey, Run
+from stillsame.core.run import ROOT, CallKey, CallPair, Run
 from stillsame.core.runner import Edits
 
 _MOST_FAULTS = 6
@@ -36,14 +35,14 @@ class _Search:
     def faults(self) -> list[Fault]:
         experiment = self._experiment
         found: list[Fault] = []
-        while len(found) < _MOST_FAULTS and (remedy := self._next_remedy()):
-            assert remedy.fault.call is not None
-            layer_gap = experiment.noise.largest(remedy.fault.call)
-            remedy.fault.evidence.update({"layer_gap": layer_gap} if remedy.fault.where else {})
-            _merge(found, remedy.fault)
-            self._edits, self._run = remedy.edits, remedy.run
-            self._undone |= remedy.undone
-            if remedy.run.failure:
+        while len(found) < _MOST_FAULTS and (undoing := self._next_undoing()):
+            assert undoing.fault.call is not None
+            layer_gap = experiment.noise.largest(undoing.fault.call)
+            undoing.fault.evidence.update({"layer_gap": layer_gap} if undoing.fault.where else {})
+            _merge(found, undoing.fault)
+            self._edits, self._run = undoing.edits, undoing.run
+            self._undone |= undoing.undone
+            if undoing.run.failure:
                 break
         closed = experiment.closes(self._run)
         for fault in found:
@@ -53,7 +52,7 @@ class _Search:
             found.append(Fault("remainder", None))
         return found
 
-    def _next_remedy(self) -> Remedy | None:
+    def _next_undoing(self) -> Undoing | None:
         experiment = self._experiment
         tree = experiment.aligned(self._run)
         cleared: set[CallKey] = set()
@@ -69,14 +68,14 @@ class _Search:
             if child is not None and undo.inputs_are_harmless(experiment, child, self._edits):
                 experiment.harmless.update(experiment.other_inputs(child))
                 continue
-            remedy = (
+            undoing = (
                 undo.transplant(experiment, suspect, self._edits)
                 or undo.break_tie(experiment, suspect, self._edits)
-                or undo.stand_in(experiment, suspect, tree, self._edits)
+                or undo.swap_result(experiment, suspect, tree, self._edits)
             )
-            if suspect is tree or self._is_hidden(tree, suspect) or self._matters(remedy.run):
-                closed = experiment.closes(remedy.run)
-                return remedy if closed else undo.whole_checkpoint(experiment, remedy, self._edits)
+            if suspect is tree or self._is_hidden(tree, suspect) or self._matters(undoing.run):
+                closed = experiment.closes(undoing.run)
+                return undoing if closed else undo.whole_checkpoint(experiment, undoing, self._edits)
             cleared.add(suspect.b.key)
         return None
 

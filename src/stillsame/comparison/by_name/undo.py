@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from stillsame.comparison.by_name.attributes import blame_order, smallest_cure
 from stillsame.comparison.by_name.experiment import Experiment, reference_values
 from stillsame.comparison.fault import Fault
-from stillsame.core.alignment import CallPair
-from stillsame.core.run import ROOT, CallKey, Run
+from stillsame.core.run import ROOT, CallKey, CallPair, Run
 from stillsame.core.runner import Edits
 from stillsame.core.state import AttributePair
 from stillsame.core.values import same_tree, within
@@ -21,7 +20,7 @@ _LEAP = 1e3
 
 
 @dataclass
-class Remedy:
+class Undoing:
     fault: Fault
     edits: Edits
     """All edits in force, this remedy's included."""
@@ -29,7 +28,7 @@ class Remedy:
     undone: set[CallKey] = field(default_factory=set)
 
 
-def transplant(experiment: Experiment, suspect: CallPair, edits: Edits) -> Remedy | None:
+def transplant(experiment: Experiment, suspect: CallPair, edits: Edits) -> Undoing | None:
     path = suspect.a.key.path
     left = [pair for pair in experiment.differences if pair not in edits.attributes]
     inside = [pair for pair in left if within(pair.attribute.module, path)]
@@ -54,38 +53,38 @@ def transplant(experiment: Experiment, suspect: CallPair, edits: Edits) -> Remed
     )
 
 
-def whole_checkpoint(experiment: Experiment, remedy: Remedy, edits: Edits) -> Remedy:
+def whole_checkpoint(experiment: Experiment, undoing: Undoing, edits: Edits) -> Undoing:
     """Where many more layers hold other weights, that is one cause, not one a layer."""
-    fault = remedy.fault
-    left = [pair for pair in experiment.differences if pair not in remedy.edits.attributes]
+    fault = undoing.fault
+    left = [pair for pair in experiment.differences if pair not in undoing.edits.attributes]
     tensors = [pair for pair in left if pair.attribute.holds_tensors and pair.a and pair.b]
     if not (fault.call and fault.attributes and fault.attributes[0].attribute.holds_tensors):
-        return remedy
+        return undoing
     if len({pair.attribute.module for pair in tensors}) < _MOST_SEPARATE_LAYERS:
-        return remedy
+        return undoing
     wider = _with_attributes(experiment, fault.call, edits, [*fault.attributes, *tensors])
-    return remedy if _spoils(experiment, wider) else wider
+    return undoing if _spoils(experiment, wider) else wider
 
 
 def _with_attributes(
     experiment: Experiment, suspect: CallPair, edits: Edits, attributes: list[AttributePair]
-) -> Remedy:
+) -> Undoing:
     first_of_module: dict[str, str] = {}
     for pair in attributes:
         first_of_module.setdefault(pair.attribute.module, pair.attribute.path)
     where, *also_at = first_of_module.values()
     edits |= Edits(tuple(attributes))
-    return Remedy(
+    return Undoing(
         Fault("state", where, suspect, attributes=attributes, also_at=also_at), edits, experiment.run(edits)
     )
 
 
-def _spoils(experiment: Experiment, remedy: Remedy) -> bool:
+def _spoils(experiment: Experiment, undoing: Undoing) -> bool:
     """A layer with other values may make up for them in its code; then they must stay as they are."""
-    modules = {pair.attribute.module for pair in remedy.fault.attributes}
-    touched = (pair for pair in experiment.aligned(remedy.run).walk() if pair.a.key.path in modules)
+    modules = {pair.attribute.module for pair in undoing.fault.attributes}
+    touched = (pair for pair in experiment.aligned(undoing.run).walk() if pair.a.key.path in modules)
     leaves = (pair for pair in touched if not pair.children)
-    return bool(remedy.run.failure) or any(
+    return bool(undoing.run.failure) or any(
         experiment.noise.differ(p) and not experiment.other_inputs(p) for p in leaves
     )
 
@@ -122,7 +121,7 @@ def inputs_are_harmless(experiment: Experiment, child: CallPair, edits: Edits) -
     return not experiment.noise.differ(CallPair(child.b, again.b, []))
 
 
-def break_tie(experiment: Experiment, suspect: CallPair, edits: Edits) -> Remedy | None:
+def break_tie(experiment: Experiment, suspect: CallPair, edits: Edits) -> Undoing | None:
     """Given the reference's very bits where the two agreed to rounding, the suspect agrees too."""
     if not experiment.reference.arithmetic.choices:
         return None
@@ -134,10 +133,10 @@ def break_tie(experiment: Experiment, suspect: CallPair, edits: Edits) -> Remedy
     leaps = any(e.gap.distance > _LEAP * e.allowed for e in experiment.noise.excesses(suspect, "outputs"))
     if not leaps or not experiment.agrees_with(suspect, exact):
         return None
-    return Remedy(Fault("tie", suspect.a.key.path, suspect), exact, experiment.run(exact), {suspect.b.key})
+    return Undoing(Fault("tie", suspect.a.key.path, suspect), exact, experiment.run(exact), {suspect.b.key})
 
 
-def stand_in(experiment: Experiment, suspect: CallPair, tree: CallPair, edits: Edits) -> Remedy:
+def swap_result(experiment: Experiment, suspect: CallPair, tree: CallPair, edits: Edits) -> Undoing:
     """Give the suspect's children the reference's inputs, and its caller the reference's output."""
     fault = Fault("code", suspect.a.key.path, suspect, first_misfed_child(experiment, suspect))
     twins = [pair for pair in tree.walk() if are_twins(pair, suspect) and experiment.noise.differ(pair)]
@@ -156,7 +155,7 @@ def stand_in(experiment: Experiment, suspect: CallPair, tree: CallPair, edits: E
     if len(guilty) < len(twins):
         run = experiment.run(all_edits)
     fault.also_at = list(dict.fromkeys(t.a.key.path for t in guilty if t.a.key.path != fault.where))
-    return Remedy(fault, all_edits, run, {pair.b.key for pair in (suspect, *guilty)})
+    return Undoing(fault, all_edits, run, {pair.b.key for pair in (suspect, *guilty)})
 
 
 def _makes_difference(experiment: Experiment, pair: CallPair) -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from stillsame.comparison.by_value.pool import Pool, Values, is_informative
+from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.core.gap import measure
-from stillsame.core.operators import INPUT, Operator, OperatorKey
-from stillsame.core.run import Run
+from stillsame.core.run import INPUT, Operator, OperatorKey, Run
 from stillsame.core.values import Array, same_leaf
 
 Identity = tuple[OperatorKey, int]
@@ -45,7 +44,7 @@ def noise_along(operators: list[Operator], measured: dict[Identity, float], floo
 
 
 class Graph:
-    def __init__(self, run: Run, noise: dict[Identity, float], floor: float, pool: Pool) -> None:
+    def __init__(self, run: Run, noise: dict[Identity, float], floor: float, pool: ValueIndex) -> None:
         self.run, self.operators, self._pool = run, run.operators, pool
         self.noise = noise_along(self.operators, noise, floor)
         self.places = {identity(operator): index for index, operator in enumerate(self.operators)}

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from stillsame.core import spill
 from stillsame.core.blocks import blocks
 from stillsame.core.gap import measure
-from stillsame.core.operators import Operator
 from stillsame.core.padding import Padding
+from stillsame.core.run import Operator
 from stillsame.core.values import Array
 
 Values = NDArray[Any]
@@ -76,7 +76,7 @@ class Counterpart:
     likeness: float
 
 
-class Pool:
+class ValueIndex:
     def __init__(self, operators: list[Operator], noise: list[float], padding: Padding) -> None:
         """`noise`: for each operator, the relative gap that rounding may leave in its result."""
         self.operators, self._noise, self._padding = operators, noise, padding

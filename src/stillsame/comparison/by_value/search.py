@@ -8,36 +8,37 @@ from functools import cache, partial, reduce
 
 from stillsame.comparison.by_value import twins
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
-from stillsame.comparison.by_value.pool import Pool
-from stillsame.comparison.by_value.site import Rename, Site, Variant, same_place
-from stillsame.comparison.by_value.slips import QUICK, VARIANTS
-from stillsame.comparison.by_value.swap import StandIn, described, stand_ins
+from stillsame.comparison.by_value.pool import ValueIndex
+from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
+from stillsame.comparison.by_value.slips import QUICK, SLIPS
+from stillsame.comparison.by_value.swap import Swap, described, swaps
 from stillsame.comparison.exhibits import sample_of
 from stillsame.comparison.fault import Fault
 from stillsame.comparison.noise import NoiseBudget, roots
 from stillsame.comparison.side import Side
-from stillsame.core.alignment import CallPair
 from stillsame.core.capabilities import AcrossFrameworks, state_of
 from stillsame.core.gap import measure
 from stillsame.core.progress import announce
-from stillsame.core.run import CallKey, Run
+from stillsame.core.run import CallKey, CallPair, Run
 from stillsame.core.runner import Edits, Plan
 from stillsame.core.values import Array
 from stillsame.wording import count
 
 _MOST_ROUNDS = 8
 _MOST_SITES = 4
-_MOST_STAND_INS = 14
-_MOST_VARIANTS = 40
+_MOST_SWAPS = 14
+_MOST_SLIPS = 40
+# Guesses that fail cost a run each. Without a bound, the side with more operators costs far more.
+_MOST_FAILED_GUESSES = 60
 # How many operators past a change its effect is looked for.
 _LOOK_AHEAD = 60
 
 
 @dataclass
 class _Step:
-    site: Site
-    variant: Variant
-    stand_in: StandIn | None = None
+    region: Region
+    slip: Slip
+    swap: Swap | None = None
 
 
 class ValueSearch:
@@ -56,11 +57,12 @@ class ValueSearch:
         self._operator_noise = self._noise_of(named, self._side, start, known[named])
         measured = self._noise_of(other, sides[other], self._other, known[other])
         self._floor = 10 * noise.floor
-        self._pool = Pool(
+        self._pool = ValueIndex(
             self._other.operators, noise_along(self._other.operators, measured, 0.0), noise.padding
         )
         self._graph = self._graph_of(start)
         self._model_state = cache(partial(state_of, self._side.runner))
+        self._guesses_left = _MOST_FAILED_GUESSES
         self._from_other_side = partial(ValueSearch, sides, other, plan, noise, mended)
 
     def _noise_of(self, name: str, side: Side, run: Run, edits: Edits) -> dict[Identity, float]:
@@ -133,8 +135,8 @@ class ValueSearch:
             f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
         )
 
-    def _site(self, first: int, lost: list[int]) -> Site:
-        return Site(
+    def _site(self, first: int, lost: list[int]) -> Region:
+        return Region(
             self._graph, self._pool, first, lost, self._other_is_exported, self._model_state, self._rerun
         )
 
@@ -145,26 +147,31 @@ class ValueSearch:
         run = self._side.run(replace(self._plan, edits=self._edits | edits, until=until))
         return None if run.failure else self._graph_of(run)
 
-    def _step_at(self, site: Site) -> _Step | None:
-        announce(f"testing {self._graph.operators[site.first].key.path or 'the top level'}")
+    def _step_at(self, region: Region) -> _Step | None:
+        announce(f"testing {self._graph.operators[region.first].key.path or 'the top level'}")
         if quick := next(
-            (v for module in QUICK for v in module.variants(site) if self._mends(site, v)), None
+            (v for module in QUICK for v in module.slips(region) if self._mends(region, v)), None
         ):
-            return _Step(site, quick)
-        tried = itertools.islice(stand_ins(site), _MOST_STAND_INS)
-        stand_in = next((s for s in tried if self._mends(site, s.variant())), None)
-        if stand_in is not None:
-            site.rejoin = stand_in.index, stand_in.values
-        guesses = itertools.islice((v for module in VARIANTS for v in module.variants(site)), _MOST_VARIANTS)
-        if variant := next((variant for variant in guesses if self._mends(site, variant)), None):
-            return _Step(site, variant)
-        return _Step(site, stand_in.variant(), stand_in) if stand_in else None
+            return _Step(region, quick)
+        tried = itertools.islice(swaps(region), _MOST_SWAPS)
+        swap = next((s for s in tried if self._mends(region, s.slip())), None)
+        if swap is not None:
+            region.rejoin = swap.index, swap.values
+        guesses = itertools.islice((v for module in SLIPS for v in module.slips(region)), _MOST_SLIPS)
+        if slip := next((slip for slip in guesses if self._mends(region, slip)), None):
+            return _Step(region, slip)
+        return _Step(region, swap.slip(), swap) if swap else None
 
-    def _mends(self, site: Site, variant: Variant) -> bool:
+    def _mends(self, region: Region, slip: Slip) -> bool:
+        mends = self._guesses_left > 0 and self._goes_further(region, slip)
+        self._guesses_left -= not mends
+        return mends
+
+    def _goes_further(self, region: Region, slip: Slip) -> bool:
         """With the change, this side goes on to compute something that only the other side had."""
         before = self._graph
-        edits = variant.edits(same_place)
-        after = self._rerun(edits, max(variant.at, site.first))
+        edits = slip.edits(same_place)
+        after = self._rerun(edits, max(slip.at, region.first))
         if after is None:
             return False
         if after.run.root.outputs is not None and not self._differing_outputs(after.run):
@@ -172,33 +179,33 @@ class ValueSearch:
         put_in = [i for i, operator in enumerate(after.operators) if operator.key in edits.rewrites]
         trivial = before.matched_there.union(*map(after.matches, put_in))
         # A half-right guess mends a step or two, but not all the way to where the sides rejoin.
-        start = site.first if site.rejoin is None else site.rejoin[0]
+        start = region.first if region.rejoin is None else region.rejoin[0]
         lost = {identity(before.operators[index]) for index in before.descendants([start])}
         later = (i for i, operator in enumerate(after.operators) if identity(operator) in lost)
         return any(after.matches(i) and trivial.isdisjoint(after.matches(i)) for i in later)
 
     def _take(self, step: _Step) -> Fault:
         """Make the change, and make it in every later block that it mends too."""
-        before, variant = self._graph, step.variant
-        renames = list(twins.later_twins(before, variant.at))
-        graph = self._with(variant, renames)
+        before, slip = self._graph, step.slip
+        renames = list(twins.later_twins(before, slip.at))
+        graph = self._with(slip, renames)
         kept = list(
             itertools.takewhile(lambda rename: graph is not None and _holds(step, graph, rename), renames)
         )
         if graph is None or len(kept) < len(renames):
-            graph = self._with(variant, kept)
+            graph = self._with(slip, kept)
         assert graph is not None, "the change alone has run before"
-        self._edits |= _in_all(variant, kept)
+        self._edits |= _in_all(slip, kept)
         self._graph = graph
-        path = before.operators[variant.at].key.path
-        where = path if variant.where is None else variant.where
-        if step.stand_in is not None:
-            kept = [rename for rename in kept if rename(path) in step.stand_in.changed]
-        fault = self._fault(before, where, variant)
+        path = before.operators[slip.at].key.path
+        where = path if slip.where is None else slip.where
+        if step.swap is not None:
+            kept = [rename for rename in kept if rename(path) in step.swap.changed]
+        fault = self._fault(before, where, slip)
         fault.also_at = [place for rename in kept if (place := rename(where)) != where]
-        changed = graph.places.get(identity(before.operators[variant.at]))
-        if rejoin := step.site.rejoin or (
-            changed is not None and before.informative[variant.at] and (variant.at, graph.values(changed))
+        changed = graph.places.get(identity(before.operators[slip.at]))
+        if rejoin := step.region.rejoin or (
+            changed is not None and before.informative[slip.at] and (slip.at, graph.values(changed))
         ):
             ours = Array(before.values(rejoin[0]), "")
             keep = self._noise.padding.keep(ours)
@@ -209,38 +216,38 @@ class ValueSearch:
                 fault.sample = sample_of(fault.call.a.inputs if fault.call else {}, *both)
         return fault
 
-    def _with(self, variant: Variant, renames: list[Rename]) -> Graph | None:
-        run = self._side.run(replace(self._plan, edits=self._edits | _in_all(variant, renames)))
+    def _with(self, slip: Slip, renames: list[Rename]) -> Graph | None:
+        run = self._side.run(replace(self._plan, edits=self._edits | _in_all(slip, renames)))
         return None if run.failure and renames else self._graph_of(run)
 
-    def _unproven(self, site: Site) -> Fault:
-        graph, pool = site.graph, site.pool
-        where = graph.operators[site.first].key.path
-        ours = [graph.operators[i] for i in site.window if graph.operators[i].key.path == where]
-        unmatched = [i for i in site.nearby_there if i not in graph.matched_there]
-        agreed = [match for i in site.last_agreed for match in graph.matches(i)]
+    def _unproven(self, region: Region) -> Fault:
+        graph, pool = region.graph, region.pool
+        where = graph.operators[region.first].key.path
+        ours = [graph.operators[i] for i in region.window if graph.operators[i].key.path == where]
+        unmatched = [i for i in region.nearby_there if i not in graph.matched_there]
+        agreed = [match for i in region.last_agreed for match in graph.matches(i)]
         theirs = [
             pool.operators[i] for i in unmatched if not set(agreed).isdisjoint(pool.operators[i].parents)
         ]
-        variant = described(site.first, ours, theirs, lambda rename: Edits())
-        fault = self._fault(graph, where, variant)
-        if graph.informative[site.first] and (near := site.counterparts(site.first)):
-            values = graph.values(site.first)
+        slip = described(region.first, ours, theirs, lambda rename: Edits())
+        fault = self._fault(graph, where, slip)
+        if graph.informative[region.first] and (near := region.counterparts(region.first)):
+            values = graph.values(region.first)
             fault.evidence["layer_gap"] = measure(
                 Array(values, ""), Array(pool.arranged(near[0], values.shape), "")
             ).relative
         fault.tried = False
         return fault
 
-    def _fault(self, graph: Graph, where: str, variant: Variant) -> Fault:
+    def _fault(self, graph: Graph, where: str, slip: Slip) -> Fault:
         call = next((call for call in graph.run.root.walk() if call.key.path == where), None)
         return Fault(
             "port",
             where,
             CallPair(call, call, []) if call else None,
             side="a" if self._named == "a" else "b",
-            explanation=(variant.kind, variant.message, variant.fix),
-            evidence=dict(variant.evidence),
+            explanation=(slip.kind, slip.message, slip.fix),
+            evidence=dict(slip.evidence),
         )
 
 
@@ -248,22 +255,22 @@ def _is_proven_by_name(fault: Fault) -> bool:
     return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
 
 
-def _in_all(variant: Variant, renames: list[Rename]) -> Edits:
-    return reduce(Edits.__or__, map(variant.edits, renames), variant.edits(same_place))
+def _in_all(slip: Slip, renames: list[Rename]) -> Edits:
+    return reduce(Edits.__or__, map(slip.edits, renames), slip.edits(same_place))
 
 
 def _holds(step: _Step, graph: Graph, rename: Rename) -> bool:
     """In that block too, agreed values go in and agreed values come out."""
-    before = step.site.graph
+    before = step.region.graph
 
     def twin(index: int) -> int | None:
         key = before.operators[index].key
         return graph.places.get((key._replace(path=rename(key.path)), before.operators[index].occurrence))
 
-    if step.stand_in is None:  # a changed branch may run other operators, so the first that is left counts
-        left = next((found for found in map(twin, step.site.window) if found is not None), None)
+    if step.swap is None:  # a changed branch may run other operators, so the first that is left counts
+        left = next((found for found in map(twin, step.region.window) if found is not None), None)
         return left in graph.settled
-    first, changed = twin(step.site.first), twin(step.variant.at)
+    first, changed = twin(step.region.first), twin(step.slip.at)
     if first is None or changed is None or not graph.matches(changed):
         return False
     return any(graph.matches(parent) for parent in graph.operators[first].parents)

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from stillsame.comparison.by_value.graph import Graph
-from stillsame.comparison.by_value.pool import Counterpart, Pool, Values
-from stillsame.core.operators import Operator
+from stillsame.comparison.by_value.pool import Counterpart, ValueIndex, Values
+from stillsame.core.run import Operator
 from stillsame.core.runner import Edits, Rewrite, Seen
 from stillsame.core.state import ModelState
 
@@ -21,7 +21,7 @@ _REACH = 200
 
 
 @dataclass(frozen=True)
-class Variant:
+class Slip:
     """A guess at what the other side does, as a change to this side that would make them agree."""
 
     kind: str
@@ -37,9 +37,9 @@ class Variant:
 
 
 @dataclass
-class Site:
+class Region:
     graph: Graph
-    pool: Pool
+    pool: ValueIndex
     first: int
     """The first operator that works on agreed data and gives something that the other side lacks."""
     lost: list[int]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from stillsame.comparison.by_value.pool import Counterpart, Values, is_informative
-from stillsame.comparison.by_value.site import Rename, Site, Variant
-from stillsame.core.operators import Operator
+from stillsame.comparison.by_value.site import Region, Rename, Slip
+from stillsame.core.run import Operator
 from stillsame.core.runner import Edits, Rewrite, Seen
 from stillsame.core.values import Array
 from stillsame.wording import listing
@@ -20,11 +20,11 @@ _MOST_NEXT_STEPS = 4
 
 def described(
     at: int, ours: list[Operator], theirs: list[Operator], edits: Callable[[Rename], Edits]
-) -> Variant:
+) -> Slip:
     """A difference with no name, told by the operators that each side runs there."""
     names = [list(dict.fromkeys(op.key.name for op in side if not op.view)) for side in (ours, theirs)]
     told = [listing(some, limit=_MOST_NAMED) or "nothing" for some in names]
-    return Variant(
+    return Slip(
         "computation",
         f"from equal values, {{ours}} runs {told[0]} and {{theirs}} runs {told[1]}, with other results",
         "Compare the code and the weights of these steps on the two sides.",
@@ -34,22 +34,22 @@ def described(
     )
 
 
-class StandIn:
-    def __init__(self, site: Site, index: int, counterpart: Counterpart) -> None:
-        self._site, self.index, self._counterpart = site, index, counterpart
-        self.values = site.pool.arranged(counterpart, site.graph.values(index).shape)
+class Swap:
+    def __init__(self, region: Region, index: int, counterpart: Counterpart) -> None:
+        self._site, self.index, self._counterpart = region, index, counterpart
+        self.values = region.pool.arranged(counterpart, region.graph.values(index).shape)
         self._past_anchor: int | None = None
         self.changed: set[str] = set()
         """The modules where a result was really replaced, in any run so far."""
 
-    def variant(self) -> Variant:
-        site = self._site
-        ours = [site.graph.operators[i] for i in sorted(site.suspects) if i <= self.index]
-        theirs = [site.pool.operators[i] for i in _unmatched_ancestors(site, self._counterpart.index)]
-        start, end = (site.graph.operators[i].key.path for i in (min(site.first, self.index), self.index))
-        variant = described(self.index, ours, theirs, self._edits)
+    def slip(self) -> Slip:
+        region = self._site
+        ours = [region.graph.operators[i] for i in sorted(region.suspects) if i <= self.index]
+        theirs = [region.pool.operators[i] for i in _unmatched_ancestors(region, self._counterpart.index)]
+        start, end = (region.graph.operators[i].key.path for i in (min(region.first, self.index), self.index))
+        slip = described(self.index, ours, theirs, self._edits)
         return replace(
-            variant, where=start, evidence={**variant.evidence, **({"up_to": end} if end != start else {})}
+            slip, where=start, evidence={**slip.evidence, **({"up_to": end} if end != start else {})}
         )
 
     def _edits(self, rename: Rename) -> Edits:
@@ -58,13 +58,13 @@ class StandIn:
 
     def _nearest(self, seen: Seen) -> Values:
         """In another block or call, the other side's result that stands where the counterpart does here."""
-        site, pool = self._site, self._site.pool
-        operator = site.graph.operators[self.index]
+        region, pool = self._site, self._site.pool
+        operator = region.graph.operators[self.index]
         if seen.call.key == (operator.key.path, operator.occurrence):
             anchor = self._anchor(seen)
             self._past_anchor = None if anchor is None else self._counterpart.index - anchor
             return self.values
-        if pool.find(seen.value, site.graph.noise[self.index]):
+        if pool.find(seen.value, region.graph.noise[self.index]):
             return seen.value
         best = self._by_position(seen) or self._by_likeness(seen)
         if best is None:
@@ -102,30 +102,30 @@ class StandIn:
         return best if best and best.likeness >= _LEAST_LIKENESS else None
 
 
-def stand_ins(site: Site) -> Iterator[StandIn]:
+def swaps(region: Region) -> Iterator[Swap]:
     """In execution order, side branches first. For the first operator also guesses by position alone."""
-    graph = site.graph
-    feeding = [p for p in graph.operators[site.first].parents if p in site.lost]
-    places = [graph.producer(index) for index in (*feeding, *site.window) if graph.informative[index]]
+    graph = region.graph
+    feeding = [p for p in graph.operators[region.first].parents if p in region.lost]
+    places = [graph.producer(index) for index in (*feeding, *region.window) if graph.informative[index]]
     for index in (i for i in dict.fromkeys(places) if graph.informative[i] and graph.operators[i].parents):
         # A step that the other side lacks has its own operand for counterpart.
         operands = {match for parent in graph.operators[index].parents for match in graph.matches(parent)}
         found = [
-            c for c in site.counterparts(index) if c.index in operands or c.index not in graph.matched_there
+            c for c in region.counterparts(index) if c.index in operands or c.index not in graph.matched_there
         ]
         distinct = {round(c.likeness, 9): c for c in reversed(found) if c.likeness >= _LEAST_LIKENESS}
         guesses = [distinct[likeness] for likeness in sorted(distinct, reverse=True)[:2]]
-        if index == site.first:
-            guesses += _next_steps(site, [c for c in found if c.index not in operands], operands)
+        if index == region.first:
+            guesses += _next_steps(region, [c for c in found if c.index not in operands], operands)
         for counterpart in {(c.index, c.order): c for c in guesses}.values():
-            yield StandIn(site, index, counterpart)
+            yield Swap(region, index, counterpart)
 
 
-def _next_steps(site: Site, found: list[Counterpart], operands: set[int]) -> Iterator[Counterpart]:
+def _next_steps(region: Region, found: list[Counterpart], operands: set[int]) -> Iterator[Counterpart]:
     """What the other side computes next from the agreed values, however little it resembles this result."""
-    graph, pool = site.graph, site.pool
+    graph, pool = region.graph, region.pool
     # Where likeness cannot tell the layout, that of the agreed values is the best guess.
-    agreed = [parent for parent in graph.operators[site.first].parents if graph.matches(parent)]
+    agreed = [parent for parent in graph.operators[region.first].parents if graph.matches(parent)]
     layouts = [c.order for parent in agreed for c in pool.counterparts(graph.values(parent), operands)[:1]]
     later = [c for c in found if c.index >= min(operands, default=0) and not pool.operators[c.index].view]
     for counterpart in sorted(later, key=lambda c: c.index)[:_MOST_NEXT_STEPS]:
@@ -136,11 +136,11 @@ def _next_steps(site: Site, found: list[Counterpart], operands: set[int]) -> Ite
         yield counterpart
 
 
-def _unmatched_ancestors(site: Site, end: int) -> list[int]:
+def _unmatched_ancestors(region: Region, end: int) -> list[int]:
     found, waiting = set(), [end]
     while waiting:
         index = waiting.pop()
-        if index not in found and index not in site.graph.matched_there and index in site.nearby_there:
+        if index not in found and index not in region.graph.matched_there and index in region.nearby_there:
             found.add(index)
-            waiting += site.pool.operators[index].parents
+            waiting += region.pool.operators[index].parents
     return sorted(found)

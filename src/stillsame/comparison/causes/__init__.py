@@ -1,52 +1,36 @@
-"""Turns a located fault into a finding. A cause is one file with an `explain` function."""
+"""Turns a located fault into a finding. A cause is one function, named in `_CAUSES`."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from stillsame.comparison.causes import (
-    arithmetic,
-    attribute,
-    backward,
-    changed_by_block,
-    computation,
-    detached_weights,
-    neighbours,
-    outputs,
-    port,
-    raises,
-    rearranged_weights,
-    self_disagreement,
-    shared_with_original,
-    stale_cache,
-    unsaved_state,
-)
+from stillsame.comparison.causes import code, runs, state
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.fault import Fault
 from stillsame.report import Finding
 
 # The first that fits is taken, so the specific come before the general.
 _CAUSES = (
-    port,
-    backward,
-    self_disagreement,
-    neighbours,
-    shared_with_original,
-    changed_by_block,
-    detached_weights,
-    stale_cache,
-    unsaved_state,
-    raises,
-    arithmetic,
-    rearranged_weights,
-    attribute,
-    computation,
-    outputs,
+    code.port,
+    code.backward,
+    runs.self_disagreement,
+    runs.neighbours,
+    state.shared_with_original,
+    state.changed_by_block,
+    state.detached_weights,
+    state.stale_cache,
+    state.unsaved_state,
+    runs.raises,
+    code.arithmetic,
+    state.rearranged_weights,
+    state.attribute,
+    code.computation,
+    runs.outputs,
 )
 
 
 def finding_for(fault: Fault, labels: SideLabels) -> Finding:
-    cause = next(cause for module in _CAUSES if (cause := module.explain(fault, labels)))
+    cause = next(cause for explain in _CAUSES if (cause := explain(fault, labels)))
     evidence: dict[str, Any] = {**fault.evidence, **cause.evidence}
     source = None
     if labels.when:

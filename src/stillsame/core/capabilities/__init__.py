@@ -18,8 +18,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.runner import Inputs, Runner
 from stillsame.core.state import Attribute, ModelState, in_training
-from stillsame.core.strays import Diagnosis
-from stillsame.core.structure import ModelStructure, TensorFacts
+from stillsame.core.structure import Diagnosis, ModelStructure, TensorFacts
 from stillsame.core.values import Tree
 from stillsame.errors import NotApplicable
 

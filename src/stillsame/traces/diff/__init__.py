@@ -12,8 +12,7 @@ from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, CheckResult, Finding, Report
 from stillsame.traces.diff.attributes import WEIGHTS, Change, changed_attributes
 from stillsame.traces.diff.evidence import TraceEvidence
-from stillsame.traces.diff.inputs import require_same_inputs
-from stillsame.traces.diff.pair import Pair, Recorded
+from stillsame.traces.diff.pair import Pair, Recorded, require_same_inputs
 from stillsame.traces.model import Trace
 from stillsame.wording import count, listing
 

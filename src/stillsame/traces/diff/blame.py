@@ -1,8 +1,9 @@
-"""Says whether weights, settings or code changed where two traces part."""
+"""Says whether weights, settings or code changed where two traces part, and keeps the plot of it."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,14 @@ import numpy as np
 from stillsame.comparison.by_value.slips.activation import name_of as activation_named
 from stillsame.comparison.causes.labels import Cause
 from stillsame.core.gap import worst_element
-from stillsame.core.values import Array, output_name
+from stillsame.core.values import Array, output_name, within
 from stillsame.report import Finding
+from stillsame.report.exhibit import Exhibit, LayerGap, Sample
 from stillsame.traces.diff.attributes import WEIGHTS, Change, changes_at
+from stillsame.traces.diff.gaps import apart
 from stillsame.traces.diff.locate import Divergence
 from stillsame.traces.diff.pair import Pair
+from stillsame.traces.model import Layer
 from stillsame.wording import count, listing
 
 UNPROVEN = "a trace cannot be run again with the cause undone; compare can, given both models"
@@ -164,3 +168,38 @@ def _other_code(pair: Pair, divergence: Divergence) -> Cause:
         message += f"; the largest gap is at {index}: {ours!s} against {theirs!s}"
         worst = {"index": index, "a": ours.item(), "b": theirs.item()}
     return replace(cause, message=message, evidence={**cause.evidence, **worst})
+
+
+def exhibit_of(pair: Pair, where: str | None) -> Exhibit:
+    theirs = {layer.key: layer for layer in pair.b.batch.layers}
+    in_float64 = all(side.has_float64 for side in pair.sides)
+    children: dict[Layer | None, list[Layer]] = defaultdict(list)
+    for layer in pair.a.batch.layers:
+        children[layer.parent].append(layer)
+
+    def measured(layer: Layer) -> LayerGap:
+        gap = rounding = None
+        other = theirs.get(layer.key)
+        for x, y in list(zip(layer.outputs.values(), other.outputs.values() if other else (), strict=False))[
+            :1
+        ]:
+            found = apart(x, y, "by-shape")
+            gap = found.relative(found.float64 if in_float64 and found.float64 is not None else found.native)
+            rounding = None if found.rounding[0] is None else found.relative(found.rounding[0])
+        return LayerGap(
+            layer.key.path, layer.layer_type, gap, rounding, tuple(map(measured, children[layer]))
+        )
+
+    around = [layer for layer in pair.a.batch.layers if where is not None and within(where, layer.key.path)]
+    at_fault = max(around, key=lambda layer: len(layer.key.path), default=None)
+    sample = _sample(at_fault, theirs[at_fault.key]) if at_fault and at_fault.key in theirs else None
+    return Exhibit(measured(pair.a.batch.layers[0]), sample, in_float64)
+
+
+def _sample(ours: Layer, theirs: Layer) -> Sample | None:
+    """Only full traces hold the values."""
+    inputs = {path: value.data for path, value in ours.inputs.items() if value.data is not None}
+    for x, y in zip(ours.outputs.values(), theirs.outputs.values(), strict=False):
+        if x.data is not None and y.data is not None and x.checksum != y.checksum:
+            return Sample(inputs, x.data, y.data, in_float64=False)
+    return None

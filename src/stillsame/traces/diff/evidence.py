@@ -19,12 +19,10 @@ from stillsame.core.padding import Padding
 from stillsame.core.values import Array, Label, Opaque, output_name, unit_roundoff
 from stillsame.report import Finding
 from stillsame.traces.diff import gaps
-from stillsame.traces.diff.blame import findings_for, is_explained
-from stillsame.traces.diff.exhibit import exhibit_of
+from stillsame.traces.diff.blame import exhibit_of, findings_for, is_explained
 from stillsame.traces.diff.gaps import Apart, Layouts, SketchBudget, apart
-from stillsame.traces.diff.inputs import channel_orders
 from stillsame.traces.diff.locate import Divergence, divergences
-from stillsame.traces.diff.pair import Pair
+from stillsame.traces.diff.pair import Pair, channel_orders
 from stillsame.traces.model import Value
 from stillsame.wording import count, listing, scientific
 

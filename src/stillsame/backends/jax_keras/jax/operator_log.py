@@ -13,8 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.jax.private import Bind
 from stillsame.backends.jax_keras.jax.widening import MOVES, is_float
-from stillsame.core.operators import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
-from stillsame.core.run import Call, CallKey
+from stillsame.core.run import INPUT, LARGEST_VALUE, Call, CallKey, Operand, Operator, OperatorKey
 from stillsame.core.runner import Inputs, Rewrite, Seen
 
 _COMMUTING = ("add", "mul")

@@ -15,8 +15,7 @@ from stillsame.backends.runtimes.onnx.graph import editable, main_dtype, read_mo
 from stillsame.backends.runtimes.onnx.rewriting import Instrument, narrow_casts, retyped
 from stillsame.backends.runtimes.onnx.sessions import Session, refusal
 from stillsame.backends.torch.arrays import rounded
-from stillsame.core.operators import Operator
-from stillsame.core.run import Arithmetic
+from stillsame.core.run import Arithmetic, Operator
 from stillsame.core.runner import Plan
 
 Values = dict[str, Any]

@@ -30,7 +30,7 @@ from stillsame.backends.runtimes.onnx.graph import (
     operands,
 )
 from stillsame.backends.torch.arrays import view_of
-from stillsame.core.operators import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
+from stillsame.core.run import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
 from stillsame.core.values import Array, unit_roundoff
 
 _DTYPE_ATTRIBUTES = ("to", "dtype")

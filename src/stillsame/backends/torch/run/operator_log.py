@@ -13,8 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import view_of
 from stillsame.core import spill
-from stillsame.core.operators import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
-from stillsame.core.run import Call, CallKey
+from stillsame.core.run import INPUT, LARGEST_VALUE, Call, CallKey, Operand, Operator, OperatorKey
 from stillsame.core.runner import Rewrite, Seen
 from stillsame.core.values import Array
 

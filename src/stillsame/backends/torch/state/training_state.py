@@ -18,8 +18,7 @@ from stillsame.backends.torch import nested
 from stillsame.backends.torch.arrays import Copier
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
-from stillsame.core.state import Attribute, AttributePair
-from stillsame.core.training_state import Part, Sort
+from stillsame.core.state import Attribute, AttributePair, Part, Sort
 from stillsame.core.values import Opaque, Tree, join
 
 _DEEPEST = 3

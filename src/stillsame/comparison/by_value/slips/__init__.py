@@ -1,4 +1,4 @@
-"""Named causes. Each is one file whose `variants(site)` guesses what the other side does there.
+"""Named causes. Each is one file whose `slips(region)` guesses what the other side does there.
 
 A guess is only named once making the same change on this side has mended what follows.
 """
@@ -21,7 +21,7 @@ from stillsame.comparison.by_value.slips import (
 # These find their result among the other side's values, so they need not wait for the sides to rejoin.
 QUICK = (activation,)
 # Those that can rule a guess out without a run come first.
-VARIANTS = (
+SLIPS = (
     activation,
     precision_cast,
     baked_branch,

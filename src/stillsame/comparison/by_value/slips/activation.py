@@ -9,11 +9,10 @@ from functools import cache, partial
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Rename, Site, Variant
+from stillsame.comparison.by_value.site import Region, Rename, Slip
 from stillsame.comparison.noise import FLOAT64_NOISE
-from stillsame.core.alignment import CallPair
 from stillsame.core.gap import measure
-from stillsame.core.run import Call, CallKey
+from stillsame.core.run import Call, CallKey, CallPair
 from stillsame.core.runner import Edits, Seen
 from stillsame.core.values import Array
 
@@ -74,46 +73,46 @@ _SAMPLES = 2048
 _LONGEST_FORMULA = 16
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    for index, x, applying in (*_elementwise_steps(site), *_spelled_out(site)):
-        ours = name_of(x, site.graph.values(index))
+def slips(region: Region) -> Iterator[Slip]:
+    for index, x, applying in (*_elementwise_steps(region), *_spelled_out(region)):
+        ours = name_of(x, region.graph.values(index))
         if ours is None:
             continue
-        rejoins = site.rejoin is not None and site.rejoin[0] == index
-        known = name_of(x, site.rejoin[1]) if site.rejoin and rejoins else None
+        rejoins = region.rejoin is not None and region.rejoin[0] == index
+        known = name_of(x, region.rejoin[1]) if region.rejoin and rejoins else None
         for theirs, function in _FUNCTIONS.items():
-            if theirs != ours and (theirs == known if rejoins else site.is_new_there(index, function(x))):
-                yield Variant(
+            if theirs != ours and (theirs == known if rejoins else region.is_new_there(index, function(x))):
+                yield Slip(
                     *in_words(ours, theirs),
                     index,
                     applying(function),
                 )
 
 
-def _elementwise_steps(site: Site) -> Iterator[Step]:
+def _elementwise_steps(region: Region) -> Iterator[Step]:
     """Each with its input: a single operator, or a module that spells the function out."""
-    graph, calls = site.graph, site.graph.run.calls()
+    graph, calls = region.graph, region.graph.run.calls()
     last_of_call = {
-        CallKey(op.key.path, op.occurrence): index for index, op in site.operators() if not op.view
+        CallKey(op.key.path, op.occurrence): index for index, op in region.operators() if not op.view
     }
-    for index, operator in site.operators():
+    for index, operator in region.operators():
         key = CallKey(operator.key.path, operator.occurrence)
         if operator.view or not graph.informative[index]:
             continue
         x = _first_input(calls[key]) if last_of_call[key] == index and key.path and key in calls else None
         if x is not None and x.shape == graph.values(index).shape:
-            yield index, x, partial(_applied, site, index, lambda seen: np.asarray(_first_input(seen.call)))
+            yield index, x, partial(_applied, region, index, lambda seen: np.asarray(_first_input(seen.call)))
         if len(operator.parents) == 1 and graph.informative[operator.parents[0]]:
             x = graph.values(operator.parents[0])
             if x.shape == graph.values(index).shape:
-                yield index, x, partial(_applied, site, index, _operand)
+                yield index, x, partial(_applied, region, index, _operand)
 
 
-def _spelled_out(site: Site) -> Iterator[Step]:
+def _spelled_out(region: Region) -> Iterator[Step]:
     """Several operators in the middle of a module, as every activation of JAX's is."""
-    if site.rejoin is None:
+    if region.rejoin is None:
         return
-    graph, end = site.graph, site.rejoin[0]
+    graph, end = region.graph, region.rejoin[0]
     last = graph.operators[end]
     chain = [i for i in sorted(graph.ancestors([end])) if graph.operators[i].key.path == last.key.path]
     starts: dict[int, int] = {}  # by each agreed value, the first of them to work on it
@@ -122,7 +121,7 @@ def _spelled_out(site: Site) -> Iterator[Step]:
             if graph.matches(source) and graph.values(source).shape == graph.values(end).shape:
                 starts.setdefault(source, index)
     for source, start in starts.items():
-        yield end, graph.values(source), partial(_applied_from, site, start, end)
+        yield end, graph.values(source), partial(_applied_from, region, start, end)
 
 
 def _operand(seen: Seen) -> Values:
@@ -130,19 +129,19 @@ def _operand(seen: Seen) -> Values:
 
 
 def _applied(
-    site: Site, index: int, input_of: Callable[[Seen], Values], function: Function
+    region: Region, index: int, input_of: Callable[[Seen], Values], function: Function
 ) -> Callable[[Rename], Edits]:
-    return site.new_result(index, lambda seen: function(input_of(seen)))
+    return region.new_result(index, lambda seen: function(input_of(seen)))
 
 
-def _applied_from(site: Site, start: int, end: int, function: Function) -> Callable[[Rename], Edits]:
+def _applied_from(region: Region, start: int, end: int, function: Function) -> Callable[[Rename], Edits]:
     given: list[Values] = []
 
     def remember(seen: Seen) -> Values:
         given[:] = [_operand(seen)]
         return seen.value
 
-    at_start, at_end = site.new_result(start, remember), _applied(site, end, lambda _: given[0], function)
+    at_start, at_end = region.new_result(start, remember), _applied(region, end, lambda _: given[0], function)
     return lambda rename: at_start(rename) | at_end(rename)
 
 

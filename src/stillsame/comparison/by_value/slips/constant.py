@@ -8,31 +8,31 @@ from functools import partial
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Site, Variant
+from stillsame.comparison.by_value.site import Region, Slip
 from stillsame.comparison.by_value.slips.fitting import fitted, shortest, with_scalar
-from stillsame.core.operators import Operand, Operator
+from stillsame.core.run import Operand, Operator
 
 _PROPORTIONAL = 1 - 1e-8
 _FIX = "Apply the same constant on both sides."
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    graph = site.graph
-    for index in site.last_agreed:  # the other side goes on to scale what both agree on
-        for near in site.counterparts(index):
+def slips(region: Region) -> Iterator[Slip]:
+    graph = region.graph
+    for index in region.last_agreed:  # the other side goes on to scale what both agree on
+        for near in region.counterparts(index):
             if near.likeness > _PROPORTIONAL and near.index not in graph.matched_there:
-                yield from _affine(site, index, site.pool.arranged(near, graph.values(index).shape))
+                yield from _affine(region, index, region.pool.arranged(near, graph.values(index).shape))
                 break
-    if site.rejoin is not None:
-        yield from _affine(site, *site.rejoin)
-    for index, operator in site.operators("mul", "div", "attention"):  # a scale that a fused kernel hides
+    if region.rejoin is not None:
+        yield from _affine(region, *region.rejoin)
+    for index, operator in region.operators("mul", "div", "attention"):  # a scale that a fused kernel hides
         name, ours = _scale_of(operator)
         if ours not in (None, 0, 1):
-            for theirs in dict.fromkeys(filter(None, (fitted(site, index, name, ours, 1.05 * ours), 1.0))):
+            for theirs in dict.fromkeys(filter(None, (fitted(region, index, name, ours, 1.05 * ours), 1.0))):
                 verb = "divides" if "div" in operator.key.name else "scales"
                 message = f"{{ours}} {verb} by {ours:.6g} here, and {{theirs}} by {theirs:.6g}"
-                edits = with_scalar(site, index, name, theirs)
-                yield Variant(
+                edits = with_scalar(region, index, name, theirs)
+                yield Slip(
                     "constant-factor", message, _FIX, index, edits, evidence={"ours": ours, "theirs": theirs}
                 )
 
@@ -45,8 +45,8 @@ def _scale_of(operator: Operator) -> tuple[str, float]:
     return "other", float(other) if isinstance(other, int | float) else 0.0
 
 
-def _affine(site: Site, index: int, theirs: Values) -> Iterator[Variant]:
-    x, y = (np.asarray(side, dtype=np.float64).ravel() for side in (site.graph.values(index), theirs))
+def _affine(region: Region, index: int, theirs: Values) -> Iterator[Slip]:
+    x, y = (np.asarray(side, dtype=np.float64).ravel() for side in (region.graph.values(index), theirs))
     if x.size < 4 or not (np.isfinite(x).all() and np.isfinite(y).all()) or not x.var():
         return
     factor = float(((x - x.mean()) * (y - y.mean())).mean() / x.var())
@@ -58,11 +58,11 @@ def _affine(site: Site, index: int, theirs: Values) -> Iterator[Variant]:
     parts = (
         [f"{factor:.6g} times"] * (factor != 1) + ["that of {ours}"] + [f"plus {offset:.6g}"] * (offset != 0)
     )
-    yield Variant(
+    yield Slip(
         "constant-factor" if factor != 1 else "constant-offset",
         f"the result in {{theirs}} is {' '.join(parts)}",
         _FIX,
         index,
-        site.new_result(index, partial(lambda a, b, seen: a * seen.value + b, factor, offset)),
+        region.new_result(index, partial(lambda a, b, seen: a * seen.value + b, factor, offset)),
         evidence={"factor": factor, "offset": offset},
     )

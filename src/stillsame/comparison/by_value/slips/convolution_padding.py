@@ -9,23 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.comparison.by_value.site import Site, Variant
+from stillsame.comparison.by_value.site import Region, Slip
 
 _FIX = "Pad explicitly, and alike, on both sides: 'same' padding with a stride is uneven."
 _MODES = {"reflect": "by reflection", "edge": "by repeating the edge", "wrap": "circularly"}
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    for index, operator in itertools.islice(site.operators("convolution"), 1):
+def slips(region: Region) -> Iterator[Slip]:
+    for index, operator in itertools.islice(region.operators("convolution"), 1):
         for step, side in ((1, "before"), (-1, "after")):
             message = f"{{theirs}} pads one more {side} the data than {{ours}}, so it samples a shifted grid"
-            yield Variant(
-                "padding-convention", message, _FIX, index, site.new_arguments(index, partial(_shifted, step))
+            yield Slip(
+                "padding-convention",
+                message,
+                _FIX,
+                index,
+                region.new_arguments(index, partial(_shifted, step)),
             )
         for mode, how in _MODES.items() if any(operator.arguments.get("padding") or ()) else ():
             message = f"{{ours}} pads with zeros, {{theirs}} {how}"
-            yield Variant(
-                "padding-convention", message, _FIX, index, site.new_arguments(index, partial(_padded, mode))
+            yield Slip(
+                "padding-convention",
+                message,
+                _FIX,
+                index,
+                region.new_arguments(index, partial(_padded, mode)),
             )
 
 

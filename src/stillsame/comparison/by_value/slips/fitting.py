@@ -8,33 +8,33 @@ import numpy as np
 
 from stillsame.comparison.by_value.graph import identity
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Rename, Site, same_place
+from stillsame.comparison.by_value.site import Region, Rename, same_place
 from stillsame.core.runner import Edits
 
 _STEPS = 8
 _FILL = 1e30
 
 
-def with_scalar(site: Site, index: int, name: str, value: float) -> Callable[[Rename], Edits]:
-    return site.new_arguments(index, lambda arguments: {name: value})
+def with_scalar(region: Region, index: int, name: str, value: float) -> Callable[[Rename], Edits]:
+    return region.new_arguments(index, lambda arguments: {name: value})
 
 
-def fitted(site: Site, index: int, name: str, start: float, probe: float) -> float | None:
+def fitted(region: Region, index: int, name: str, start: float, probe: float) -> float | None:
     """By secant steps on the result where the sides rejoin. None if this scalar does not explain the gap."""
-    if site.rejoin is None or index not in site.graph.ancestors([site.rejoin[0]]):
+    if region.rejoin is None or index not in region.graph.ancestors([region.rejoin[0]]):
         return None
-    end, target = site.rejoin
+    end, target = region.rejoin
     usable = np.abs(target) < _FILL
 
     def residual(values: Values) -> Values:
         return np.asarray(values[usable] - target[usable], dtype=np.float64)
 
-    old, old_residual, new = start, residual(site.graph.values(end)), probe
+    old, old_residual, new = start, residual(region.graph.values(end)), probe
     gap = np.linalg.norm(old_residual)
     resolution = float(np.finfo(target.dtype).eps * np.linalg.norm(target[usable]))
     for step in range(_STEPS):
-        graph = site.rerun(with_scalar(site, index, name, new)(same_place), end)
-        if graph is None or (place := graph.places.get(identity(site.graph.operators[end]))) is None:
+        graph = region.rerun(with_scalar(region, index, name, new)(same_place), end)
+        if graph is None or (place := graph.places.get(identity(region.graph.operators[end]))) is None:
             return None
         new_residual = residual(graph.values(place))
         slope = (new_residual - old_residual) / (new - old)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Site, Variant
-from stillsame.core.operators import Operand, Operator
+from stillsame.comparison.by_value.site import Region, Slip
+from stillsame.core.run import Operand, Operator
 
 _FIX = "Build the same mask on both sides; APIs disagree on whether True means keep or hide."
 _FILL = -1e4
@@ -33,30 +33,30 @@ _SLIPS: dict[str, Callable[[Values], Values]] = {
 }
 
 
-def variants(site: Site) -> Iterator[Variant]:
+def slips(region: Region) -> Iterator[Slip]:
     masks = (
-        (index, name) for index, operator in site.operators() for name in _mask_arguments(site, operator)
+        (index, name) for index, operator in region.operators() for name in _mask_arguments(region, operator)
     )
     for index, name in itertools.islice(masks, _MOST_MASKS):
         for how, slip in _SLIPS.items():
-            edits = site.new_arguments(index, partial(_changed, name, slip))
-            yield Variant("mask-convention", f"{{theirs}} {how}", _FIX, index, edits)
-    for index, operator in itertools.islice(site.operators("attention"), 1):
+            edits = region.new_arguments(index, partial(_changed, name, slip))
+            yield Slip("mask-convention", f"{{theirs}} {how}", _FIX, index, edits)
+    for index, operator in itertools.islice(region.operators("attention"), 1):
         causal = bool(operator.arguments.get("is_causal"))
         sides = "{ours} but not in {theirs}" if causal else "{theirs} but not in {ours}"
         message = f"attention is causal in {sides}"
-        edits = site.new_arguments(index, partial(lambda flag, given: {"is_causal": flag}, not causal))
-        yield Variant("mask-convention", message, _FIX, index, edits)
+        edits = region.new_arguments(index, partial(lambda flag, given: {"is_causal": flag}, not causal))
+        yield Slip("mask-convention", message, _FIX, index, edits)
 
 
-def _mask_arguments(site: Site, operator: Operator) -> Iterator[str]:
+def _mask_arguments(region: Region, operator: Operator) -> Iterator[str]:
     for name, operand in operator.arguments.items():
         if (
             isinstance(operand, Operand)
             and len(operand.shape) > 1
-            and site.graph.informative[operator.parents[0]]
+            and region.graph.informative[operator.parents[0]]
         ):
-            value = None if operand.place is None else site.graph.operators[operand.place].value
+            value = None if operand.place is None else region.graph.operators[operand.place].value
             additive = value is not None and value.inexact and (value.data <= _FILL).any()
             if name in ("mask", "condition", "attn_mask") or (name == "other" and additive):
                 yield name

@@ -9,22 +9,22 @@ import numpy as np
 
 from stillsame.comparison.by_value.graph import Graph
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Site, Variant
-from stillsame.core.operators import Operand
+from stillsame.comparison.by_value.site import Region, Slip
+from stillsame.core.run import Operand
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    for index in map(partial(_where_order_is_set, site.graph), site.last_agreed):
-        ours = site.graph.values(index)
-        for there in site.graph.matches(index)[:1] if ours.ndim > 1 else ():
-            axis = 1 if "conv" in site.graph.operators[index].key.name else ours.ndim - 1
-            for order in _orders(_totals(ours, axis), site.pool.values(there)):
-                yield Variant(
+def slips(region: Region) -> Iterator[Slip]:
+    for index in map(partial(_where_order_is_set, region.graph), region.last_agreed):
+        ours = region.graph.values(index)
+        for there in region.graph.matches(index)[:1] if ours.ndim > 1 else ():
+            axis = 1 if "conv" in region.graph.operators[index].key.name else ours.ndim - 1
+            for order in _orders(_totals(ours, axis), region.pool.values(there)):
+                yield Slip(
                     "permuted-weights",
                     "{theirs} gives the same features in another order, which its next step does not expect",
                     "Keep the order of this layer's output features, or reorder the next layer too.",
                     index,
-                    site.new_result(
+                    region.new_result(
                         index, partial(lambda order, axis, seen: seen.value.take(order, axis), order, axis)
                     ),
                 )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Site, Variant
+from stillsame.comparison.by_value.site import Region, Slip
 from stillsame.comparison.by_value.slips.projections import Projections, projections_at
 from stillsame.wording import listing
 
@@ -17,15 +17,13 @@ _MOST_PARTS = 4
 _FIX = "Reorder the weight's rows when converting, so that each part lies where {theirs} reads it."
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    for group in projections_at(site):
-        for how, rows in _orders(site, group) if len(group.sizes) <= _MOST_PARTS else ():
-            yield Variant(
-                "projection-order", how, _FIX, group.operators[0], group.reordered(rows), group.where
-            )
+def slips(region: Region) -> Iterator[Slip]:
+    for group in projections_at(region):
+        for how, rows in _orders(region, group) if len(group.sizes) <= _MOST_PARTS else ():
+            yield Slip("projection-order", how, _FIX, group.operators[0], group.reordered(rows), group.where)
 
 
-def _orders(site: Site, group: Projections) -> Iterator[tuple[str, Values]]:
+def _orders(region: Region, group: Projections) -> Iterator[tuple[str, Values]]:
     sizes, values = group.sizes, group.values
     parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     separate = len(group.operators) > 1
@@ -38,7 +36,7 @@ def _orders(site: Site, group: Projections) -> Iterator[tuple[str, Values]]:
     for groups in (n for n in range(2, common + 1) if common % n == 0):
         by_group = np.concatenate([part.reshape(groups, -1) for part in parts], axis=1).ravel()
         for rows in (by_group, np.argsort(by_group)):
-            if site.is_new_there(group.operators[0], values[:, rows[: sizes[0]]]):
+            if region.is_new_there(group.operators[0], values[:, rows[: sizes[0]]]):
                 layouts = [f"interleaved in {groups} groups", "one after another"]
                 reads, holds = layouts[::-1] if rows is by_group else layouts
                 yield f"{{theirs}} reads {listing(names)} {reads}, but its weight holds them {holds}", rows

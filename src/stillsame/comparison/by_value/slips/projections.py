@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Rename, Site
+from stillsame.comparison.by_value.site import Region, Rename
 from stillsame.comparison.by_value.twins import common_parent
-from stillsame.core.operators import Operand
+from stillsame.core.run import Operand
 from stillsame.core.runner import Edits
 from stillsame.core.state import AttributePair
 from stillsame.core.values import Array
@@ -20,14 +20,14 @@ _NEIGHBOURS = 40
 
 @dataclass(frozen=True)
 class Projections:
-    site: Site
+    region: Region
     operators: list[int]
     sizes: list[int]
     """Of the parts, side by side."""
 
     @property
     def paths(self) -> list[str]:
-        return [self.site.graph.operators[index].key.path for index in self.operators]
+        return [self.region.graph.operators[index].key.path for index in self.operators]
 
     @property
     def where(self) -> str:
@@ -35,17 +35,17 @@ class Projections:
 
     @property
     def values(self) -> Values:
-        return np.concatenate([self.site.graph.values(index) for index in self.operators], axis=-1)
+        return np.concatenate([self.region.graph.values(index) for index in self.operators], axis=-1)
 
     def reordered(self, rows: Values) -> Callable[[Rename], Edits]:
         """With the output features, taken side by side, in that order."""
-        widths = [self.site.graph.values(index).shape[-1] for index in self.operators]
+        widths = [self.region.graph.values(index).shape[-1] for index in self.operators]
 
         def edits(rename: Rename) -> Edits:
             pairs = []
             held = [
                 attribute
-                for attribute in self.site.model_state().attributes.values()
+                for attribute in self.region.model_state().attributes.values()
                 if attribute.role == "parameter"
             ]
             for ndim in (2, 1):  # weights, then biases
@@ -74,19 +74,19 @@ class Projections:
         return edits
 
 
-def projections_at(site: Site) -> Iterator[Projections]:
-    graph = site.graph
+def projections_at(region: Region) -> Iterator[Projections]:
+    graph = region.graph
     groups: list[list[int]] = []
-    for index in (*site.last_agreed, site.first):
-        if (source := _linear_input(site, index)) is not None:
+    for index in (*region.last_agreed, region.first):
+        if (source := _linear_input(region, index)) is not None:
             near = range(max(0, index - _NEIGHBOURS), min(index + _NEIGHBOURS, len(graph.operators)))
-            group = [other for other in near if _linear_input(site, other) == source]
+            group = [other for other in near if _linear_input(region, other) == source]
             if group not in groups:
                 groups.append(group)
     for group in groups:
         widths = [graph.values(index).shape[-1] for index in group]
         if len(group) > 1:
-            yield Projections(site, group, widths)
+            yield Projections(region, group, widths)
             continue
         after = graph.operators[group[0] : group[0] + _NEIGHBOURS]
         given = [
@@ -97,12 +97,12 @@ def projections_at(site: Site) -> Iterator[Projections]:
         for sizes in given[:1] or [
             [widths[0] // parts] * parts for parts in (3, 2) if widths[0] % parts == 0
         ]:
-            yield Projections(site, group, sizes)
+            yield Projections(region, group, sizes)
 
 
-def _linear_input(site: Site, index: int) -> int | None:
-    operator = site.graph.operators[index]
+def _linear_input(region: Region, index: int) -> int | None:
+    operator = region.graph.operators[index]
     weight = operator.arguments.get("mat2")
     if not (isinstance(weight, Operand) and weight.place is None and operator.parents and operator.value):
         return None
-    return site.graph.producer(operator.parents[0]) if operator.value.data.ndim == 2 else None
+    return region.graph.producer(operator.parents[0]) if operator.value.data.ndim == 2 else None

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stillsame.comparison.by_value.site import Site, Variant
+from stillsame.comparison.by_value.site import Region, Slip
 from stillsame.comparison.by_value.slips.projections import projections_at
 
 
-def variants(site: Site) -> Iterator[Variant]:
-    graph = site.graph
+def slips(region: Region) -> Iterator[Slip]:
+    graph = region.graph
     agreed = (
         graph.operators[parent].value
-        for parent in graph.operators[site.first].parents
+        for parent in graph.operators[region.first].parents
         if graph.matches(parent)
     )
     head = next((value.data.shape[-1] for value in agreed if value and value.data.ndim == 4), None)
-    for group in projections_at(site) if head else ():
+    for group in projections_at(region) if head else ():
         for size in dict.fromkeys(
             (head, 2 * head) if head else ()
         ):  # a half may have been sliced off already
@@ -28,11 +28,11 @@ def variants(site: Site) -> Iterator[Variant]:
             for shape in ((2, size // 2), (size // 2, 2)):
                 rows = np.arange(sum(group.sizes))
                 rows[:rotated] = rows[:rotated].reshape(-1, *shape).swapaxes(1, 2).ravel()
-                yield Variant(
+                yield Slip(
                     "rotary-layout",
                     "one side rotates neighbouring channels as pairs, the other the two halves of a head",
                     "Use one layout on both sides, or reorder the rows of the query and key weights to suit.",
                     group.operators[0],
                     group.reordered(rows),
-                    graph.operators[site.first].key.path,
+                    graph.operators[region.first].key.path,
                 )

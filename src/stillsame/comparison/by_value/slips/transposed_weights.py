@@ -9,27 +9,27 @@ from functools import partial
 import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Site, Variant
-from stillsame.core.operators import Operand
+from stillsame.comparison.by_value.site import Region, Slip
+from stillsame.core.run import Operand
 
 _MOST_WEIGHTS = 3
 
 
-def variants(site: Site) -> Iterator[Variant]:
+def slips(region: Region) -> Iterator[Slip]:
     weights = (
         (index, name, operand.shape)
-        for index, operator in site.operators()
+        for index, operator in region.operators()
         for name, operand in operator.arguments.items()
         if isinstance(operand, Operand) and operand.place is None and len(operand.shape) > 1
     )
     for index, name, shape in itertools.islice(weights, _MOST_WEIGHTS):
         for how, change in _slips(shape):
-            yield Variant(
+            yield Slip(
                 "transposed-weights",
                 f"the weight is {how} in {{theirs}}",
                 "Transpose it once when converting, with .T or permute: a reshape only relabels the axes.",
                 index,
-                site.new_arguments(
+                region.new_arguments(
                     index, partial(lambda name, f, given: {name: f(given[name])}, name, change)
                 ),
             )
