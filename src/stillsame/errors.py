@@ -33,6 +33,11 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def needs_gradients(error: object) -> bool:
+    """The model differentiates inside its forward pass. torch says so only in its message."""
+    return "require grad" in str(error)
+
+
 class NotApplicable(Exception):
     """The step makes no sense for this model, or its library cannot take it. The message says why."""
 

@@ -17,7 +17,7 @@ from stillsame.backends.registry import Opened
 from stillsame.core import capabilities
 from stillsame.core.capabilities.conversion import Compilation, Convertible
 from stillsame.core.capabilities.differentiation import INPUTS, Differentiable, Wanted
-from stillsame.core.capabilities.rng import Take
+from stillsame.core.capabilities.rng import RngPlan
 from stillsame.core.gap import measure
 from stillsame.core.run import CallKey, OperatorKey
 from stillsame.core.runner import Edits, Inputs, Perturbation, Plan, Rewrite
@@ -368,7 +368,7 @@ class Trains(Backend):
 
     def test_samples_follow_the_seed_and_move_on(self):
         with self.runner().rng_watcher(self.inputs(X), training=True) as rng_watcher:
-            first, following, again, other = (rng_watcher.sample(Take(seed)) for seed in (1, None, 1, 2))
+            first, following, again, other = (rng_watcher.sample(RngPlan(seed)) for seed in (1, None, 1, 2))
         assert same_tree(first.result, again.result)
         assert not same_tree(first.result, following.result) and not same_tree(first.result, other.result)
         assert [(d.site.module, d.rate) for d in first.dropouts if d.drew is not False] == [("drop", 0.5)]

@@ -12,7 +12,7 @@ NETS = MODELS / "torch_nets.py"
 
 
 class TestContract(WorkersContract):
-    file, epsilon_name, lacks = NETS, "eps", frozenset({"compile"})
+    file, epsilon_name = NETS, "eps"
 
     @pytest.fixture(autouse=True)
     def _interpreter(self, with_torch):

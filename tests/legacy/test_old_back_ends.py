@@ -34,7 +34,7 @@ class TestMxnet19(TestMxnet16):
 
 
 class TestTorch14(OldContract):
-    name, file, epsilon_name, lacks = "fastai-1.0.60", TORCH, "eps", frozenset({"compile"})
+    name, file, epsilon_name = "fastai-1.0.60", TORCH, "eps"
 
 
 @each_mxnet

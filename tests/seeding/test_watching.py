@@ -15,7 +15,7 @@ from torch import nn
 
 import stillsame
 from stillsame import randomness
-from stillsame.core.capabilities.rng import Dropout, Sample, Site
+from stillsame.core.capabilities.rng import Dropout, RngSample, RngSite
 from stillsame.core.values import Array
 
 
@@ -101,8 +101,8 @@ class Unwatchable:
             self.seed = take.seed
             self.seeded.seed(take.seed)
         value = Array(np.array([self.source(self)]), "float64")
-        site = Site("Net.forward", "net.py", 1, "LSTM", "lstm")
-        return Sample({"": value}, dropouts=[Dropout(site, "dropout", 0.5, drew=None)])
+        site = RngSite("Net.forward", "net.py", 1, "LSTM", "lstm")
+        return RngSample({"": value}, dropouts=[Dropout(site, "dropout", 0.5, drew=None)])
 
     def mark(self):
         pass

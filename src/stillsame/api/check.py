@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api import arguments, sharded
-from stillsame.api.first_run import report_if_it_raises
-from stillsame.api.guards import reporting, unless_out_of_resources
+from stillsame.api.guards import report_if_it_raises, reporting, unless_out_of_resources
 from stillsame.backends.distributed import share_of
-from stillsame.backends.registry import runner_for
+from stillsame.backends.registry import running
 from stillsame.checks import BATTERY, OPT_IN, generation
 from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.exports.variants import declared_axes
@@ -20,7 +19,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Trainable, environment_of, state_of
 from stillsame.core.capabilities.decoding import Request
 from stillsame.core.progress import announce
-from stillsame.core.runner import Inputs
+from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import Unsupported, UsageError
 from stillsame.report import AcceptRules, Report
 from stillsame.wording import listing, suggestion
@@ -83,12 +82,14 @@ def run_battery(
     names = _selected(checks)
     _require_sound(options, reset)
     try:
-        return _run_checks(model, batches, reset, names, options, by_default=checks is None)
+        with running(model, "model", reset) as runner:
+            return _run_checks(runner, model, batches, reset, names, options, by_default=checks is None)
     except Unsupported as lack:
         return all_skipped(names, lack)
 
 
 def _run_checks(
+    runner: Runner,
     model: object,
     batches: list[Inputs],
     reset: Callable[[Any], object] | None,
@@ -97,7 +98,6 @@ def _run_checks(
     *,
     by_default: bool,
 ) -> Report:
-    runner = runner_for(model, "model", reset)
     if (share := share_of(runner)) is not None:
         return sharded.check(share, batches, names, options)
     announce("running the model", 0, len(names))

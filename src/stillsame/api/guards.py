@@ -1,4 +1,4 @@
-"""What surrounds every public call: an orderly Ctrl-C, and a plain word when memory or disk runs out."""
+"""What surrounds every public call: an orderly Ctrl-C, a first run, and a plain word when memory runs out."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from stillsame.api import arguments
+from stillsame.checks.inputs import on_one_batch
 from stillsame.comparison.result import Result, all_skipped, report_of
+from stillsame.comparison.side import Side
 from stillsame.core.interrupts import orderly_interrupts
 from stillsame.errors import OutOfResources, Unsupported, out_of_resources, raise_if_out_of_resources
 from stillsame.report import Report
@@ -56,3 +59,13 @@ def unless_out_of_resources(check: Callable[..., Result], *arguments: object) ->
         if (lack := out_of_resources(error)) is None:
             raise
         return Result("inconclusive", str(lack))
+
+
+def report_if_it_raises(sides: list[Side], names: list[str]) -> Report | None:
+    """None if the model runs on every batch. Otherwise only `inputs` has anything to say."""
+    for side in sides:
+        arguments.require_fitting_inputs(side, "the model")
+        if side.native.failure:
+            blocked = Result("inconclusive", "the model does not run on these inputs")
+            return report_of({"inputs": on_one_batch(side), **{n: blocked for n in names if n != "inputs"}})
+    return None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from stillsame.api import arguments
-from stillsame.api.first_run import report_if_it_raises
+from stillsame.api.guards import report_if_it_raises
 from stillsame.backends.distributed import requests, share_of
 from stillsame.backends.distributed.backward import DistributedForward
 from stillsame.backends.distributed.joining import Joiner, as_the_reference, side_by_side
@@ -28,7 +28,7 @@ from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
 from stillsame.report import Report
 from stillsame.traces.model import Trace
-from stillsame.traces.sharded import Recorded, as_the_weights, sharded_trace
+from stillsame.traces.sharded import EveryRank, as_the_weights, sharded_trace
 
 T = TypeVar("T")
 
@@ -138,7 +138,7 @@ def record(share: RankRunner, batches: list[Inputs], *, full: bool) -> Trace:
         raise UsageError("full=True keeps every weight whole, which would gather the model. Leave it out.")
 
     def lead(team: Team, roles: list[Role]) -> Trace:
-        runner = Recorded(team, roles, Joiner(_teams(roles), as_the_weights(roles[0].split_lengths)))
+        runner = EveryRank(team, roles, Joiner(_teams(roles), as_the_weights(roles[0].split_lengths)))
         # Rank 0's batches alone, so that a trace does not depend on the number of ranks.
         sides = [Side(runner, batch) for batch in batches]
         for side in sides:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded
-from stillsame.backends.registry import runner_for
-from stillsame.core.capabilities.summary import Outline, Summarisable
-from stillsame.core.runner import Inputs, Runner
+from stillsame.backends.registry import running
+from stillsame.core.capabilities.summary import Summarisable
+from stillsame.core.runner import Runner
 from stillsame.errors import UsageError
 from stillsame.report.summary import Summary
 from stillsame.report.summary_builder import build_summary
@@ -25,24 +25,12 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     """
     if depth is not None and (type(depth) is not int or depth < 0):
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
-    return summary_of(runner_for(model, "model"), inputs, depth)
+    with running(model, "model") as runner:
+        return summary_of(runner, inputs, depth)
 
 
 def summary_of(runner: Runner, inputs: object, depth: int | None) -> Summary:
-    outline = _outline(runner, None if inputs is None else arguments.one_batch(inputs))
+    if not isinstance(runner, Summarisable):
+        raise UsageError(f"{runner.info.name} {Summarisable.missing}. Give the model that it came from.")
+    outline = runner.outline(None if inputs is None else arguments.one_batch(inputs))
     return replace(build_summary(outline), depth=depth)
-
-
-def _outline(runner: Runner, inputs: Inputs | None) -> Outline:
-    if isinstance(runner, Summarisable):
-        return runner.outline(inputs)
-    from stillsame.backends.remote import summary as remote
-    from stillsame.backends.remote.runner import RemoteRunner
-    from stillsame.backends.torch.runner import TorchRunner
-    from stillsame.backends.torch.summary import outline_of
-
-    if isinstance(runner, RemoteRunner):
-        return remote.outline_of(runner, inputs)
-    if isinstance(runner, TorchRunner):
-        return outline_of(runner, inputs)
-    raise UsageError(f"{runner.info.name} {Summarisable.missing}. Give the model that it came from.")

@@ -7,29 +7,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.pipeline import compare_sides, compare_steady_sides
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
-from stillsame.core.capabilities import Saveable, in_eval_mode, needs, with_seed
+from stillsame.core.capabilities import Saveable, for_one_step, in_eval_mode, needs, with_seed
 from stillsame.core.capabilities.decoding import Request
 from stillsame.core.runner import Runner
 from stillsame.errors import NotApplicable, StepFailed
 
 NewProcess = Callable[[Path, dict[str, bool]], AbstractContextManager[Runner]]
 """Loads a state dict into a new instance in another process, and gives it these modes."""
-
-
-@runtime_checkable
-class _ReusesMemory(Protocol):
-    def for_one_step(self) -> Runner: ...
-
-
-def for_one_step(runner: Runner) -> Runner:
-    """For a caller that drops the runner after one more step, which may then work in its memory."""
-    return runner.for_one_step() if isinstance(runner, _ReusesMemory) else runner
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from stillsame.comparison.pipeline import compare_steady_sides
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Trainable, is_training, modes_of, needs, state_of
-from stillsame.core.capabilities.rng import Site
+from stillsame.core.capabilities.rng import RngSite
 from stillsame.errors import NotApplicable, StepFailed
 from stillsame.randomness import set_up
 from stillsame.randomness.runs import SeedRuns
@@ -43,7 +43,7 @@ def seeding(context: CheckContext) -> Result:
         if not runs.findings:
             return Result("rounding", notes=runs.notes)
     runs.findings = [_as_found_earlier(finding, context) for finding in runs.findings]
-    return result_of(runs)
+    return runs.result()
 
 
 def _can_train(context: CheckContext) -> bool:
@@ -56,12 +56,6 @@ def _refusal(context: CheckContext, failure: StepFailed) -> Exception:
     if all(modes_of(context.runner).values()):
         return failure
     return NotApplicable(f"in training mode the model raises {failure}")
-
-
-def result_of(runs: SeedRuns) -> Result:
-    if runs.undecided:
-        return Result("inconclusive", runs.undecided, runs.findings, runs.notes)
-    return Result("differs" if runs.findings else "identical", None, runs.findings, runs.notes)
 
 
 def _as_found_earlier(finding: Finding, context: CheckContext) -> Finding:
@@ -87,7 +81,7 @@ def _is_rounding(context: CheckContext) -> bool:
 
 def cost(context: CheckContext) -> Result:
     """No set-up work, such as seeding or compiling, recurs on every call. It often hides in one mode."""
-    constants: set[Site] = set()
+    constants: set[RngSite] = set()
     results, refused = [], {}
     for mode in ("eval", "training") if _can_train(context) else ("eval",):
         try:
@@ -100,7 +94,7 @@ def cost(context: CheckContext) -> Result:
             refused[mode] = failure
             continue
         runs.findings = [_as_found_earlier(finding, context) for finding in runs.findings]
-        results.append(result_of(runs))
+        results.append(runs.result())
     if not results:
         raise refused["eval"]
     result = Result.worst(results)

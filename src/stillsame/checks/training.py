@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from stillsame.checks import device, in_memory, saving
-from stillsame.checks.context import CheckContext, attempted, for_one_step
+from stillsame.checks.context import CheckContext, attempted
 from stillsame.comparison.result import Result
-from stillsame.core.capabilities import Movable, Trainable, needs
+from stillsame.core.capabilities import Movable, Trainable, for_one_step, needs
 from stillsame.core.progress import announce
 from stillsame.core.runner import Runner
 from stillsame.errors import NotApplicable, StepFailed

@@ -22,7 +22,6 @@ from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
-from stillsame.core.padding import Padding
 from stillsame.core.progress import announce
 from stillsame.core.run import CallPair, Run
 from stillsame.core.runner import NATIVE, Perturbation, Plan
@@ -56,7 +55,7 @@ class LiveEvidence(Evidence):
         """`rerun` runs the sides again to see if they repeat. None if that is known."""
         self._sides: dict[SideName, Side] = {"a": a, "b": b}
         self._rerun = rerun
-        self._padding = Padding.of(a.native.root.inputs)
+        self._padding = a.padding
         self.labels = labels
         self.outputs = {
             name: {path: _described(leaf) for path, leaf in side.native.outputs.items()}

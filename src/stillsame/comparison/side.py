@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from stillsame.core.capabilities import BindsInputs, needs
+from stillsame.core.padding import Padding
 from stillsame.core.run import Failure, Run
 from stillsame.core.runner import Inputs, Plan, Runner
 from stillsame.core.values import Tree
@@ -21,6 +22,11 @@ class Side:
     def native(self) -> Run:
         """The untouched run, with no hook on the model. Verdicts are about this one."""
         return self.run(Plan())
+
+    @cached_property
+    def padding(self) -> Padding:
+        """The positions that a mask among the inputs excludes."""
+        return Padding.of(self.native.root.inputs)
 
     def run(self, plan: Plan) -> Run:
         """As deep as the runner can be seen. A precision or an edit that it lacks is a failed run."""

@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-Shelf = dict[Hashable, Any]
+SharedResults = dict[Hashable, Any]
 
-_SHELF: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
+_SHARED: ContextVar[SharedResults | None] = ContextVar("shared_results", default=None)
 
 
-def shelf() -> Shelf | None:
+def shared_results() -> SharedResults | None:
     """None outside `sharing`."""
-    return _SHELF.get()
+    return _SHARED.get()
 
 
 @contextmanager
 def sharing() -> Iterator[None]:
-    present = _SHELF.get()
-    token = _SHELF.set({} if present is None else present)
+    present = _SHARED.get()
+    token = _SHARED.set({} if present is None else present)
     try:
         yield
     finally:
-        _SHELF.reset(token)
+        _SHARED.reset(token)

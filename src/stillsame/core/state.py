@@ -13,7 +13,7 @@ Role = Literal["parameter", "buffer", "tensor", "setting", "mode", "generator", 
 
 @dataclass(frozen=True, eq=False)
 class Attribute:
-    """One attribute of a module. A list or dict is one slot, with a leaf for each thing in it."""
+    """One attribute of a module. A list or dict is one attribute, with a leaf for each thing in it."""
 
     module: str
     name: str
@@ -25,7 +25,7 @@ class Attribute:
     handle: object
     """What the back end needs to put this value into another model."""
     identity: int | None = None
-    """Equal for slots that hold the same memory."""
+    """Equal for attributes that hold the same memory."""
     inference: bool = False
     """It holds a tensor made in inference mode, which autograd refuses."""
     mirrors_saved: bool = False

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stillsame.core.capabilities.decoding import Layer, Logits, Position, Tokens, Watch, Watched
+from stillsame.core.capabilities.decoding import LayerResult, Logits, Position, Tokens, Watch, Watched
 from stillsame.core.gap import measure
 from stillsame.core.values import Array
 from stillsame.errors import StepFailed
@@ -159,13 +159,13 @@ def _pass_of(watched: Watched, start: int, step: int) -> int:
 
 
 class StepDivergence(NamedTuple):
-    layer: Layer
+    layer: LayerResult
     counts: tuple[int, int, int] | None = None
     """If it was given other whole numbers: the argument, its last value, and the full pass's."""
 
 
 def _first_divergence(
-    stepped: list[Layer], full: list[Layer], row: int, rows: int, limit: float
+    stepped: list[LayerResult], full: list[LayerResult], row: int, rows: int, limit: float
 ) -> StepDivergence | None:
     """The first layer of a cached step that is off from the full pass by more than `limit`, a relative gap.
 
@@ -178,7 +178,7 @@ def _first_divergence(
         a, b = (side.astype(np.float64) for side in pair)
         return measure(Array(a, "float64"), Array(b, "float64")).relative > limit
 
-    waiting: dict[str, list[Layer]] = {}
+    waiting: dict[str, list[LayerResult]] = {}
     for layer in full:
         waiting.setdefault(layer.path, []).append(layer)
     for layer in stepped:

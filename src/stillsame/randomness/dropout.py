@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from stillsame.core.capabilities.rng import Dropout, Sample
+from stillsame.core.capabilities.rng import Dropout, RngSample
 from stillsame.core.values import same_tree
 from stillsame.randomness.runs import SeedRuns
 
@@ -28,7 +28,7 @@ _MESSAGES = {
 }
 
 
-def judge(seed_runs: SeedRuns, one: Sample, other: Sample) -> None:
+def judge(seed_runs: SeedRuns, one: RngSample, other: RngSample) -> None:
     varies = not same_tree(one.result, other.result)
     dropouts = [*one.dropouts, *other.dropouts]
     # A layer may skip its work at random, so one draw in either run clears it.

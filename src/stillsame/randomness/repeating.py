@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby, zip_longest
 
-from stillsame.core.capabilities.rng import CLOCK, Event, Origin, Sample, Site, Step, Take
+from stillsame.core.capabilities.rng import CLOCK, Event, RngOrigin, RngPlan, RngSample, RngSite, RngStep
 from stillsame.core.values import same_tree
 from stillsame.randomness.runs import SEED, SeedRuns, generator_of
 
@@ -15,14 +15,14 @@ _MOST_SUSPECTS = 8
 # Two runs can agree by chance, as they do if a layer is dropped one time in ten.
 _RUNS_TO_AGREE, _RUNS_FOR_RARE_EFFECT = 3, 24
 
-Suspects = dict[Origin, list[Event]]
+Suspects = dict[RngOrigin, list[Event]]
 """With the events of a run in which each was seen."""
 
-InNewProcess = Callable[[Take, int], Sample]
+InNewProcess = Callable[[RngPlan, int], RngSample]
 """One run in a new process with this hash seed."""
 
 
-def holds(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample) -> bool:
+def holds(seed_runs: SeedRuns, seed: int, a: RngSample, b: RngSample) -> bool:
     """Whether the runs repeat, if need be with what was found put right in `seed_runs.base`."""
     if not same_tree(a.result, b.result):
         _explain(seed_runs, seed, a, b, _RUNS_TO_AGREE)
@@ -38,7 +38,7 @@ def holds(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample) -> bool:
     return seed_runs.repeats
 
 
-def _try_more_often(seed_runs: SeedRuns, seed: int, sample: Sample, stray: Event) -> None:
+def _try_more_often(seed_runs: SeedRuns, seed: int, sample: RngSample, stray: Event) -> None:
     for _ in range(_RUNS_FOR_RARE_EFFECT):
         if not same_tree(sample.result, (later := seed_runs.run(seed)).result):
             _explain(seed_runs, seed, sample, later, _RUNS_FOR_RARE_EFFECT)
@@ -49,7 +49,7 @@ def _try_more_often(seed_runs: SeedRuns, seed: int, sample: Sample, stray: Event
     )
 
 
-def _try_another_time(seed_runs: SeedRuns, seed: int, sample: Sample) -> None:
+def _try_another_time(seed_runs: SeedRuns, seed: int, sample: RngSample) -> None:
     """A seed made of the clock's whole seconds looks like a constant to runs that follow at once."""
     clocks = frozenset(event.origin for event in sample.events if event.library == CLOCK)
     if clocks and any(event.act == "seed" for event in sample.events):
@@ -66,7 +66,7 @@ def _try_another_time(seed_runs: SeedRuns, seed: int, sample: Sample) -> None:
             seed_runs.base = replace(seed_runs.base, steered=seed_runs.base.steered | {stray.origin})
 
 
-def _explain(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample, runs: int) -> None:
+def _explain(seed_runs: SeedRuns, seed: int, a: RngSample, b: RngSample, runs: int) -> None:
     if lasting := [event for event in a.events if event.outlives and event.act == "draw"]:
         _blame_lasting_workers(seed_runs, seed, lasting[0])
         return
@@ -97,7 +97,7 @@ def _explain(seed_runs: SeedRuns, seed: int, a: Sample, b: Sample, runs: int) ->
         seed_runs.repeats = False
 
 
-def _in_step(a: Sample, b: Sample) -> Iterator[tuple[Event | None, Event | None]]:
+def _in_step(a: RngSample, b: RngSample) -> Iterator[tuple[Event | None, Event | None]]:
     """Each process's events side by side, up to and including the first pair of unlike ones."""
     ours, theirs = (
         {
@@ -117,12 +117,12 @@ def _alike(x: Event | None, y: Event | None) -> bool:
     return x is not None and y is not None and (x.origin, x.site) == (y.origin, y.site)
 
 
-def _first_to_differ(a: Sample, b: Sample, known: frozenset[Origin]) -> Event | None:
+def _first_to_differ(a: RngSample, b: RngSample, known: frozenset[RngOrigin]) -> Event | None:
     pairs = ((x, y) for x, y in _in_step(a, b) if x and y and _alike(x, y))
     return next((y for x, y in pairs if x.state != y.state and y.origin not in known), None)
 
 
-def _next_suspect(a: Sample, b: Sample, known: frozenset[Origin]) -> Event | None:
+def _next_suspect(a: RngSample, b: RngSample, known: frozenset[RngOrigin]) -> Event | None:
     reads = [event for event in b.events if event.act == "read" and event.origin not in known]
     return _first_to_differ(a, b, known) or min(reads, key=lambda e: e.library == CLOCK, default=None)
 
@@ -204,7 +204,7 @@ def _blame_lasting_workers(seed_runs: SeedRuns, seed: int, draw: Event) -> None:
     )
 
 
-def _blame_first_call(seed_runs: SeedRuns, seed: int, first: Sample, later: Sample) -> None:
+def _blame_first_call(seed_runs: SeedRuns, seed: int, first: RngSample, later: RngSample) -> None:
     sites = [event.site for x, y in _in_step(first, later) if not _alike(x, y) and (event := x or y)]
     again = seed_runs.run(seed, rewind=True, steps=not sites)
     if not sites and (step := _differing(again, seed_runs.run(seed, steps=True))):
@@ -213,7 +213,7 @@ def _blame_first_call(seed_runs: SeedRuns, seed: int, first: Sample, later: Samp
     _blame_state(seed_runs, sites[:1], "the first run", confirmed=same_tree(first.result, again.result))
 
 
-def _blame_state(seed_runs: SeedRuns, sites: list[Site], which: str, *, confirmed: bool) -> None:
+def _blame_state(seed_runs: SeedRuns, sites: list[RngSite], which: str, *, confirmed: bool) -> None:
     seed_runs.report(
         sites,
         kind="drift",
@@ -225,19 +225,19 @@ def _blame_state(seed_runs: SeedRuns, sites: list[Site], which: str, *, confirme
     )
 
 
-def _differing(a: Sample, b: Sample) -> tuple[Step, Step] | None:
+def _differing(a: RngSample, b: RngSample) -> tuple[RngStep, RngStep] | None:
     return next(((x, y) for x, y in zip(a.steps, b.steps, strict=False) if x.result != y.result), None)
 
 
 def _first_step_to_differ(
-    seed_runs: SeedRuns, seed: int, steered: frozenset[Origin]
-) -> tuple[Step, Step] | None:
+    seed_runs: SeedRuns, seed: int, steered: frozenset[RngOrigin]
+) -> tuple[RngStep, RngStep] | None:
     first = seed_runs.run(seed, also=steered, steps=True)
     tries = (_differing(first, seed_runs.run(seed, also=steered, steps=True)) for _ in range(_RUNS_TO_AGREE))
     return next(filter(None, tries), None)
 
 
-def _blame_step(seed_runs: SeedRuns, seed: int, steered: frozenset[Origin], runs: int) -> None:
+def _blame_step(seed_runs: SeedRuns, seed: int, steered: frozenset[RngOrigin], runs: int) -> None:
     x, y = _first_step_to_differ(seed_runs, seed, steered) or (None, None)
     if x and y and x.operator and (x.site, x.operator, x.given) == (y.site, y.operator, y.given):
         confirmed = seed_runs.agrees(runs, seed, also=steered, deterministic=True)
@@ -264,7 +264,7 @@ def _blame_step(seed_runs: SeedRuns, seed: int, steered: frozenset[Origin], runs
 
 def judge_processes(seed_runs: SeedRuns, run: InNewProcess, processes: int) -> None:
     """One seed gives one result in every process, whatever order its sets of strings have."""
-    take = Take(SEED, steps=True)
+    take = RngPlan(SEED, steps=True)
     first = run(take, 1)
     for hash_seed in range(2, processes + 1):
         if not same_tree(first.result, (other := run(take, hash_seed)).result):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stillsame.comparison.result import Result
-from stillsame.core.capabilities.rng import Event, Origin, RngWatcher, Sample, Site, Take
+from stillsame.core.capabilities.rng import Event, RngOrigin, RngPlan, RngSample, RngSite, RngWatcher
 from stillsame.core.values import same_tree
 from stillsame.report import Finding
 
@@ -21,23 +21,23 @@ class SeedRuns:
     model: bool
     """Places are module paths, not function names."""
     check: str = "seeding"
-    base: Take = field(default_factory=lambda: Take(None))
+    base: RngPlan = field(default_factory=lambda: RngPlan(None))
     """It holds the remedies for what has been found, so that the search can go on past it."""
     repeats: bool = True
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     undecided: str | None = None
-    _latest: dict[Take, Sample] = field(default_factory=dict)
+    _latest: dict[RngPlan, RngSample] = field(default_factory=dict)
 
-    def run(self, seed: int | None, *, also: frozenset[Origin] = frozenset(), **options: Any) -> Sample:
+    def run(self, seed: int | None, *, also: frozenset[RngOrigin] = frozenset(), **options: Any) -> RngSample:
         take = replace(self.base, seed=seed, steered=self.base.steered | also, **options)
         sample = self._latest[take] = self.rng_watcher.sample(take)
         return sample
 
-    def latest(self, seed: int) -> Sample:
+    def latest(self, seed: int) -> RngSample:
         return self._latest.get(replace(self.base, seed=seed)) or self.run(seed)
 
-    def two_calls(self, seed: int, also: frozenset[Origin] = frozenset()) -> tuple[Sample, Sample]:
+    def two_calls(self, seed: int, also: frozenset[RngOrigin] = frozenset()) -> tuple[RngSample, RngSample]:
         return self.run(seed, also=also), self.run(None, also=also)
 
     def agrees(self, runs: int, seed: int, **options: Any) -> bool:
@@ -53,12 +53,12 @@ class SeedRuns:
             return Result("inconclusive", self.undecided, self.findings, self.notes)
         return Result("differs" if self.findings else "identical", None, self.findings, self.notes)
 
-    def place(self, site: Site) -> str:
+    def place(self, site: RngSite) -> str:
         return (site.module or "") if self.model else site.function
 
     def report(
         self,
-        sites: Sequence[Site],
+        sites: Sequence[RngSite],
         *,
         kind: str,
         when: str,
@@ -116,7 +116,7 @@ class StreamStart:
         return self.event.shared and self.event.act != "draw" and not self.scoped
 
 
-def starts_of(sample: Sample) -> dict[Origin, list[StreamStart]]:
+def starts_of(sample: RngSample) -> dict[RngOrigin, list[StreamStart]]:
     """Groups a run's draws by the event that decided their numbers."""
     found: list[StreamStart] = []
     stacks: dict[tuple[int, int], list[StreamStart]] = defaultdict(list)
@@ -131,7 +131,7 @@ def starts_of(sample: Sample) -> dict[Origin, list[StreamStart]]:
             found.append(stack[-1])
     for stack in filter(None, stacks.values()):
         stack[-1].last = True
-    by_origin: dict[Origin, list[StreamStart]] = defaultdict(list)
+    by_origin: dict[RngOrigin, list[StreamStart]] = defaultdict(list)
     for start in found:
         # A state that is set, used and put back is a replay, as in activation checkpointing.
         if not (start.event.act == "restore" and start.scoped):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from stillsame.core.capabilities.rng import Event, Origin, Site
+from stillsame.core.capabilities.rng import Event, RngOrigin, RngSite
 from stillsame.randomness.runs import SEED, SeedRuns, generator_of, starts_of
 from stillsame.wording import count
 
@@ -12,7 +12,7 @@ from stillsame.wording import count
 _LATER_CALLS, _COMPILING_CALLS = 3, 5
 
 
-def judge(seed_runs: SeedRuns, mode: str, constants: set[Site]) -> None:
+def judge(seed_runs: SeedRuns, mode: str, constants: set[RngSite]) -> None:
     """`constants` gathers, in eval mode, where a fixed constant is drawn. Training mode may do the same."""
     first = seed_runs.run(SEED)
     if any(event.act == "seed" for event in first.events):
@@ -21,9 +21,9 @@ def judge(seed_runs: SeedRuns, mode: str, constants: set[Site]) -> None:
         _recompiling(seed_runs, mode)
 
 
-def _reseeding(seed_runs: SeedRuns, mode: str, constants: set[Site]) -> None:
+def _reseeding(seed_runs: SeedRuns, mode: str, constants: set[RngSite]) -> None:
     calls = [starts_of(seed_runs.run(None)) for _ in range(_LATER_CALLS)]
-    recurring: dict[Origin, list[list[Event]]] = defaultdict(list)
+    recurring: dict[RngOrigin, list[list[Event]]] = defaultdict(list)
     for starts in calls:
         for origin in (o for o in starts if o.act == "seed" and all(o in call for call in calls)):
             recurring[origin].append([start.event for start in starts[origin]])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from stillsame.core.capabilities.rng import Event, Origin, Sample, Site
+from stillsame.core.capabilities.rng import Event, RngOrigin, RngSample, RngSite
 from stillsame.core.values import Array, Tree, same_tree
 from stillsame.errors import StepFailed
 from stillsame.randomness.runs import OTHER_SEED, SEED, SeedRuns, StreamStart, generator_of, starts_of
@@ -23,12 +23,12 @@ _MOST_ROWS = 1024
 _FEWEST_INTEGERS = 4
 
 
-def is_plain(sample: Sample) -> bool:
+def is_plain(sample: RngSample) -> bool:
     """It only draws from the global generators."""
     return all(event.shared and event.act == "draw" for event in sample.events)
 
 
-def judge(seed_runs: SeedRuns, one: Sample, other: Sample) -> None:
+def judge(seed_runs: SeedRuns, one: RngSample, other: RngSample) -> None:
     streams = _Streams(seed_runs, one, other)
     blamed: set[tuple[str, str]] = set()
     for origin, starts in streams.starts.items():
@@ -67,13 +67,13 @@ def judge(seed_runs: SeedRuns, one: Sample, other: Sample) -> None:
 @dataclass
 class _Streams:
     seed_runs: SeedRuns
-    one: Sample
-    other: Sample
-    steered: frozenset[Origin] = frozenset()
+    one: RngSample
+    other: RngSample
+    steered: frozenset[RngOrigin] = frozenset()
     """What has been blamed so far."""
 
     @cached_property
-    def starts(self) -> dict[Origin, list[StreamStart]]:
+    def starts(self) -> dict[RngOrigin, list[StreamStart]]:
         return starts_of(self.one)
 
     @cached_property
@@ -81,11 +81,11 @@ class _Streams:
         return same_tree(self.one.result, self.other.result)
 
     @cached_property
-    def calls(self) -> tuple[Sample, Sample]:
+    def calls(self) -> tuple[RngSample, RngSample]:
         return self.seed_runs.two_calls(SEED)
 
     @cached_property
-    def in_eval_mode(self) -> set[Site] | None:
+    def in_eval_mode(self) -> set[RngSite] | None:
         try:
             return {event.site for event in self.seed_runs.run(SEED, eval_mode=True).events}
         except StepFailed:
@@ -120,7 +120,7 @@ class _Streams:
             return False
         return 2 * _copies_in(self.seed_runs.run(SEED, also=self.remedy(starts)).result) <= copies
 
-    def remedy(self, starts: list[StreamStart]) -> frozenset[Origin]:
+    def remedy(self, starts: list[StreamStart]) -> frozenset[RngOrigin]:
         """A function that seeds one library's generator often seeds the others too."""
         event = starts[0].event
         alike = (

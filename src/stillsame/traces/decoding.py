@@ -11,7 +11,16 @@ from stillsame.core.run import CallKey
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Array, Label, Leaf, Opaque
 from stillsame.traces.encoding import TABLES, Arrays, crc32
-from stillsame.traces.model import OWN_LAYOUT, Batch, Layer, Output, Reading, StoredAttribute, Trace, Value
+from stillsame.traces.model import (
+    OWN_LAYOUT,
+    Batch,
+    Output,
+    Reading,
+    StoredAttribute,
+    StoredCall,
+    Trace,
+    Value,
+)
 from stillsame.traces.replay import DEEPEST
 from stillsame.traces.sketch import Sketch
 
@@ -113,10 +122,10 @@ class _Decoder:
         )
 
     def _batch(self, entry: dict[str, Any]) -> Batch:
-        layers: list[Layer] = []
+        layers: list[StoredCall] = []
         for item in (_a(dict, item) for item in _a(list, entry["layers"])):
             layers.append(
-                Layer(
+                StoredCall(
                     CallKey(_a(str, item["path"]), _a(int, item["occurrence"])),
                     _a(str, item["type"]),
                     _text_or_none(item["source"]),

@@ -1,4 +1,4 @@
-"""Runs any subject, and keeps of it what a trace holds."""
+"""Runs any runner, and keeps of it what a trace holds."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import environment_of, modes_of, state_of
-from stillsame.core.padding import Padding
 from stillsame.core.progress import announce
 from stillsame.core.run import ROOT, Arithmetic, Call, CallKey, Run
 from stillsame.core.runner import Perturbation, Plan, Runner
 from stillsame.core.values import Array, Leaf, Tree, same_leaf, unit_roundoff
 from stillsame.errors import NotApplicable, StepFailed, UsageError
-from stillsame.traces.model import Batch, Layer, Output, Trace, Value
+from stillsame.traces.model import Batch, Output, StoredCall, Trace, Value
 from stillsame.traces.replay import replayable
 from stillsame.traces.values import attributes_of, result_value, with_float64
 
@@ -47,7 +46,7 @@ class _Recording:
             )
         self._side = side
         self._full = full
-        self._padding = Padding.of(side.native.root.inputs)
+        self._padding = side.padding
         self._wide: dict[_Place, Value] = {}
         self._values: dict[object, Value] = {}
         self._sketched: dict[Array, Value] = {}
@@ -129,12 +128,12 @@ class _Recording:
                     self._wide[call.key, part, path] = sketched[array]
         return run.arithmetic, None
 
-    def _layers(self, call: Call, parent: Layer | None) -> Iterator[Layer]:
+    def _layers(self, call: Call, parent: StoredCall | None) -> Iterator[StoredCall]:
         inputs, outputs = (
             {path: self._value(array, (call.key, part, path)) for path, array in _arrays(call, part)}
             for part in ("inputs", "outputs")
         )
-        layer = Layer(call.key, call.layer_type, call.source, call.call_site, parent, inputs, outputs)
+        layer = StoredCall(call.key, call.layer_type, call.source, call.call_site, parent, inputs, outputs)
         yield layer
         for child in call.children:
             yield from self._layers(child, layer)

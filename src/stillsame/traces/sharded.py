@@ -41,7 +41,7 @@ def _apart(a: Leaf, b: Leaf, padding: Padding) -> bool:
     return padding.gap(a, b).relative > usual_rounding(a)
 
 
-class Recorded(DistributedRunner):
+class EveryRank(DistributedRunner):
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
         """An output that is not the same on every rank is kept once for each, so that no diff misses it."""
         run = super().run(inputs, plan)

@@ -18,7 +18,7 @@ from . import pretrained, sources
 from .facts import placement, size_of
 from .running import in_float64
 from .snapshot import WorkerSnapshot
-from .stage import Runner, SavedState, set_mode
+from .stage import ModelInState, SavedState, set_mode
 
 _NEW_TOKENS = 16
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
@@ -27,7 +27,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 class WorkerDecoder:
     """The loop's state runs on from text to text. Texts are scored by the model as found, in eval mode."""
 
-    def __init__(self, runner: Runner, prompt: list[int], settings: dict[str, Any]) -> None:
+    def __init__(self, runner: ModelInState, prompt: list[int], settings: dict[str, Any]) -> None:
         framework, model = runner.framework, runner.model
         self._framework, self._prompt, self._settings = framework, prompt, settings
         self._modules = runner.enter()
@@ -157,7 +157,7 @@ class WorkerDecoder:
         )
         return {"texts": texts}
 
-    def _text(self, loop: Runner) -> list[int]:
+    def _text(self, loop: ModelInState) -> list[int]:
         loop.reset()
         given = self._generate or self._own_text
         returned = self._framework.call(lambda: given(list(self._prompt)), (), {})

@@ -7,13 +7,12 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError, users_mistake
-from ..wording import listing
+from ..wording import suggestion
 
 FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")
 _KEYS = ("model", "inputs", "prompt", "settings", *FUNCTION_KEYS)
@@ -41,13 +40,6 @@ def builder(spec: dict[str, Any]) -> Callable[[], dict[str, Any]]:
         )
     _check_arguments(function, spec["arguments"], label)
     return lambda: _parts(function(**spec["arguments"]), label)
-
-
-def suggestion(name: str, known: list[str]) -> str:
-    close = get_close_matches(name, known, n=1)
-    if close:
-        return f"Did you mean {close[0]!r}?"
-    return f"The choices are {listing(sorted(known), 8)}." if known else "There are none."
 
 
 def _import_module(name: str) -> ModuleType:

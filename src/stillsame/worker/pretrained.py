@@ -12,8 +12,7 @@ from typing import Any
 
 from ..errors import UsageError, one_line
 from ..portable.pretrained import effective_settings, is_pretrained_model, placed_like
-from ..wording import count, listing
-from .functions import suggestion
+from ..wording import count, listing, suggestion
 
 _REPOSITORY_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
 _MODEL_OPTIONS = ("variant", "attn_implementation", "experts_implementation", "ignore_mismatched_sizes")

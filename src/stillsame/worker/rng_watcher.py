@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from ..errors import needs_gradients
 from ..portable import generators, reachable
 from ..portable.nested import within
 from ..portable.values import LeafCopier, Tree, map_arrays, replaced
 from .recorder import intercepting
 from .rng_log import DrawHistory, DrawLog, rate_of, tried_out
 from .snapshot import WorkerSnapshot
-from .stage import Runner, set_mode, set_modes
+from .stage import ModelInState, set_mode, set_modes
 
 
 class WorkerRngWatcher:
-    def __init__(self, runner: Runner, inputs: dict[str, Any], training: bool) -> None:
+    def __init__(self, runner: ModelInState, inputs: dict[str, Any], training: bool) -> None:
         self._runner, self._inputs = runner, inputs
         framework = self._framework = runner.framework
         self._modules = runner.enter()
@@ -71,7 +72,7 @@ class WorkerRngWatcher:
             try:
                 return self._framework.call(self._runner.model, *given)
             except RuntimeError as error:
-                if "require grad" not in str(error):
+                if not needs_gradients(error):
                     raise
             return self._framework.call(self._runner.model, *given, gradients=True)  # it differentiates
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import NotApplicable, UsageError, out_of_resources
 from . import sources, wire
 from .loading import load_target
-from .stage import Runner, Stage
+from .stage import ModelInState, Stage
 from .steps import STEPS
 
 
@@ -57,4 +57,4 @@ class _Server:
         for number in dropped:
             del self._stage.held[number]
         state = self._stage.held[runner.pop("number")]
-        return STEPS[step](Runner(self._stage, state, **runner), **arguments)
+        return STEPS[step](ModelInState(self._stage, state, **runner), **arguments)

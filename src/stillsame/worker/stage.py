@@ -80,7 +80,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Runner:
+class ModelInState:
     stage: Stage
     state: SavedState
     seed: int = 0

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
-from ..errors import NotApplicable, UsageError, refusal_skips, users_mistake
+from ..errors import NotApplicable, UsageError, needs_gradients, refusal_skips, users_mistake
 from ..portable import nested, parcels
 from ..portable.attributes import structure_of
 from ..portable.reachable import held_in, named_modules
@@ -20,7 +20,7 @@ from .recorder import new_call
 from .rng_watcher import WorkerRngWatcher
 from .running import Arguments, by_name, run_once
 from .snapshot import WorkerSnapshot
-from .stage import Runner, SavedState, set_mode, set_modes
+from .stage import ModelInState, SavedState, set_mode, set_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 STEPS: dict[str, Any] = {}
@@ -35,14 +35,14 @@ def _step(function: F) -> F:
 
 
 @_step
-def run(runner: Runner, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
+def run(runner: ModelInState, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
     result = _run(runner, inputs, {**plan, "with_gradients": False})
-    if result["failure"] and "require grad" in result["failure"]["error"]:  # it differentiates in its forward
+    if result["failure"] and needs_gradients(result["failure"]["error"]):
         return _run(runner, inputs, {**plan, "with_gradients": True})
     return result
 
 
-def _run(runner: Runner, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
+def _run(runner: ModelInState, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
     framework = runner.framework
     values = [_value(runner, edit) for edit in plan["attributes"]]  # first, as it puts other states on
     modules = runner.enter()
@@ -66,10 +66,10 @@ def _run(runner: Runner, inputs: dict[str, Any], plan: dict[str, Any]) -> dict[s
     return {**result, "changed_state": runner.leave()}
 
 
-def _value(runner: Runner, edit: dict[str, Any]) -> Any:
+def _value(runner: ModelInState, edit: dict[str, Any]) -> Any:
     if "source" in edit:
         number, names = edit["source"]
-        source = Runner(runner.stage, runner.stage.held[number], names=names)
+        source = ModelInState(runner.stage, runner.stage.held[number], names=names)
         return attributes.value_of(runner.framework, source.look()[edit["module"]], edit["name"])
     if "parcel" in edit:
         device = placement(runner.framework, runner.look())[1]
@@ -78,17 +78,17 @@ def _value(runner: Runner, edit: dict[str, Any]) -> Any:
 
 
 @_step
-def model_state(runner: Runner) -> dict[str, Any]:
+def model_state(runner: ModelInState) -> dict[str, Any]:
     return attributes.take_model_state(runner.framework, runner.look())
 
 
 @_step
-def structure(runner: Runner) -> dict[str, Any]:
+def structure(runner: ModelInState) -> dict[str, Any]:
     return structure_of(runner.framework, runner.look())
 
 
 @_step
-def outline(runner: Runner, inputs: dict[str, Any] | None) -> list[Any]:
+def outline(runner: ModelInState, inputs: dict[str, Any] | None) -> list[Any]:
     framework, modules = runner.framework, runner.look()
     given = {} if inputs is None else by_name(framework, runner.model, runner.given(inputs, modules))
     return [
@@ -98,12 +98,12 @@ def outline(runner: Runner, inputs: dict[str, Any] | None) -> list[Any]:
 
 
 @_step
-def environment(runner: Runner) -> dict[str, str]:
+def environment(runner: ModelInState) -> dict[str, str]:
     return describe(runner.framework, runner.look())
 
 
 @_step
-def edited_inputs(runner: Runner, inputs: dict[str, Any], values: Tree) -> dict[str, Any]:
+def edited_inputs(runner: ModelInState, inputs: dict[str, Any], values: Tree) -> dict[str, Any]:
     given = runner.given(inputs, runner.look())
     named = by_name(runner.framework, runner.model, given)
     new = replaced(runner.framework, named, values)
@@ -115,12 +115,12 @@ def edited_inputs(runner: Runner, inputs: dict[str, Any], values: Tree) -> dict[
 
 
 @_step
-def in_mode(runner: Runner, train_mode: bool) -> dict[str, Any]:
+def in_mode(runner: ModelInState, train_mode: bool) -> dict[str, Any]:
     return runner.after(lambda model: set_mode(runner.framework, model, train_mode))
 
 
 @_step
-def after_mode_switch(runner: Runner, modes: dict[str, bool]) -> dict[str, Any]:
+def after_mode_switch(runner: ModelInState, modes: dict[str, bool]) -> dict[str, Any]:
     def switch(model: object) -> None:
         set_mode(runner.framework, model, not modes.get("", False))
         set_modes(runner.framework, model, modes)
@@ -129,7 +129,7 @@ def after_mode_switch(runner: Runner, modes: dict[str, bool]) -> dict[str, Any]:
 
 
 @_step
-def moved(runner: Runner, how: str) -> dict[str, Any]:
+def moved(runner: ModelInState, how: str) -> dict[str, Any]:
     framework, modules = runner.framework, runner.look()
     tensors = [held.tensor for held in held_in(framework, modules).values()]
     dtype, device = placement(framework, modules)
@@ -147,13 +147,13 @@ def moved(runner: Runner, how: str) -> dict[str, Any]:
 
 
 @_step
-def after_calls(runner: Runner, inputs: dict[str, Any], calls: int) -> dict[str, Any]:
+def after_calls(runner: ModelInState, inputs: dict[str, Any], calls: int) -> dict[str, Any]:
     return runner.after(lambda model: [runner.call(inputs) for _ in range(calls)])
 
 
 @_step
 def trained(
-    runner: Runner,
+    runner: ModelInState,
     inputs: dict[str, Any],
     steps: int,
     train_mode: bool,
@@ -175,7 +175,7 @@ def trained(
 
 
 @_step
-def disturbed(runner: Runner, paths: list[str]) -> dict[str, Any]:
+def disturbed(runner: ModelInState, paths: list[str]) -> dict[str, Any]:
     framework, modules = runner.framework, runner.look()
     held = {path: item.tensor for path, item in held_in(framework, modules).items()}
     for module_path, module in modules.items():
@@ -189,7 +189,7 @@ def disturbed(runner: Runner, paths: list[str]) -> dict[str, Any]:
 
 
 @_step
-def compiled(runner: Runner, active: bool, only: str | None) -> dict[str, Any] | None:
+def compiled(runner: ModelInState, active: bool, only: str | None) -> dict[str, Any] | None:
     """None if there is nothing in there to compile."""
     framework, modules = runner.framework, runner.enter()
     framework.compile(list(modules.values()), False)
@@ -207,7 +207,7 @@ _BUILD_SEED = 0x5711_5A3E
 
 
 @_step
-def fresh(runner: Runner) -> list[Any]:
+def fresh(runner: ModelInState) -> list[Any]:
     """A state, and whether it is of a new instance with other weights."""
     framework, stage = runner.framework, runner.stage
     device = placement(framework, replace(runner, seed=_BUILD_SEED).enter())[1]
@@ -229,7 +229,7 @@ def fresh(runner: Runner) -> list[Any]:
     return [stage.kept(built), False]
 
 
-def _same_weights(runner: Runner, other: Any) -> bool:
+def _same_weights(runner: ModelInState, other: Any) -> bool:
     framework = runner.framework
     ours, theirs = (
         {
@@ -244,7 +244,7 @@ def _same_weights(runner: Runner, other: Any) -> bool:
 
 
 @_step
-def save(runner: Runner, file_format: str | None, path: str) -> dict[str, Any] | None:
+def save(runner: ModelInState, file_format: str | None, path: str) -> dict[str, Any] | None:
     """With no format, the target's own `save`. Gives the model as that leaves it, or None if untouched."""
     runner.enter()
     if file_format is None:
@@ -259,7 +259,7 @@ def save(runner: Runner, file_format: str | None, path: str) -> dict[str, Any] |
 
 
 @_step
-def load(runner: Runner, file_format: str, path: str, modes: dict[str, bool]) -> list[Any]:
+def load(runner: ModelInState, file_format: str, path: str, modes: dict[str, bool]) -> list[Any]:
     framework = runner.framework
     runner.enter()
     missing, unexpected = framework.load(runner.model, framework.read(runner.model, file_format, path))
@@ -268,14 +268,14 @@ def load(runner: Runner, file_format: str, path: str, modes: dict[str, bool]) ->
 
 
 @_step
-def with_weights(runner: Runner, parcel: list[Any]) -> list[Any]:
+def with_weights(runner: ModelInState, parcel: list[Any]) -> list[Any]:
     runner.enter()
     missing, unexpected = runner.framework.load(runner.model, parcels.unpacked(runner.framework, parcel))
     return [runner.stage.kept(runner.model, runner.state.snapshot), missing, unexpected]
 
 
 @_step
-def reopen(runner: Runner, file_format: str | None, path: str, modes: dict[str, bool]) -> list[Any]:
+def reopen(runner: ModelInState, file_format: str | None, path: str, modes: dict[str, bool]) -> list[Any]:
     """With no format, the target's own `load`. Gives a state, and whether it is of another instance."""
     framework = runner.framework
     replace(runner, seed=_BUILD_SEED).enter()
@@ -290,7 +290,7 @@ def reopen(runner: Runner, file_format: str | None, path: str, modes: dict[str, 
 
 
 @_step
-def deep_copies(runner: Runner) -> list[Any]:
+def deep_copies(runner: ModelInState) -> list[Any]:
     """One deep copy: beside this model as it is, and beside this model with other weights."""
     framework, stage = runner.framework, runner.stage
     runner.enter()
@@ -309,15 +309,15 @@ def deep_copies(runner: Runner) -> list[Any]:
 
 
 @_step
-def open_sampler(runner: Runner, inputs: dict[str, Any], training: bool) -> int:
+def open_sampler(runner: ModelInState, inputs: dict[str, Any], training: bool) -> int:
     return runner.stage.hold(WorkerRngWatcher(runner, inputs, training))
 
 
 @_step
-def open_decoder(runner: Runner, prompt: list[int], settings: str) -> int:
+def open_decoder(runner: ModelInState, prompt: list[int], settings: str) -> int:
     return runner.stage.hold(WorkerDecoder(runner, prompt, json.loads(settings)))
 
 
 @_step
-def go_on(runner: Runner, number: int, method: str, arguments: list[Any]) -> Any:
+def go_on(runner: ModelInState, number: int, method: str, arguments: list[Any]) -> Any:
     return getattr(runner.stage.held[number], method)(*arguments)

@@ -20,7 +20,7 @@ from stillsame.backends.distributed.torch_wrappers import Wrappers
 from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import Copier, dtype_name, rounded
 from stillsame.backends.torch.backward import TorchBackward
-from stillsame.backends.torch.branch import Visit, attempt, set_modes
+from stillsame.backends.torch.branch import ActiveModel, attempt, set_modes
 from stillsame.backends.torch.checkpoints import Misfits
 from stillsame.backends.torch.float64.constants import size_and_bits
 from stillsame.backends.torch.runner import BUILD_SEED, TorchRunner
@@ -98,13 +98,13 @@ class TorchRankRunner(TorchRunner, RankRunner):
             _write(found)
 
     @contextmanager
-    def visit(self) -> Iterator[Visit]:
-        with super().visit() as visit, self._wrappers.in_use():
-            yield visit
+    def restoring(self) -> Iterator[ActiveModel]:
+        with super().restoring() as active, self._wrappers.in_use():
+            yield active
 
     def after(self, work: Callable[[Any], object]) -> TorchRankRunner:
-        with super().visit() as visit:
-            kept = KeptValues(visit.snapshot)
+        with super().restoring() as active:
+            kept = KeptValues(active.snapshot)
             with kept.watching(), self._wrappers.in_use():
                 attempt(work, self.model)
                 self._wrappers.reshard()
@@ -185,7 +185,7 @@ class TorchRankRunner(TorchRunner, RankRunner):
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
         if build is None:  # a config would give the whole model, which may fit on no rank
             return self.after(fresh.scramble), False
-        with replace(self, seed=BUILD_SEED).visit():
+        with replace(self, seed=BUILD_SEED).restoring():
             new = fresh.built(build, self.placement)
         if new is self.model:
             return self.fresh(None)
@@ -202,7 +202,7 @@ class TorchRankRunner(TorchRunner, RankRunner):
         return TorchRankRunner(**{part.name: getattr(other, part.name) for part in fields(other)})
 
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
-        with self.visit():
+        with self.restoring():
             attempt(_save_shards if isinstance(how, str) else how, self.model, path)
         return self
 

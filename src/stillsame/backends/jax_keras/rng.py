@@ -12,7 +12,7 @@ from stillsame.backends.jax_keras import recorder, trees, weights
 from stillsame.backends.jax_keras.branch import ModelBranch, ModelSnapshot
 from stillsame.backends.torch.branch import attempt
 from stillsame.backends.torch.state import generators
-from stillsame.core.capabilities.rng import Compilation, Dropout, Event, Sample, Site, Take
+from stillsame.core.capabilities.rng import Dropout, Event, Recompilation, RngPlan, RngSample, RngSite
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Array, same_leaf
 from stillsame.errors import NotApplicable
@@ -37,7 +37,7 @@ class LayeredRngWatcher:
     def mark(self) -> None:
         self._mark = ModelSnapshot(self._model)
 
-    def sample(self, take: Take) -> Sample:
+    def sample(self, take: RngPlan) -> RngSample:
         if take.rewind and self._mark:
             states = self._states()
             self._mark.restore()
@@ -61,14 +61,14 @@ class LayeredRngWatcher:
             result = trees.recorded(attempt(self._branch.call, given))
         dropouts = watch.dropouts if any(modes.values()) and not take.eval_mode else []
         # Users compile these models as a whole, so the cost of an eager call says nothing.
-        return Sample(result, watch.events, dropouts, compiled=True)
+        return RngSample(result, watch.events, dropouts, compiled=True)
 
-    def compilations(self, calls: int) -> list[list[Compilation]]:
+    def compilations(self, calls: int) -> list[list[Recompilation]]:
         raise NotApplicable("set-up work is counted only for torch modules")
 
 
 class _Watch:
-    def __init__(self, branch: ModelBranch, take: Take, salt: tuple[int, int]) -> None:
+    def __init__(self, branch: ModelBranch, take: RngPlan, salt: tuple[int, int]) -> None:
         self.events: list[Event] = []
         self.dropouts: list[Dropout] = []
         self._branch, self._take, self._salt = branch, take, salt
@@ -92,13 +92,13 @@ class _Watch:
         finally:
             self._running.pop()
 
-    def _site(self) -> Site:
+    def _site(self) -> RngSite:
         path, layer = self._running[-1]
         kind, frame = type(layer).__name__, recorder.users_frame(self._outermost)
         function, file, line = (
             (kind, self._branch.model.library, 0) if frame is None else recorder.function_and_line(frame)
         )
-        return Site(
+        return RngSite(
             function, file, line, kind, self._branch.shown(path), self._branch.model.dropout_rate(layer) > 0
         )
 

@@ -12,7 +12,7 @@ from stillsame.backends.remote import messages
 from stillsame.backends.remote.runner import RemoteRunner
 from stillsame.backends.torch.decoding.values import tokens_in
 from stillsame.core.capabilities.decoding import (
-    Layer,
+    LayerResult,
     Logits,
     LoopFailed,
     Request,
@@ -60,7 +60,7 @@ class RemoteDecoder:
     def watch(self, how: Watch) -> None:
         return None
 
-    def layers(self, text: Tokens) -> list[Layer]:
+    def layers(self, text: Tokens) -> list[LayerResult]:
         return []
 
     def spelling(self, token: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from stillsame.backends.remote import messages, operators
 from stillsame.backends.remote.link import HERE, RemoteHandle, RemoteObject, WorkerLink
+from stillsame.backends.remote.summary import outline_of
 from stillsame.backends.torch.run import calling
 from stillsame.core.capabilities import (
     BindsInputs,
@@ -27,7 +28,8 @@ from stillsame.core.capabilities import (
     rng,
 )
 from stillsame.core.capabilities.conversion import Axes, Compilation, Converter, Convertible, Export, Format
-from stillsame.core.capabilities.rng import Dropout, Event, RngWatcher, Sample, Site, Step, Take
+from stillsame.core.capabilities.rng import Dropout, Event, RngPlan, RngSample, RngSite, RngStep, RngWatcher
+from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, framework_among
 from stillsame.core.state import Attribute, ModelState
@@ -48,6 +50,7 @@ class RemoteRunner(
     Copyable,
     Movable,
     Convertible,
+    Summarisable,
 ):
     """The target's `fresh`, `reset`, `save` and `load` stay in the worker, which calls its own."""
 
@@ -89,6 +92,9 @@ class RemoteRunner(
 
     def _after(self, activity: str, step: str, **arguments: Any) -> RemoteRunner:
         return self.leading_to(self.ask(activity, step, **arguments))
+
+    def outline(self, inputs: Inputs | None) -> Outline:
+        return outline_of(self, inputs)
 
     def environment(self) -> dict[str, str]:
         return dict(self.ask("describing its environment", "environment"))
@@ -288,14 +294,16 @@ class RemoteRngWatcher:
     """Watches the worker's random draws, for the `seeding` and `cost` checks."""
 
     session: RemoteObject
-    outermost: Site = Site("the model", "", 0)  # noqa: RUF009 (frozen)
+    outermost: RngSite = RngSite("the model", "", 0)  # noqa: RUF009 (frozen)
     """Where compiling is charged to: the worker counts it, and does not see whose it is."""
 
-    def sample(self, take: Take) -> Sample:
+    def sample(self, take: RngPlan) -> RngSample:
         answer = self.session.ask("sample", {**asdict(take), "steered": list(take.steered)})
-        steps = [Step(Site(**site), None, given, result) for site, given, result in answer.get("steps", ())]
+        steps = [
+            RngStep(RngSite(**site), None, given, result) for site, given, result in answer.get("steps", ())
+        ]
         self.outermost = steps[-1].site if steps else self.outermost
-        return Sample(
+        return RngSample(
             messages.Trees()(answer["result"]),
             [Event(**_with_site(event)) for event in answer.get("events", ())],
             [Dropout(**_with_site(dropout)) for dropout in answer.get("dropouts", ())],
@@ -306,9 +314,11 @@ class RemoteRngWatcher:
     def mark(self) -> None:
         self.session.ask("mark")
 
-    def compilations(self, calls: int) -> list[list[rng.Compilation]]:
-        return [[rng.Compilation(self.outermost, None)] * n for n in self.session.ask("compilations", calls)]
+    def compilations(self, calls: int) -> list[list[rng.Recompilation]]:
+        return [
+            [rng.Recompilation(self.outermost, None)] * n for n in self.session.ask("compilations", calls)
+        ]
 
 
 def _with_site(facts: dict[str, Any]) -> dict[str, Any]:
-    return {**facts, "site": Site(**facts["site"])}
+    return {**facts, "site": RngSite(**facts["site"])}

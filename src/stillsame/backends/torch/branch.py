@@ -45,7 +45,7 @@ B = TypeVar("B", bound="Branch")
 
 
 @dataclass
-class Visit:
+class ActiveModel:
     modules: dict[str, nn.Module]
     snapshot: Snapshot
     changed: bool = False
@@ -102,17 +102,17 @@ class Branch:
             found.restore()
 
     @contextmanager
-    def visit(self) -> Iterator[Visit]:
+    def restoring(self) -> Iterator[ActiveModel]:
         """The model in this state, with all that happens to it and to the generators undone after."""
         with self._surroundings() as modules:
-            visit = Visit(modules, Snapshot([self.model, *modules.values(), *self._wrapping()]))
-            values = KeptValues(visit.snapshot)
+            active = ActiveModel(modules, Snapshot([self.model, *modules.values(), *self._wrapping()]))
+            values = KeptValues(active.snapshot)
             try:
                 with values.watching():
-                    yield visit
+                    yield active
             finally:
-                rebound, visit.wrote = visit.snapshot.restore(), values.restore()
-                visit.changed = rebound or visit.wrote
+                rebound, active.wrote = active.snapshot.restore(), values.restore()
+                active.changed = rebound or active.wrote
 
     def for_one_step(self: B) -> B:
         return replace(self, disposable=True) if self.own_memory else self
@@ -144,18 +144,18 @@ class Branch:
 
     def after_adjusting(self: B, work: Callable[[Any], object]) -> B:
         """Likewise, for work that rarely writes into a tensor. Unless it does, no tensor is copied."""
-        with self.visit() as visit:
+        with self.restoring() as active:
             attempt(work, self.model)
             branch = Snapshot(self._roots())
-        if visit.wrote:
+        if active.wrote:
             return self.after(work)
-        return replace(self, branch=branch, own_memory=frozenset()) if visit.changed else self
+        return replace(self, branch=branch, own_memory=frozenset()) if active.changed else self
 
     @contextmanager
     def _surroundings(self) -> Iterator[dict[str, nn.Module]]:
         with ExitStack() as stack:
             if self.original is not None:
-                stack.enter_context(self.original.visit())
+                stack.enter_context(self.original.restoring())
                 if self.scrambles_original:
                     scramble(self.original.model)
             stack.enter_context(torch.inference_mode(False))
@@ -176,19 +176,19 @@ class Branch:
         return self.placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
 
     def prepare(self, inputs: Inputs) -> Inputs:
-        """Inside a visit: reset the model, and give it inputs of its own."""
+        """Inside `restoring`: reset the model, and give it inputs of its own."""
         if self.reset is not None:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.reset(self.model)
         return calling.copied(inputs, self._taking)
 
     def call(self, inputs: Inputs) -> Any:
-        """Inside a visit: one plain call."""
+        """Inside `restoring`: one plain call."""
         given = self.prepare(inputs)
         return self.model(*given.args, **given.kwargs)
 
     def seconds(self, inputs: Inputs, *, layers: bool = False) -> dict[str, float]:
-        # Not a visit: watching for writes would slow every operator.
+        # Not `restoring`: watching for writes would slow every operator.
         with self._surroundings() as modules, restored(self._roots()):
             given = self.prepare(inputs)
             call = partial(self.model, *given.args, **given.kwargs)

@@ -26,6 +26,7 @@ from stillsame.backends.torch.state import casting, fresh, structure
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
 from stillsame.backends.torch.state.reachable import named_modules
 from stillsame.backends.torch.state.snapshot import Snapshot, costly_storages, storage_keys
+from stillsame.backends.torch.summary import outline_of
 from stillsame.core.capabilities import (
     BindsInputs,
     Copyable,
@@ -35,6 +36,7 @@ from stillsame.core.capabilities import (
     Movable,
     OnSecondDevice,
     Renamable,
+    ReusesMemory,
     Saveable,
     Timed,
     Trainable,
@@ -42,12 +44,13 @@ from stillsame.core.capabilities import (
 from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
 from stillsame.core.capabilities.rng import RngWatcher
+from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
 from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure, TensorFacts
 from stillsame.core.values import Tree
-from stillsame.errors import UsageError, refusal_skips
+from stillsame.errors import UsageError, needs_gradients, refusal_skips
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
 BUILD_SEED = 0x5711_5A3E
@@ -67,6 +70,8 @@ class TorchRunner(
     Movable,
     Convertible,
     Differentiable,
+    Summarisable,
+    ReusesMemory,
 ):
     """The steps that `Branch` does not take already."""
 
@@ -96,6 +101,9 @@ class TorchRunner(
             is_module=isinstance(self.model, nn.Module),
         )
 
+    def outline(self, inputs: Inputs | None) -> Outline:
+        return outline_of(self, inputs)
+
     def environment(self) -> dict[str, str]:
         return environment_for(self.model, self.placement.device)
 
@@ -104,17 +112,17 @@ class TorchRunner(
         if plan.bounds is None and device is not None and device.type != "cpu":
             plan = replace(plan, bounds="check")
         run = self._run(inputs, plan, gradients=plan.backward)
-        if run.failure and "require grad" in run.failure.error:  # it differentiates inside its forward
+        if run.failure and needs_gradients(run.failure.error):
             return self._run(inputs, plan, gradients=True)
         return run
 
     def _run(self, inputs: Inputs, plan: Plan, *, gradients: bool) -> Run:
         dtype = self.placement.dtype
-        with self.visit() as visit:
+        with self.restoring() as active:
             for pair in plan.edits.attributes:
-                transplant(pair, visit.modules, self._taking)
-            run = run_once(self.model, visit.modules, self.prepare(inputs), plan, dtype, gradients=gradients)
-        return replace(run, changed_state=visit.changed)
+                transplant(pair, active.modules, self._taking)
+            run = run_once(self.model, active.modules, self.prepare(inputs), plan, dtype, gradients=gradients)
+        return replace(run, changed_state=active.changed)
 
     def model_state(self) -> ModelState:
         with self.activated() as modules:
@@ -188,11 +196,11 @@ class TorchRunner(
 
     @contextmanager
     def rng_watcher(self, inputs: Inputs, *, training: bool) -> Iterator[RngWatcher]:
-        with self.visit() as visit:
-            if any(mode != training for mode in modes_of(visit.modules).values()):
+        with self.restoring() as active:
+            if any(mode != training for mode in modes_of(active.modules).values()):
                 attempt(partial(set_mode, training=training), self.model)
             prepare = partial(self.prepare, inputs)
-            with watcher.of_model(self.model, prepare, visit.modules, visit.snapshot.objects) as calls:
+            with watcher.of_model(self.model, prepare, active.modules, active.snapshot.objects) as calls:
                 yield calls
 
     def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Runner:
@@ -218,12 +226,12 @@ class TorchRunner(
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
         builder = replace(self, seed=BUILD_SEED)
-        with builder.visit() as visit:
+        with builder.restoring() as active:
             given = None if build is None else fresh.built(build, self.placement)
             if given is not None and not fresh.same_weights(self.model, given):
                 return self._other(given), True
             if (new := attempt(fresh.from_config, self.model)) is not None:
-                own = costly_storages(Snapshot([new])) - storage_keys(visit.snapshot)
+                own = costly_storages(Snapshot([new])) - storage_keys(active.snapshot)
                 return replace(self._other(new), own_memory=own), True
         copied = self if given is None or given is self.model else self._other(given)
         return copied.after(fresh.scramble), False
@@ -264,12 +272,12 @@ class TorchRunner(
             if opened[0] is self.model:
                 return loaded_into.with_seed(self.seed), False
         else:
-            with builder.visit():
+            with builder.restoring():
                 attempt(reopen, self.model)
         return self._other(opened[0]), True
 
     def deep_copies(self) -> tuple[Runner, Runner]:
-        with self.visit(), refusal_skips("deepcopy"):
+        with self.restoring(), refusal_skips("deepcopy"):
             copied = replace(self._other(copy.deepcopy(self.model)), original=self)
         return copied, replace(copied, scrambles_original=True)
 

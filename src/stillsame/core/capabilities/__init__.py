@@ -168,6 +168,12 @@ class Saveable(Capability):
         """The model that this one's file gives; false if that is the very instance that wrote it."""
 
 
+class ReusesMemory(Capability):
+    @abstractmethod
+    def for_one_step(self) -> Runner:
+        """For a caller that drops the runner after one more step, which may then work in its memory."""
+
+
 class SavesItsOwnWay(Saveable):
     """Its library is not saved as torch is."""
 
@@ -270,3 +276,7 @@ def frozen(runner: Runner) -> Runner:
 
 def fitted_to(runner: Runner, other: Runner) -> Runner:
     return runner.fitted_to(other) if isinstance(runner, BindsInputs) else runner
+
+
+def for_one_step(runner: Runner) -> Runner:
+    return runner.for_one_step() if isinstance(runner, ReusesMemory) else runner

@@ -54,7 +54,7 @@ class Rounded(NamedTuple):
     """The narrowest that the model or the loop computes in."""
 
 
-class Layer(NamedTuple):
+class LayerResult(NamedTuple):
     path: str
     parent: str
     layer_type: str
@@ -69,7 +69,7 @@ class Pass(NamedTuple):
     ids: list[Tokens] | None
     logits: NDArray[np.float32]
     """By row, for the last few positions."""
-    layers: list[Layer]
+    layers: list[LayerResult]
 
 
 class Position(NamedTuple):
@@ -128,7 +128,7 @@ class Decoder(Protocol):
     def watch(self, how: Watch) -> Watched | None:
         """None if this back end or model has no such run."""
 
-    def layers(self, text: Tokens) -> list[Layer]:
+    def layers(self, text: Tokens) -> list[LayerResult]:
         """Of a pass with no cache, in the order in which they return."""
 
     def spelling(self, token: int) -> str | None: ...

@@ -14,7 +14,7 @@ CLOCK, ENTROPY = "clock", "entropy"
 
 
 @dataclass(frozen=True)
-class Site:
+class RngSite:
     """The innermost line of the user's code, and the innermost module that was running."""
 
     function: str
@@ -35,7 +35,7 @@ class Site:
         return f"{self.file}:{self.line}"
 
 
-class Origin(NamedTuple):
+class RngOrigin(NamedTuple):
     """One kind of event in one function. It is the same from run to run."""
 
     act: Act
@@ -50,7 +50,7 @@ class Event:
     act: Act
     library: str
     """Whose generator it is, as in "NumPy"; for a read, `CLOCK` or `ENTROPY`."""
-    site: Site
+    site: RngSite
     shared: bool = False
     """The generator is the library's global one."""
     generator: int = 0
@@ -68,8 +68,8 @@ class Event:
     """That process was still there when the run ended."""
 
     @property
-    def origin(self) -> Origin:
-        return Origin(self.act, self.library, self.shared, self.site.function, self.site.file)
+    def origin(self) -> RngOrigin:
+        return RngOrigin(self.act, self.library, self.shared, self.site.function, self.site.file)
 
     @property
     def state(self) -> int:
@@ -81,7 +81,7 @@ class Event:
 class Dropout:
     """A layer in training mode with a dropout rate between 0 and 1."""
 
-    site: Site
+    site: RngSite
     setting: str
     rate: float
     drew: bool | None
@@ -90,24 +90,24 @@ class Dropout:
 
 
 @dataclass(frozen=True)
-class Step:
+class RngStep:
     """An operator, or the return of one of the user's functions, with fingerprints of its values."""
 
-    site: Site
+    site: RngSite
     operator: str | None
     given: int
     result: int
 
 
 @dataclass(frozen=True)
-class Take:
+class RngPlan:
     """How to make one run. Generators go on from wherever the last run left them."""
 
     seed: int | None
     """Seed with this first, as the user would. None makes it the next call of the same program."""
     watch: bool = True
     """Record events and dropouts. Compiled code then runs uncompiled."""
-    steered: frozenset[Origin] = frozenset()
+    steered: frozenset[RngOrigin] = frozenset()
     """Give the generators of these events a stream of their own that follows the seed. Pin these reads."""
     rewind: bool = False
     """First put everything but the generators back as it was at the mark."""
@@ -118,30 +118,30 @@ class Take:
 
 
 @dataclass(frozen=True)
-class Sample:
+class RngSample:
     result: Tree
     events: list[Event] = field(default_factory=list)
     """The first few from each line, in order: the main process's, then each worker's."""
     dropouts: list[Dropout] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RngStep] = field(default_factory=list)
     compiled: bool = False
     """It went through code that is compiled when nobody watches."""
     blind: str | None = None
     """Why the watch may have missed draws, if it may."""
 
 
-class Compilation(NamedTuple):
-    site: Site
+class Recompilation(NamedTuple):
+    site: RngSite
     reason: str | None
 
 
 class RngWatcher(Protocol):
     """Calls one function or model again and again. A step raises `StepFailed` if the call raises."""
 
-    def sample(self, take: Take) -> Sample: ...
+    def sample(self, take: RngPlan) -> RngSample: ...
 
     def mark(self) -> None:
         """Remember the present state, to rewind to."""
 
-    def compilations(self, calls: int) -> list[list[Compilation]]:
+    def compilations(self, calls: int) -> list[list[Recompilation]]:
         """After a watched run: what each call compiles, starting from nothing, until one needs nothing."""

@@ -19,7 +19,7 @@ from stillsame.traces.diff.attributes import WEIGHTS, Change, changes_at
 from stillsame.traces.diff.gaps import apart
 from stillsame.traces.diff.locate import Divergence
 from stillsame.traces.diff.pair import Pair
-from stillsame.traces.model import Layer
+from stillsame.traces.model import StoredCall
 from stillsame.wording import count, listing
 
 UNPROVEN = "a trace cannot be run again with the cause undone; compare can, given both models"
@@ -173,11 +173,11 @@ def _other_code(pair: Pair, divergence: Divergence) -> Cause:
 def exhibit_of(pair: Pair, where: str | None) -> Exhibit:
     theirs = {layer.key: layer for layer in pair.b.batch.layers}
     in_float64 = all(side.has_float64 for side in pair.sides)
-    children: dict[Layer | None, list[Layer]] = defaultdict(list)
+    children: dict[StoredCall | None, list[StoredCall]] = defaultdict(list)
     for layer in pair.a.batch.layers:
         children[layer.parent].append(layer)
 
-    def measured(layer: Layer) -> LayerGap:
+    def measured(layer: StoredCall) -> LayerGap:
         gap = rounding = None
         other = theirs.get(layer.key)
         for x, y in list(zip(layer.outputs.values(), other.outputs.values() if other else (), strict=False))[
@@ -196,7 +196,7 @@ def exhibit_of(pair: Pair, where: str | None) -> Exhibit:
     return Exhibit(measured(pair.a.batch.layers[0]), sample, in_float64)
 
 
-def _sample(ours: Layer, theirs: Layer) -> Sample | None:
+def _sample(ours: StoredCall, theirs: StoredCall) -> Sample | None:
     """Only full traces hold the values."""
     inputs = {path: value.data for path, value in ours.inputs.items() if value.data is not None}
     for x, y in zip(ours.outputs.values(), theirs.outputs.values(), strict=False):

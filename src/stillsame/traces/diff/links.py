@@ -12,7 +12,7 @@ import numpy as np
 from stillsame.core.run import CallKey
 from stillsame.traces.diff.gaps import Apart, SketchBudget, apart, comparable
 from stillsame.traces.diff.pair import Pair, Recorded
-from stillsame.traces.model import Batch, Layer, Value
+from stillsame.traces.model import Batch, StoredCall, Value
 from stillsame.traces.sketch import Floats
 
 # Unrelated tensors of one size are 1.4 apart.
@@ -23,7 +23,7 @@ _NEAREST = 4
 class Step(NamedTuple):
     """A tensor going into a layer or coming out."""
 
-    layer: Layer
+    layer: StoredCall
     part: Literal["inputs", "outputs"]
     path: str
     value: Value
@@ -53,7 +53,7 @@ class Flow:
         self.layers = {layer.key: layer for layer in batch.layers}
         self.parents = {layer.parent for layer in batch.layers}
         self.first: dict[Value, Step] = {}
-        self.consumers: dict[Value, list[Layer]] = defaultdict(list)
+        self.consumers: dict[Value, list[StoredCall]] = defaultdict(list)
         self._alike: dict[tuple[int, ...], list[tuple[Value, Floats]]] = {}
         for step in self.steps:
             self.first.setdefault(step.value, step)
@@ -75,13 +75,13 @@ class Flow:
         return list(dict.fromkeys(self._alike[value.lengths][index][0] for index in order))
 
 
-def steps_of(layer: Layer, part: Literal["inputs", "outputs"]) -> list[Step]:
+def steps_of(layer: StoredCall, part: Literal["inputs", "outputs"]) -> list[Step]:
     values = layer.inputs if part == "inputs" else layer.outputs
     return [Step(layer, part, path, value) for path, value in values.items()]
 
 
-def _steps(layers: list[Layer]) -> Iterator[Step]:
-    running: list[Layer] = []
+def _steps(layers: list[StoredCall]) -> Iterator[Step]:
+    running: list[StoredCall] = []
     for layer in layers:
         while running and running[-1] is not layer.parent:
             yield from steps_of(running.pop(), "outputs")
@@ -121,7 +121,7 @@ class Links:
             self._known[step] = self._find(step)
         return self._known[step]
 
-    def inputs_agree(self, layer: Layer) -> bool:
+    def inputs_agree(self, layer: StoredCall) -> bool:
         links = [self.of(step) for step in steps_of(layer, "inputs") if informative(step.value)]
         found = [link for link in links if link is not None]
         return layer.parent is None or (all(link.agrees for link in found) and bool(found or not links))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from stillsame.traces.diff.gaps import SketchBudget
 from stillsame.traces.diff.links import Link, Links, Step, informative, steps_of
 from stillsame.traces.diff.pair import Pair
-from stillsame.traces.model import Layer, Value
+from stillsame.traces.model import StoredCall, Value
 
 # A real fault fades by less than this on its way; what a permuted or folded layer does is undone to rounding.
 _UNDONE = 1e-3
@@ -22,9 +22,9 @@ _MOST_PARTINGS = 50
 @dataclass(frozen=True)
 class Divergence:
     link: Link
-    ours: Layer
+    ours: StoredCall
     """The call whose own code made the difference."""
-    theirs: Layer
+    theirs: StoredCall
     input_equal: bool
     same_job: bool
     """Both calls are one layer. Otherwise one of them stands for several, and their weights cannot match."""
@@ -32,7 +32,7 @@ class Divergence:
     """Tensors of either trace that came just before, latest first."""
 
     @property
-    def handed_to(self) -> Layer | None:
+    def handed_to(self) -> StoredCall | None:
         return self.link.ours.layer if self.link.ours.part == "inputs" else None
 
 
@@ -40,7 +40,7 @@ def divergences(pair: Pair, noise: SketchBudget) -> list[Divergence]:
     """The first place, then those on other branches, whose inputs are still equal."""
     links = Links(pair, noise)
     found: list[Divergence] = []
-    tainted: set[Layer] = set()
+    tainted: set[StoredCall] = set()
     for step in links.ours.steps:
         if step.layer.parent is None and step.part == "inputs":
             continue
@@ -66,11 +66,11 @@ def _counts(link: Link) -> bool:
     return link.ours.part == "outputs" or informative(link.ours.value) or informative(link.theirs.value)
 
 
-def _input_gaps(links: Links, layer: Layer) -> Iterator[Link]:
+def _input_gaps(links: Links, layer: StoredCall) -> Iterator[Link]:
     return filter(None, (links.of(step) for step in steps_of(layer, "inputs") if informative(step.value)))
 
 
-def _inputs_identical(links: Links, layer: Layer) -> bool:
+def _inputs_identical(links: Links, layer: StoredCall) -> bool:
     return all(link.gap.identical for link in _input_gaps(links, layer))
 
 
@@ -81,7 +81,7 @@ def _clean(links: Links, divergence: Divergence) -> bool:
     )
 
 
-def _outwards(layer: Layer | None) -> Iterator[Layer]:
+def _outwards(layer: StoredCall | None) -> Iterator[StoredCall]:
     while layer is not None:
         yield layer
         layer = layer.parent
@@ -99,7 +99,7 @@ def _undone(links: Links, link: Link) -> bool:
     return False
 
 
-def _downstream(links: Links, step: Step) -> Iterator[Layer]:
+def _downstream(links: Links, step: Step) -> Iterator[StoredCall]:
     # A tensor that an earlier step made has other uses, which this step's fault does not reach.
     own = links.ours.first[step.value] == step
     waiting = list(links.ours.consumers[step.value]) if own else [step.layer] * (step.part == "inputs")

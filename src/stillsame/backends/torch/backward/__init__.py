@@ -46,8 +46,8 @@ class TorchBackward(Backward, Inspectable):
 
     def _pass(self, inputs: Inputs, plan: Plan, *, watch_draws: bool) -> tuple[Run, BackwardFacts]:
         model = self.forward.model
-        with self.forward.visit() as visit, ExitStack() as stack:
-            modules = visit.modules
+        with self.forward.restoring() as active, ExitStack() as stack:
+            modules = active.modules
             for pair in plan.edits.attributes:
                 transplant(pair, modules, lambda tensor: tensor)
             given = self.forward.prepare(inputs)

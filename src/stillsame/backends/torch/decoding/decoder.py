@@ -27,7 +27,7 @@ from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.snapshot import restored
 from stillsame.core.capabilities.decoding import (
     Decoder,
-    Layer,
+    LayerResult,
     Logits,
     LoopFailed,
     Request,
@@ -52,7 +52,7 @@ def open_decoder(request: Request) -> Iterator[Decoder]:
     # Restored once, after all texts: a sampler's private generator must run on from each to the next.
     # The partial is never called; it lets the snapshot reach the modules behind both.
     both = Branch(partial(print, request.model, request.generate))
-    with both.visit(), restored(_generators_behind(request.generate)), torch.no_grad():
+    with both.restoring(), restored(_generators_behind(request.generate)), torch.no_grad():
         yield TorchDecoder(request)
 
 
@@ -226,7 +226,7 @@ class TorchDecoder:
                 (text,) = self.generate(how.seed, 1)
         return None if text is None else Watched(text, recording.passes, recording.complete)
 
-    def layers(self, text: Tokens) -> list[Layer]:
+    def layers(self, text: Tokens) -> list[LayerResult]:
         if self._watched_module is None:
             return []
         recording = Recording(self._modules, self._watched_module)

@@ -16,7 +16,7 @@ from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.decoding.values import as_array, logits_in
 from stillsame.backends.torch.run import sources
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.core.capabilities.decoding import Layer, Pass, Position
+from stillsame.core.capabilities.decoding import LayerResult, Pass, Position
 
 # Speculative decoding reads several positions of one pass.
 _LAST_POSITIONS = 16
@@ -28,7 +28,7 @@ class Recording:
     def __init__(self, modules: dict[str, nn.Module], root: nn.Module) -> None:
         self._modules = {p: m for p, m in modules.items() if not isinstance(m, torch.jit.ScriptModule)}
         self._root = root
-        self._layers: list[Layer] = []
+        self._layers: list[LayerResult] = []
         self._running: list[tuple[str, list[NDArray[Any]]]] = []
         self._layers_of_pass: int | None = None
         self._values = 0
@@ -82,7 +82,7 @@ class Recording:
         if (first := next(iter(nested.tensors(output).values()), None)) is not None:
             parent = self._running[-1][0] if self._running else ""
             facts = layer_type(module), sources.definition(module)
-            self._layers.append(Layer(path, parent, *facts, given, _copy(first)))
+            self._layers.append(LayerResult(path, parent, *facts, given, _copy(first)))
 
     def _correct_position(self, position: Position, module: nn.Module, args: Any, kwargs: Any) -> Any:
         later = len(self.passes) - position.from_pass

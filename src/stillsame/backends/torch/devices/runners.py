@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillsame.backends.torch.branch import Visit, attempt
+from stillsame.backends.torch.branch import ActiveModel, attempt
 from stillsame.backends.torch.devices import moves
 from stillsame.backends.torch.devices.diagnosis import Kept, choices, diagnose, distributed
 from stillsame.backends.torch.devices.operations import DEVICE
@@ -50,16 +50,18 @@ class _Moved(TorchRunner, OnSecondDevice):
     """What was done to the model after the move, such as a change of mode."""
     kept: Kept = frozenset()
 
-    def _without_new_tensors(self, work: Work, undone: AbstractContextManager[Visit]) -> Snapshot | None:
+    def _without_new_tensors(
+        self, work: Work, undone: AbstractContextManager[ActiveModel]
+    ) -> Snapshot | None:
         """Work that leaves every tensor as it is, as most changes of mode do, needs no second move."""
-        with undone as visit:
+        with undone as active:
             with without_modes():
-                before = storage_keys(visit.snapshot)
+                before = storage_keys(active.snapshot)
             attempt(work, self.model)
             with without_modes():
                 branch = Snapshot(self._roots())
                 untouched = storage_keys(branch) == before
-        return branch if untouched and not visit.wrote else None
+        return branch if untouched and not active.wrote else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +71,10 @@ class Simulated(_Moved):
 
     def after_adjusting(self, work: Work) -> Simulated:
         try:
-            if branch := self._without_new_tensors(work, self.visit()):
+            if branch := self._without_new_tensors(work, self.restoring()):
                 return replace(self, branch=branch, steps=(*self.steps, work), own_memory=frozenset())
         except StepFailed:  # see `after`
-            if branch := self._without_new_tensors(work, TorchRunner.visit(self)):
+            if branch := self._without_new_tensors(work, TorchRunner.restoring(self)):
                 home = self.home.after_adjusting(work)
                 return replace(self, branch=branch, home=home, own_memory=frozenset())
         return self.after(work)
@@ -95,9 +97,12 @@ class Simulated(_Moved):
         return TorchRunner.run(replace(self, simulation=simulation, kept=kept), inputs, plan)
 
     @contextmanager
-    def visit(self) -> Iterator[Visit]:
-        with super().visit() as visit, (self.simulation or Simulation(Tags(self.tags))).active(visit.modules):
-            yield visit
+    def restoring(self) -> Iterator[ActiveModel]:
+        with (
+            super().restoring() as active,
+            (self.simulation or Simulation(Tags(self.tags))).active(active.modules),
+        ):
+            yield active
 
     def prepare(self, inputs: Inputs) -> Inputs:
         def send(tensor: torch.Tensor, stays: bool) -> torch.Tensor:
@@ -150,7 +155,7 @@ class Real(_Moved):
     device: torch.device
 
     def after_adjusting(self, work: Work) -> Real:
-        if branch := self._without_new_tensors(work, self.visit()):
+        if branch := self._without_new_tensors(work, self.restoring()):
             return replace(self, branch=branch, steps=(*self.steps, work), own_memory=frozenset())
         return self.after(work)
 

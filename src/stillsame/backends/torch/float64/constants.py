@@ -29,7 +29,7 @@ class Constants:
         self._unit = max(unit_roundoff(round_to or "float32"), FLOAT32_UNIT)
 
     def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
-        """A weight, table or input as this run uses it, and whether it was nudged."""
+        """A weight, table or input as this run uses it, and whether it was perturbed."""
         return self.result(self.rounded(wide), self._unit)
 
     def rounded(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -78,7 +78,7 @@ class Constants:
         return wide + (step if wide.is_complex() else step.masked_fill_(wide == wide.round(), 0))
 
     def moves(self, fingerprint: int) -> bool:
-        """Notes that this constant was used, and says whether to nudge it."""
+        """Notes that this constant was used, and says whether to perturb it."""
         self.used.add(fingerprint)
         return self._perturbation is not None and fingerprint not in self._perturbation.spare
 

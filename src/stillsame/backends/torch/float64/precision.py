@@ -69,7 +69,7 @@ class Precision(TorchFunctionMode):
         self._operators.made(lifted)
         return lifted
 
-    def note_stand_in(self, new: torch.Tensor, old: torch.Tensor) -> None:
+    def note_replacement(self, new: torch.Tensor, old: torch.Tensor) -> None:
         """To the model's code, it must have the dtype that the other had."""
         if new.is_floating_point():
             self._native[new] = self._native_dtype(old)

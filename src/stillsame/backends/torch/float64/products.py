@@ -18,7 +18,7 @@ from stillsame.backends.torch import private
 from stillsame.backends.torch.float64.constants import Constants, fingerprint_of
 from stillsame.core import spill
 from stillsame.core.blocks import blocks
-from stillsame.core.shared_work import shelf
+from stillsame.core.shared_work import shared_results
 
 SMALLEST_WEIGHT = 2**17
 _BLOCK = 2**19
@@ -54,30 +54,30 @@ def takes_large_weight(x: Any, weight: Any) -> bool:
     )
 
 
-class Weight:
+class LargeWeight:
     """A large matrix, as one run uses it."""
 
     def __init__(self, matrix: torch.Tensor, constants: Constants) -> None:
-        self._matrix, self._constants, self._shelf = matrix.detach(), constants, shelf()
+        self._matrix, self._constants, self._shared = matrix.detach(), constants, shared_results()
         self._by_column = not matrix.is_contiguous()
-        self._contents = None if self._shelf is None else (self._digest(), constants.round_to)
-        self._fingerprint: int | None = self._shelf.get(self._contents) if self._shelf else None
+        self._contents = None if self._shared is None else (self._digest(), constants.round_to)
+        self._fingerprint: int | None = self._shared.get(self._contents) if self._shared else None
         if self._fingerprint is None and constants.trial is not None:
             self._fingerprint = fingerprint_of(block for _, block in self._blocks())
         self.perturbed = self._fingerprint is not None and constants.moves(self._fingerprint)
 
     def times(self, x: torch.Tensor) -> torch.Tensor:
         """`x @ self`, for a float64 matrix."""
-        if self._shelf is None or self._constants.moves_results:
+        if self._shared is None or self._constants.moves_results:
             return self._multiplied(x)
         operand = np.from_dlpack(x.detach().resolve_neg())
         key = (self._contents, self.perturbed, self.perturbed and self._constants.trial, x.shape)
-        made = self._shelf.setdefault(key, [])
+        made = self._shared.setdefault(key, [])
         result = next((y for known, y in reversed(made) if _is_same_operand(operand, known)), None)
         if result is not None:
             return torch.from_numpy(spill.taken_out(result))
         product = self._multiplied(x)
-        self._shelf[self._contents] = self._fingerprint
+        self._shared[self._contents] = self._fingerprint
         if len(made) < _MOST_REMEMBERED:
             made.append((spill.kept(operand), spill.kept(np.from_dlpack(product))))
         return product
@@ -121,7 +121,7 @@ class Weight:
         )
 
 
-def product(weight: Weight, *operands: torch.Tensor) -> torch.Tensor:
+def product(weight: LargeWeight, *operands: torch.Tensor) -> torch.Tensor:
     """`mm` or `addmm`, by the number of operands. The last is the weight's own matrix."""
     *bias, x, _ = operands
     with private.without_modes():

@@ -148,7 +148,7 @@ class Widening(private.OperatorMode):
         matrix = None
         if self.constants and func in _PRODUCTS and not kwargs and _has_large_weight(args):
             with private.without_modes():
-                weight = products.Weight(matrix := args[-1], self.constants)
+                weight = products.LargeWeight(matrix := args[-1], self.constants)
             self.made(matrix, foldable=weight.perturbed)
             func = partial(products.product, weight)
 
@@ -167,7 +167,7 @@ class Widening(private.OperatorMode):
 
         result, operands = _call_changed(change, func, args, kwargs, written)
         if not written:
-            # What comes of nudged constants and whole numbers alone may be a table on the other side.
+            # What comes of perturbed constants and whole numbers alone may be a table on the other side.
             foldable = all(self._foldable.get(private.storage_key(tensor)) for tensor in operands)
             if self.constants and isinstance(result, torch.Tensor) and is_inexact(result.dtype):
                 result = self.constants.computed(result, foldable=foldable)

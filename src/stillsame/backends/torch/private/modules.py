@@ -40,13 +40,6 @@ def registered(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[s
     return dict(module._parameters.items()), dict(module._buffers.items()), unsaved
 
 
-def register(module: nn.Module, name: str, tensor: Any, *, parameter: bool, saved: bool) -> None:
-    """Under any name, even one that the public methods refuse."""
-    (module._parameters if parameter else module._buffers)[name] = tensor
-    if not saved:
-        module._non_persistent_buffers_set.add(name)
-
-
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 

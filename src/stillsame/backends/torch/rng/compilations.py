@@ -17,7 +17,7 @@ from stillsame.backends.torch import private
 from stillsame.backends.torch.quiet import quiet
 from stillsame.backends.torch.rng.sites import Sites
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.core.capabilities.rng import Compilation, Site
+from stillsame.core.capabilities.rng import Recompilation, RngSite
 
 
 def counted(
@@ -25,22 +25,22 @@ def counted(
     calls: int,
     codes: Collection[CodeType],
     modules: Mapping[str, torch.nn.Module],
-) -> list[list[Compilation]]:
+) -> list[list[Recompilation]]:
     private.COMPILATIONS.require()
-    found: list[list[Compilation]] = []
+    found: list[list[Recompilation]] = []
     paths = {id(module): path for path, module in modules.items()}
     sites = Sites(sys._getframe(), paths)
 
     def counting(graph: Any, example: Any) -> Any:
         code, arguments, reason = private.being_compiled()
-        site = Site(
+        site = RngSite(
             getattr(code, "co_qualname", code.co_name), Path(code.co_filename).name, code.co_firstlineno
         )
         if module := next((value for value in arguments if id(value) in paths), None):
             site = replace(site, layer_type=layer_type(module), module=paths[id(module)])
         elif caller := sites.of(sys._getframe()):
             site = replace(site, layer_type=caller.layer_type, module=caller.module)
-        found[-1].append(Compilation(site, reason))
+        found[-1].append(Recompilation(site, reason))
         return graph.forward
 
     with (

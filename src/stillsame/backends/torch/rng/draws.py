@@ -18,7 +18,7 @@ from stillsame.backends.torch.rng.dropouts import UnusedDropouts
 from stillsame.backends.torch.rng.event_log import EventLog
 from stillsame.backends.torch.rng.sites import PICKS, Sites, is_users, names_on
 from stillsame.backends.torch.state import generators
-from stillsame.core.capabilities.rng import CLOCK, ENTROPY, Act, Step
+from stillsame.core.capabilities.rng import CLOCK, ENTROPY, Act, RngStep
 from stillsame.core.values import Array
 
 _ACTS: dict[str, Act] = {
@@ -87,13 +87,13 @@ def _is_generator(owner: object) -> bool:
 class StepLog:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
-        self.found: list[Step] = []
+        self.found: list[RngStep] = []
         self.in_operator = False
         """An operator written in Python is one step, whatever it calls."""
 
     def add(self, frame: FrameType, operator: str | None, given: int, result: object) -> None:
         if not self.in_operator and len(self.found) < _MOST_STEPS and (site := self._sites.of(frame)):
-            self.found.append(Step(site, operator, given, fingerprint(result)))
+            self.found.append(RngStep(site, operator, given, fingerprint(result)))
 
 
 def fingerprint(value: object, depth: int = 0) -> int:

@@ -16,7 +16,7 @@ from stillsame.backends.torch import nested
 from stillsame.backends.torch.rng.event_log import EventLog
 from stillsame.backends.torch.rng.sites import first_argument, rate_of
 from stillsame.backends.torch.state import generators
-from stillsame.core.capabilities.rng import Dropout, Site
+from stillsame.core.capabilities.rng import Dropout, RngSite
 
 _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _FUNCTIONAL = {id(code) for name in _FUNCTIONS if (code := getattr(getattr(F, name), "__code__", None))}
@@ -36,7 +36,7 @@ class Dropouts:
         self._event_log = event_log
         self.unused = UnusedDropouts()
         self._open: list[_LayerCall] = []
-        self._found: dict[tuple[nn.Module, Site | None], Dropout] = {}
+        self._found: dict[tuple[nn.Module, RngSite | None], Dropout] = {}
 
     @property
     def found(self) -> list[Dropout]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from stillsame.backends.torch.rng.sites import Sites
 from stillsame.backends.torch.state import generators
-from stillsame.core.capabilities.rng import Act, Event, Origin, Site
+from stillsame.core.capabilities.rng import Act, Event, RngOrigin, RngSite
 
 # A loop may draw millions of times, and its first draws tell as much.
 _MOST_FROM_A_LINE = 64
@@ -27,7 +27,7 @@ class GeneratorMemory:
     """Each generator that was touched, and its state until then."""
     numpy: list[Any] = field(default_factory=list)
     """NumPy's bit generators that were there before the first run."""
-    drawn_from: dict[Origin, set[int]] = field(default_factory=dict)
+    drawn_from: dict[RngOrigin, set[int]] = field(default_factory=dict)
 
     def keep(self, generator: Any) -> None:
         key = generators.identity(generator)
@@ -44,13 +44,13 @@ class EventLog:
     sites: Sites
     memory: GeneratorMemory
     write: Callable[[Event], object]
-    steered: frozenset[Origin]
+    steered: frozenset[RngOrigin]
     salt: tuple[int, ...]
     """The seed, and the number of calls since."""
     worker: int = 0
     draws: int = 0
     _counts: Counter[tuple[Any, ...]] = field(default_factory=Counter)
-    _streams: Counter[Origin] = field(default_factory=Counter)
+    _streams: Counter[RngOrigin] = field(default_factory=Counter)
     _steered_already: set[int] = field(default_factory=set)
 
     def wants(self, act: Act, frame: FrameType, line: int | None = None) -> bool:
@@ -61,11 +61,11 @@ class EventLog:
         self._counts[key] += 1
         return self._counts[key] <= _MOST_FROM_A_LINE or (bool(self.steered) and act != "draw")
 
-    def origin(self, act: Act, generator: Any, site: Site) -> Origin:
+    def origin(self, act: Act, generator: Any, site: RngSite) -> RngOrigin:
         library, shared = generators.library_of(generator), generators.is_global(generator)
-        return Origin(act, library, shared, site.function, site.file)
+        return RngOrigin(act, library, shared, site.function, site.file)
 
-    def steer(self, origin: Origin, generator: Any) -> None:
+    def steer(self, origin: RngOrigin, generator: Any) -> None:
         """A generator that is drawn from gets one new stream a run; one that is seeded, one each time."""
         key = generators.identity(generator)
         if origin not in self.steered or (origin.act == "draw" and key in self._steered_already):
@@ -75,7 +75,7 @@ class EventLog:
         recipe = self.salt, self.worker, tuple(origin), self._streams[origin]
         generators.reseed(generator, zlib.crc32(repr(recipe).encode()))
 
-    def note(self, act: Act, generator: Any, site: Site, before: int, **facts: bool) -> None:
+    def note(self, act: Act, generator: Any, site: RngSite, before: int, **facts: bool) -> None:
         origin, key = self.origin(act, generator, site), generators.identity(generator)
         if act == "draw":
             self.memory.drawn_from.setdefault(origin, set()).add(key)

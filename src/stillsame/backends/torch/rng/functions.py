@@ -27,7 +27,7 @@ from stillsame.backends.torch.rng.watch import WatchedCall, WatchOptions
 from stillsame.backends.torch.rng.watcher import TorchRngWatcher
 from stillsame.backends.torch.state import generators, reachable
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
-from stillsame.core.capabilities.rng import Sample, Take
+from stillsame.core.capabilities.rng import RngPlan, RngSample
 from stillsame.errors import UsageError, one_line
 from stillsame.portable.reachable import closure_of
 
@@ -163,9 +163,9 @@ class PickledFunction:
             functions, list(sys.path), list(sys.argv), _main() if b"__main__" in functions else {}, files
         )
 
-    def run(self, take: Take, hash_seed: int) -> Sample:
+    def run(self, take: RngPlan, hash_seed: int) -> RngSample:
         return cast(
-            Sample, same_environment.once(partial(_sample, self, take), {"PYTHONHASHSEED": str(hash_seed)})
+            RngSample, same_environment.once(partial(_sample, self, take), {"PYTHONHASHSEED": str(hash_seed)})
         )
 
 
@@ -178,7 +178,7 @@ def _main() -> dict[str, str]:
     raise UsageError(f"a new process cannot import what was defined at a prompt or in a notebook. {_REMEDY}")
 
 
-def _sample(pickled: PickledFunction, take: Take) -> Sample:
+def _sample(pickled: PickledFunction, take: RngPlan) -> RngSample:
     settings: dict[str, Any] = {"sys_path": pickled.path, "sys_argv": pickled.arguments, **pickled.main}
     spawn.prepare(settings)
     for name, file in pickled.files.items():

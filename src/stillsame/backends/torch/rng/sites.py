@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.core.capabilities.rng import Site
+from stillsame.core.capabilities.rng import RngSite
 from stillsame.portable.rates import rate_as_dropout, rates_in
 
 _FRAMEWORKS = frozenset({"torch", "numpy", "optree", "stillsame", *sys.stdlib_module_names})
@@ -85,7 +85,7 @@ class Sites:
             frame = frame.f_back
         return None
 
-    def of(self, innermost: FrameType, line: int | None = None) -> Site | None:
+    def of(self, innermost: FrameType, line: int | None = None) -> RngSite | None:
         """In a model that is made of stock layers alone, the innermost of them counts as the user's."""
         users = self.users_frame(innermost)
         iterator, layer = None, None
@@ -101,7 +101,7 @@ class Sites:
         if (place := users or layer) is None:
             return None
         module = first_argument(layer) if layer else None
-        return Site(
+        return RngSite(
             function_name(place),
             Path(place.f_code.co_filename).name,
             line or place.f_lineno,

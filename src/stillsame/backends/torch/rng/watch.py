@@ -23,7 +23,7 @@ from stillsame.backends.torch.rng.event_log import EventLog, GeneratorMemory
 from stillsame.backends.torch.rng.patches import NumpyPolling, Patches
 from stillsame.backends.torch.rng.sites import Sites, is_extension, is_users, package_of
 from stillsame.backends.torch.state import generators
-from stillsame.core.capabilities.rng import Event, Origin
+from stillsame.core.capabilities.rng import Event, RngOrigin
 from stillsame.core.interrupts import uninterrupted
 
 _READ_WITHOUT_AN_OPERATOR = ("tolist", "numpy", "data_ptr", "untyped_storage")
@@ -33,7 +33,7 @@ _READ_WITHOUT_AN_OPERATOR = ("tolist", "numpy", "data_ptr", "untyped_storage")
 class WatchOptions:
     """What a watch is to do. A worker process gets the same."""
 
-    steered: frozenset[Origin] = frozenset()
+    steered: frozenset[RngOrigin] = frozenset()
     salt: tuple[int, ...] = ()
     clock_starts: dict[str, float] = field(default_factory=dict)
     """Where a pinned clock starts."""

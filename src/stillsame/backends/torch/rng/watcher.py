@@ -19,9 +19,9 @@ from stillsame.backends.torch.rng.patches import read_clocks
 from stillsame.backends.torch.rng.watch import WatchedCall, WatchOptions, WorkerWatches
 from stillsame.backends.torch.state import generators
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
-from stillsame.core.capabilities.rng import Compilation, Event, Sample, Take
+from stillsame.core.capabilities.rng import Event, Recompilation, RngPlan, RngSample
 from stillsame.core.runner import Inputs
-from stillsame.errors import StepFailed, UsageError, one_line, raise_if_out_of_resources
+from stillsame.errors import StepFailed, UsageError, needs_gradients, one_line, raise_if_out_of_resources
 
 Call = Callable[[], object]
 
@@ -52,7 +52,7 @@ class TorchRngWatcher:
         snapshot = Snapshot(state, deep=False)
         self._mark = snapshot, KeptValues(snapshot)
 
-    def sample(self, take: Take) -> Sample:
+    def sample(self, take: RngPlan) -> RngSample:
         if take.rewind and self._mark:
             for part in self._mark:
                 part.restore()
@@ -66,9 +66,9 @@ class TorchRngWatcher:
             if take.eval_mode:
                 stack.enter_context(_in_eval_mode(self._modules.values()))
             call = self._prepare()
-            return self._watched(call, take) if take.watch else Sample(Copier().tree(_attempted(call)))
+            return self._watched(call, take) if take.watch else RngSample(Copier().tree(_attempted(call)))
 
-    def _watched(self, call: Call, take: Take) -> Sample:
+    def _watched(self, call: Call, take: RngPlan) -> RngSample:
         events: list[Event] = []
         options = WatchOptions(take.steered, self._salt, self._clock_starts, take.steps)
         workers = WorkerWatches(options, self._memory, self._paths)
@@ -85,9 +85,11 @@ class TorchRngWatcher:
         elif watch.polling.exhausted:
             blind = "the run is too long for NumPy's generators to be watched to its end; shorten it"
         steps = watch.steps.found if watch.steps else []
-        return Sample(Copier().tree(result), events, watch.dropouts.found, steps, bool(watch.compiled), blind)
+        return RngSample(
+            Copier().tree(result), events, watch.dropouts.found, steps, bool(watch.compiled), blind
+        )
 
-    def compilations(self, calls: int) -> list[list[Compilation]]:
+    def compilations(self, calls: int) -> list[list[Recompilation]]:
         return counted(lambda: _attempted(self._prepare()), calls, self._compiled.values(), self._modules)
 
 
@@ -116,7 +118,7 @@ def of_model(
             with torch.no_grad():
                 return model(*given.args, **given.kwargs)
         except RuntimeError as error:
-            if "require grad" not in str(error):
+            if not needs_gradients(error):
                 raise
         given = prepare()
         with torch.enable_grad():  # it differentiates inside its forward

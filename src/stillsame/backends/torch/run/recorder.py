@@ -58,7 +58,7 @@ class Recorder(BaseRecorder):
         super().__init__(root, plan.edits.feed, plan.edits.swap, plan.until)
         self._copier = copier
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.note_stand_in: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        self.note_replacement: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def attach(self, modules: dict[str, nn.Module]) -> None:
         hooks(inner_modules(modules), self._pre_hook, self._hook, outermost=True)
@@ -100,11 +100,11 @@ class Recorder(BaseRecorder):
 
     def _replaced(self, value: Any, replacements: Tree) -> Any:
         result = replaced(value, replacements)
-        if self.note_stand_in is not None:
+        if self.note_replacement is not None:
             old = nested.tensors(value)
             for path, tensor in nested.tensors(result).items():
                 if tensor is not old[path]:
-                    self.note_stand_in(tensor, old[path])
+                    self.note_replacement(tensor, old[path])
         return result
 
     def _by_reference(self, arguments: dict[Any, Any]) -> dict[Any, Any]:

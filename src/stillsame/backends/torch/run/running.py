@@ -53,7 +53,7 @@ def run_once(
             input_dtypes = (tensor.dtype for tensor in given if tensor.is_floating_point())
             precision = Precision(plan, dtype or next(input_dtypes, torch.get_default_dtype()))
             inputs = calling.copied(inputs, precision.lifted_input)
-            recorder.note_stand_in = precision.note_stand_in
+            recorder.note_replacement = precision.note_replacement
             stack.enter_context(precision.active())
         if plan.operators:  # entered last, so that it sees each operator as the model wrote it
             stack.enter_context(log).add_inputs((inputs.args, inputs.kwargs))

@@ -51,7 +51,7 @@ def hollow_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch
         lazy: torch.Tensor = kind(tensor.requires_grad, device="meta", dtype=tensor.dtype)
         return lazy
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise NeedsValues("sparse, nested and quantized tensors have no stand-in")
+        raise NeedsValues("sparse, nested and quantized tensors cannot be replaced by shapes")
     new = tensor.detach().to("cpu", dtype, copy=True) if keeps_values(tensor) else Hollow.like(tensor, dtype)
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(new, tensor.requires_grad)

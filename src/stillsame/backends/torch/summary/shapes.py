@@ -22,7 +22,7 @@ from stillsame.core.capabilities.summary import ObservedShapes
 from stillsame.core.run import Failure
 from stillsame.core.runner import Inputs
 from stillsame.core.values import join
-from stillsame.errors import Unsupported, UsageError, one_line
+from stillsame.errors import Unsupported, UsageError, needs_gradients, one_line
 
 
 def find_shapes(runner: Branch, inputs: Inputs) -> ObservedShapes:
@@ -78,7 +78,7 @@ def _attempt(
     run: Callable[[Branch, Inputs, bool], ObservedShapes], runner: Branch, inputs: Inputs
 ) -> ObservedShapes:
     seen = run(runner, inputs, any(tensor.requires_grad for tensor in _given(inputs)))
-    if seen.failure and "require grad" in seen.failure.error:  # it differentiates inside its forward
+    if seen.failure and needs_gradients(seen.failure.error):
         return run(runner, inputs, True)
     return seen
 
@@ -124,8 +124,8 @@ def _hollow_out(modules: dict[str, nn.Module]) -> None:
 
 
 def _run_for_real(runner: Branch, inputs: Inputs, gradients: bool) -> ObservedShapes:
-    with runner.visit() as visit:
-        usual, given = placement_of(visit.modules), list(map(placed_spec, _given(inputs)))
+    with runner.restoring() as active:
+        usual, given = placement_of(active.modules), list(map(placed_spec, _given(inputs)))
 
         def fitted(tensor: torch.Tensor) -> torch.Tensor:
             device = usual.device if usual.other_device(placed_spec(tensor), given) else None
@@ -133,7 +133,7 @@ def _run_for_real(runner: Branch, inputs: Inputs, gradients: bool) -> ObservedSh
 
         own = calling.copied(inputs, fitted)
         with torch.set_grad_enabled(gradients):
-            return _watch(runner.model, visit.modules, own, "real-run", nullcontext())
+            return _watch(runner.model, active.modules, own, "real-run", nullcontext())
 
 
 def _held_by(module: nn.Module) -> dict[str, torch.Tensor]:
