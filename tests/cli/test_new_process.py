@@ -1,6 +1,7 @@
 """For a command-line target, one reload happens in a new process."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -79,3 +80,12 @@ def test_running_out_of_memory_there_is_not_the_models_failure():
         same_environment.once(partial(bytearray, 2**62), {})
     with pytest.raises(StepFailed, match="in a new process, ValueError"):
         same_environment.once(partial(bytearray, -1), {})
+
+
+def test_a_reload_that_hangs_is_undecided(command, monkeypatch, tmp_path):
+    (tmp_path / "model.py").write_text(TARGET.replace("os._exit(7)", "__import__('time').sleep(3600)"))
+    monkeypatch.setenv("FIRST_PROCESS", str(os.getpid()))
+    monkeypatch.setenv("STILLSAME_TIMEOUT", "3")
+    outcome = command("check", "model.py:build,fault=crash", "--checks=state-dict", "--json")
+    assert (outcome.code, outcome.statuses) == (3, {"state-dict": "inconclusive"})
+    assert "gave no answer for 3 seconds" in outcome.report["checks"][0]["reason"]

@@ -15,12 +15,15 @@ import click
 from stillsame.cli.bisect import command
 from stillsame.cli.commands import commands
 from stillsame.cli.targets.user_code import user_frames
+from stillsame.cli.termination import orderly_termination
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
 from stillsame.wording import printable
+from stillsame.worker.streams import protect_streams
 
 USER_MISTAKE = 2
 OUR_FAULT = 4
 INTERRUPTED = 130
+_SIGNALLED = 128  # plus the signal's number, as a shell reports it
 
 commands.add_command(command.bisect)
 
@@ -31,10 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(list(arguments))
     # Importing a framework makes millions of objects that last, and each collection walks them all.
     gc.set_threshold(50_000)
-    code = _run(sys.argv[1:])
+    protect_streams(BrokenPipeError)  # the reader, such as `head`, has had enough
+    with orderly_termination() as signals:
+        code = _run(sys.argv[1:])
     # What the user's code prints while Python exits must not follow the report.
     os.dup2(2, 1)
-    return code
+    return _SIGNALLED + signals[0] if signals else code
 
 
 def _run(arguments: list[str]) -> int:

@@ -14,6 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from .streams import protect_streams
+
 GREETING = b"stillsame worker ready\n"
 _ARRAY = "$array"
 _NUMBERS = "biufc"
@@ -52,6 +54,7 @@ def receive(stream: IO[bytes]) -> Any:
 
 def serve(answer: Callable[[Any], Any], crash_log: str, timeout: float) -> None:
     """Until the pipe closes. A crash, or an answer that outlasts `timeout`, logs its Python stack."""
+    protect_streams()
     requests, answers = _private_pipes()
     with open(crash_log, "w") as log:
         faulthandler.enable(log)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from stillsame import worker
+from stillsame.backends.remote.lifetime import TiedProcess
 from stillsame.core.interrupts import uninterrupted
 from stillsame.errors import (
     NotApplicable,
@@ -79,19 +80,15 @@ class ChildProcess(ABC):
         descriptor, name = tempfile.mkstemp(prefix="stillsame-")
         os.close(descriptor)
         self._crash_log = Path(name)
-        try:
-            self._child = subprocess.Popen(
-                [*command, name, str(self._timeout)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                env=variables,
-                start_new_session=True,
-            )
-        except OSError:
-            self._crash_log.unlink()
-            raise
-        self.close = weakref.finalize(self, _close, self._child, self._crash_log)
+        self._child = TiedProcess(
+            [*command, name, str(self._timeout)],
+            [self._crash_log],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            env=variables,
+        )
+        self.close = weakref.finalize(self, self._child.close)
 
     def _await_greeting(self) -> None:
         assert self._child.stdout
@@ -134,7 +131,7 @@ class ChildProcess(ABC):
 
     def _give_up(self) -> None:
         self._late = True
-        _kill(self._child)
+        self._child.kill_group()
 
     def _hang(self, activity: str, crash_log: str) -> str | None:
         """Completes the child's name, if it ran out of time."""
@@ -212,22 +209,3 @@ def _place(stacks: str) -> str:
     ]
     own = [frame for frame in frames if "-packages" not in frame[0] and "/lib/python" not in frame[0]]
     return " It was at {}:{}, in {}.".format(*(own or frames)[0]) if frames else ""
-
-
-def _kill(child: subprocess.Popen[bytes]) -> None:
-    """With whatever it started: the child leads a process group of its own."""
-    with suppress(OSError):
-        if hasattr(os, "killpg"):
-            os.killpg(child.pid, signal.SIGKILL)
-        else:
-            child.kill()
-
-
-@uninterrupted
-def _close(child: subprocess.Popen[bytes], crash_log: Path) -> None:
-    _kill(child)
-    child.wait()
-    for pipe in filter(None, (child.stdin, child.stdout)):
-        with suppress(OSError):
-            pipe.close()
-    crash_log.unlink(missing_ok=True)
