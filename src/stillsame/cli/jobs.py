@@ -21,6 +21,7 @@ from stillsame.backends.remote.same_environment import in_new_process
 from stillsame.checks.context import Options
 from stillsame.cli import terminal
 from stillsame.cli.targets.inputs.choose import choose_inputs
+from stillsame.cli.targets.inputs.files import require_readable
 from stillsame.cli.targets.load import load_pair, load_target
 from stillsame.cli.targets.pretrained import is_transformers_model
 from stillsame.cli.targets.spec import TargetSpec
@@ -45,6 +46,7 @@ def compare_targets(
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
+    require_readable(input_files, trust)
     a, b = load_pair(specs, trust, devices, pythons)
     options = dict(judging)
     if len(input_files) == 2:
@@ -82,6 +84,7 @@ def check_target(
     accept: AcceptRules,
     trust: Trust,
 ) -> Report:
+    require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     decoding = None
     if target.prompt is not None:
@@ -194,6 +197,7 @@ def record_target(
     inputs_file: Path | None,
     trust: Trust,
 ) -> Written:
+    require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     inputs = choose_inputs((target,), inputs_file, trust)
     if target.findings:  # the trace would be of weights that no checkpoint holds

@@ -9,6 +9,7 @@ import stillsame
 from stillsame.api.summary import summary_of
 from stillsame.backends.registry import Opened
 from stillsame.cli.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.cli.targets.inputs.files import require_readable
 from stillsame.cli.targets.load import load_target
 from stillsame.cli.targets.remote_proxy import RemoteProxy
 from stillsame.cli.targets.spec import TargetSpec
@@ -28,6 +29,7 @@ def summarise_target(
     inputs_file: Path | None,
     trust: Trust,
 ) -> Summary:
+    require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     if isinstance(target.model, Opened) and target.model.module is None:
         raise UsageError(f"summary cannot list the ONNX file {spec.label}. Give the model that it came from.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from stillsame.cli.options import (
 from stillsame.cli.outputs import Outputs
 from stillsame.cli.targets.spec import parse_target
 from stillsame.cli.terminal import run_and_print
+from stillsame.core.drafts import temporary_folder
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
 
@@ -69,12 +69,14 @@ def bisect(
         from stillsame.cli.bisect.programs import Interpreter
         from stillsame.cli.bisect.releases import Releases
         from stillsame.cli.bisect.search import History
+        from stillsame.cli.targets.inputs.files import require_readable
 
+        require_readable([given["inputs_file"]], given["trust"])
         interpreter = Interpreter.at(given["python"] or Path(sys.executable))
-        with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
+        with temporary_folder() as folder:
             history: History
             if repository is not None:
-                clones = Path(folder, "clones")
+                clones = folder / "clones"
                 clones.mkdir()
                 history = Commits(repository, good, bad, interpreter, clones)
             else:
@@ -82,6 +84,6 @@ def bisect(
             recorder = VersionRecorder(
                 history, spec, interpreter.python, devices[0] if devices else None, given["trust"]
             )
-            return Bisector(recorder, given["inputs_file"], options["tolerance"], rules, Path(folder)).run()
+            return Bisector(recorder, given["inputs_file"], options["tolerance"], rules, folder).run()
 
     return run_and_print(work, f"bisect {target}", Outputs.of(options))

@@ -8,7 +8,8 @@ from typing import Any
 import optree
 import torch
 
-from stillsame.backends.registry import open_file
+from stillsame.backends.registry import Opened, open_file
+from stillsame.cli.targets.lfs import refuse_pointers
 from stillsame.cli.targets.pretrained import is_transformers_model, load_pretrained
 from stillsame.cli.targets.python import load_python
 from stillsame.cli.targets.remote_proxy import load_remote
@@ -32,7 +33,7 @@ def load_target(
                 f"--device {device} cannot move the exported file {spec.label}. "
                 "Give --device cpu for its side."
             )
-        return Target(spec, open_file(Path(spec.location), trust_pickle=trust.pickle))
+        return Target(spec, _opened(Path(spec.location), trust))
     if spec.kind == "pretrained":
         target = load_pretrained(spec, trust)
     else:
@@ -46,6 +47,15 @@ def load_target(
     if place is not None:
         move_target(target, place)
     return target
+
+
+def _opened(path: Path, trust: Trust) -> Opened:
+    try:
+        return open_file(path, trust_pickle=trust.pickle)
+    except UsageError:
+        # Large weights lie beside the graph, as model.onnx.data or model.onnx_data.
+        refuse_pointers(*(other for other in path.parent.iterdir() if other.name.startswith(path.name)))
+        raise
 
 
 def load_pair(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stillsame.backends.registry import backend_for, has_model_suffix
+from stillsame.cli.targets.lfs import model_files, refuse_pointers
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.errors import UsageError
 
@@ -58,6 +59,9 @@ def parse_target(text: str) -> TargetSpec:
         weights = _expanded(weights)
         if not _is_file(weights):
             raise UsageError(f"weights={weights} is not a file. Give the path of a checkpoint.")
+        refuse_pointers(Path(weights))
+    if kind == "pretrained" and _exists(folder := str(Path(location, str(arguments.get("subfolder", ""))))):
+        refuse_pointers(*model_files(Path(folder), arguments.get("variant")))
     return TargetSpec(kind, location, function, arguments, weights)
 
 

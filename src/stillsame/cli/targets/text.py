@@ -7,12 +7,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from stillsame.cli.targets.lfs import refuse_pointers
 from stillsame.core.limits import DEEPEST, MIB, is_too_deep
 from stillsame.errors import UsageError, one_line
 
 
 def read_text(path: Path, largest: int, remedy: str) -> str:
     """`remedy` is for a file of over `largest` bytes."""
+    refuse_pointers(path)
     try:
         # A pipe states no size, so the read is bounded as well.
         with path.open("rb") as file:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from stillsame.cli.targets.lfs import refuse_pointers
 from stillsame.cli.targets.target import Trust
 from stillsame.cli.targets.text import parsed_json, read_text
 from stillsame.core.limits import LARGEST_ARRAYS, LARGEST_TEXT, MIB
@@ -47,8 +48,15 @@ class Replay:
 Content = tuple[Any, ...] | dict[str, Any] | Prompts | Replay
 
 
+def require_readable(paths: Iterable[Path | None], trust: Trust) -> None:
+    """Asked before a model is loaded, which may take minutes."""
+    for path in filter(None, paths):
+        read_inputs(path, trust)
+
+
 def read_inputs(path: Path, trust: Trust) -> Content:
     """Positional arguments, keyword arguments, prompts, or the batches of a trace under any name."""
+    refuse_pointers(path)
     reader = _read_trace if is_trace(path) else _READERS.get(path.suffix.lower())
     if reader is None:
         raise UsageError(

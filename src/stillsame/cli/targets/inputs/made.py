@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stillsame.cli.targets.inputs.files import Prompts
 from stillsame.cli.targets.inputs.fit import argument_names
+from stillsame.cli.targets.lfs import is_pointer, preprocessor_files
 from stillsame.cli.targets.pretrained import import_transformers, is_transformers_model
 from stillsame.cli.targets.target import Target
 from stillsame.errors import UsageError, one_line
@@ -137,7 +138,15 @@ def _preprocessor(auto_class: str, target: Target) -> Any:
     if target.repository is None:
         raise ValueError("the model was not loaded from a folder or the hub")
     auto = getattr(import_transformers(), auto_class)
-    return auto.from_pretrained(target.repository.name, **target.repository.options)
+    name, options = target.repository.name, target.repository.options
+    try:
+        return auto.from_pretrained(name, **options)
+    except Exception:
+        if pointer := next(
+            filter(is_pointer, preprocessor_files(Path(name, options.get("subfolder", "")))), None
+        ):
+            raise ValueError(f"{pointer.name} is a Git LFS pointer: run git lfs pull") from None
+        raise
 
 
 def made_tokens(target: Target, rows: int, notes: list[str]) -> dict[str, torch.Tensor]:
@@ -213,10 +222,7 @@ def takes_batches(model: Any) -> bool:
 
 
 def _tokenizer(target: Target) -> Any:
-    if target.repository is None:
-        raise ValueError("the model was not loaded from a folder or the hub")
-    auto = import_transformers().AutoTokenizer
-    tokenizer = auto.from_pretrained(target.repository.name, **target.repository.options)
+    tokenizer = _preprocessor("AutoTokenizer", target)
     # Given a folder with no tokenizer, transformers 5 builds one that knows almost no token.
     probe = tokenizer(_SENTENCES[0], add_special_tokens=False)["input_ids"]
     if len(set(probe) - set(tokenizer.all_special_ids)) < 2:
