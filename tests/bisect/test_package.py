@@ -1,4 +1,4 @@
-"""Against wheels that the test builds, with no index."""
+"""Against wheels that the test builds, in a folder or an index on disk."""
 
 import os
 import shutil
@@ -99,3 +99,26 @@ def test_a_bad_request_is_refused(command, python, package, good, message):
     outcome = command("bisect", "target.py:build", *arguments)
     assert (outcome.code, outcome.out) == (2, "")
     assert message in outcome.err
+
+
+@pytest.fixture
+def yanked(monkeypatch):
+    """An index in which 1.2 and 2.0, the first to differ, are yanked."""
+    wheel("layers", "2.0", "forward = lambda x: x * 3")
+    wheel("layers", "2.1", "forward = lambda x: x * 3")
+    marks = {"1.0": "", "1.2": "data-yanked", "2.0": 'data-yanked="broken"', "2.1": ""}
+    files = {f"layers-{version}-py3-none-any.whl": mark for version, mark in marks.items()}
+    links = [f'<a href="../../wheels/{file}" {mark}>{file}</a>' for file, mark in files.items()]
+    Path("index/layers").mkdir(parents=True)
+    Path("index/layers/index.html").write_text("<!DOCTYPE html>" + "\n".join(links))
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.delenv("UV_FIND_LINKS")
+    monkeypatch.setenv("PIP_INDEX_URL", Path("index").absolute().as_uri())
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+
+
+@pytest.mark.usefixtures("yanked")
+def test_yanked_releases_are_searched_as_ends_and_between_them(command, python):
+    arguments = "--package", "layers", "--good", "1.2", "--bad", "2.1", "--python", python, "--json"
+    found = command("bisect", "target.py:build", *arguments).report["bisect"]
+    assert found == {"last_good": "1.2", "first_bad": "2.0", "suspects": ["2.0"], "skipped": {}}

@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -23,6 +22,7 @@ from packaging.version import InvalidVersion, Version
 from stillsame.cli.bisect.programs import Interpreter, ProgramFailed, output_of
 from stillsame.cli.bisect.search import Setting, Unusable
 from stillsame.cli.targets.spec import TargetSpec
+from stillsame.core.drafts import temporary_folder
 from stillsame.core.progress import announce
 from stillsame.errors import UsageError, one_line
 from stillsame.wording import listing
@@ -64,15 +64,18 @@ class Index:
     def releases(self, package: str) -> list[str]:
         version = self._interpreter.markers["python_version"]
         options = "--pre", "--ignore-requires-python", f"--python-version={version}", *self.options
+        offered = _offered(package, options)
         try:
             listed = output_of(*_PIP, "index", "versions", *options, package)
         except ProgramFailed as error:
+            if offered:  # every one is yanked
+                return offered
             raise UsageError(
                 f"The releases of {package} could not be listed ({error}). "
                 "Check the name, and that pip can reach its index."
             ) from None
         line = listed.partition("Available versions:")[2].partition("\n")[0]
-        return [release.strip() for release in line.split(",")]
+        return [*offered, *(release.strip() for release in line.split(","))]
 
     def install(self, requirement: str, folder: Path) -> None:
         """With no dependencies and no isolated build, as either could fetch torch."""
@@ -89,6 +92,18 @@ class Index:
         own_pip = any(Path(path, "pip").is_dir() for path in self._interpreter.paths)
         pip = (python, "-m", "pip") if own_pip else (*_PIP, f"--python={python}")
         output_of(*pip, "install", "--no-compile", *common, variables={**os.environ, "PIP_USER": "0"})
+
+
+def _offered(package: str, options: Iterable[str]) -> list[str]:
+    """`pip index` hides yanked releases. pip names them only when asked for a version that does not exist."""
+    # With these settings, pip would fail before it names any.
+    variables = {**os.environ, "PIP_CONSTRAINT": os.devnull, "PIP_REQUIRE_HASHES": "0"}
+    try:
+        output_of(*_PIP, "download", "--no-deps", *options, f"{package}<0,>0", variables=variables)
+    except ProgramFailed as error:
+        lists = re.findall(r"(?:from|yanked) versions: ([^)\n]+)", error.stderr)
+        return [release for line in lists for release in line.split(", ") if release != "none"]
+    return []
 
 
 def _pip_settings() -> dict[str, str]:
@@ -146,9 +161,9 @@ class Overlays:
         announce(f"installing {wanted}")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._root, prefix=".draft-") as draft:
-                self._index.install(wanted, Path(draft, "site"))
-                Path(draft, "site").rename(folder)  # whole or not at all
+            with temporary_folder(self._root) as draft:
+                self._index.install(wanted, draft / "site")
+                (draft / "site").rename(folder)  # whole or not at all
         except OSError as error:
             if not folder.is_dir():  # else another search was quicker
                 raise UsageError(
