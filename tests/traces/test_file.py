@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 from pathlib import Path
@@ -14,6 +15,16 @@ from stillsame.traces import file as trace_file
 
 # Written by the first release. It is never recorded again: users' traces are not either.
 VERSION_1 = Path(__file__).with_name("version-1.trace")
+# Written by stillsame 0.1.0 from `small()`, before headers had a checksum.
+RELEASED = Path(__file__).with_name("release-0.1.0.trace")
+
+
+def small(eps=1e-5):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LayerNorm(3, eps=eps)).eval()
+    with torch.no_grad():
+        model[0].weight.copy_(torch.arange(12).reshape(3, 4) % 5 / 8)
+        model[0].bias.copy_(torch.arange(3) / 4)
+    return model, torch.arange(8).reshape(2, 4) % 3 / 2
 
 
 def version_1_inputs():
@@ -112,3 +123,42 @@ def test_a_bad_path_is_refused_before_the_model_runs(tmp_path):
             stillsame.record(lambda x: pytest.fail("it ran"), batch(), path)
     with pytest.raises(stillsame.UsageError, match="no file"):
         stillsame.diff(VERSION_1, tmp_path / "absent.trace")
+
+
+def test_a_trace_of_the_release_is_held_against_a_new_one(tmp_path):
+    stillsame.record(*small(), tmp_path / "now.trace")
+    assert stillsame.diff(RELEASED, tmp_path / "now.trace").verdict == "same"
+    stillsame.record(*small(eps=1e-2), tmp_path / "now.trace")
+    assert stillsame.diff(RELEASED, tmp_path / "now.trace").findings[0].where == "1.eps"
+
+
+def test_a_changed_bit_in_any_byte_is_refused(tmp_path):
+    path = tmp_path / "a.trace"
+    stillsame.record(torch.nn.ReLU(), torch.ones(2), path)
+    whole = path.read_bytes()
+    assert trace_file.is_trace(path) and trace_file.read_trace(path).batches
+    with path.open("rb+", buffering=0) as file:
+        for at in range(8, len(whole)):
+            file.seek(0)
+            file.write(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+            with pytest.raises(stillsame.UsageError):
+                trace_file.read_trace(path)
+
+
+def test_the_checksum_survives_another_writer_of_safetensors(tmp_path):
+    stillsame.record(*small(), tmp_path / "a.trace")
+    whole = (tmp_path / "a.trace").read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    header = json.dumps(json.loads(whole[8:end]), sort_keys=True, indent=1).encode()
+    (tmp_path / "b.trace").write_bytes(len(header).to_bytes(8, "little") + header + whole[end:])
+    assert stillsame.diff(tmp_path / "a.trace", tmp_path / "b.trace").verdict == "same"
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [(b'shape\\":[2,4]', b'shape\\":[3,4]'), (b'"shape":[2,3]', b'"shape":[3,2]'), (b'"F32"', b'"I32"')],
+)
+def test_a_trace_without_a_checksum_is_refused_where_it_contradicts_itself(tmp_path, sound, damaged):
+    (tmp_path / "a.trace").write_bytes(RELEASED.read_bytes().replace(sound, damaged, 1))
+    with pytest.raises(stillsame.UsageError, match=r"damaged trace.*than it states"):
+        stillsame.diff(RELEASED, tmp_path / "a.trace")

@@ -9,15 +9,20 @@ from typing import Any
 
 import safetensors
 import safetensors.numpy
+import xxhash
 
 from stillsame.core.drafts import drafted
 from stillsame.core.limits import LARGEST_HEADER
+from stillsame.core.values import Array
 from stillsame.errors import UsageError, one_line
 from stillsame.traces.decoding import decoded
 from stillsame.traces.encoding import VERSION, encoded
-from stillsame.traces.model import Trace
+from stillsame.traces.model import Trace, Value
+from stillsame.traces.values import real
 
 _KEY = "stillsame-trace"
+# Beside the document, where readers that do not know it pass it over. The document has the arrays' checksum.
+_CHECKSUM_KEY = "stillsame-header-xxh64"
 _OPENING = b'{"__metadata__":{"%s"' % _KEY.encode()
 _AGAIN = "Record it again."
 
@@ -56,25 +61,38 @@ def write_trace(trace: Trace, path: Path) -> None:
     document, arrays = encoded(trace)
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     with drafted(path, (safetensors.SafetensorError,)) as draft:
-        safetensors.numpy.save_file(arrays, draft, metadata={_KEY: text})
-        with draft.open("rb") as file:
-            if int.from_bytes(file.read(8), "little") > LARGEST_HEADER:
+        safetensors.numpy.save_file(arrays, draft, metadata={_KEY: text, _CHECKSUM_KEY: _checksum({})})
+        with draft.open("rb+") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if size > LARGEST_HEADER:
                 raise UsageError(
                     f"The list of layer calls for {path} is over {LARGEST_HEADER >> 20} MiB. "
                     "Record fewer batches, or a part of the model."
                 )
+            # safetensors writes metadata in any order, and a trace is told by the key that comes first.
+            header = {**json.loads(file.read(size)), "__metadata__": {_KEY: text}}
+            header["__metadata__"][_CHECKSUM_KEY] = _checksum(header)
+            file.seek(8)
+            file.write(json.dumps(header, separators=(",", ":")).encode().ljust(size))
+
+
+def _checksum(header: dict[str, Any]) -> str:
+    return xxhash.xxh64_hexdigest(json.dumps(header, sort_keys=True, separators=(",", ":")).encode())
 
 
 def read_trace(path: Path) -> Trace:
     try:
         if not path.is_file():
             raise UsageError(f"There is no file {path}. Check the path, which starts at {Path.cwd()}.")
-        document = _document(path)
+        document, has_checksum = _document(path)
         try:
             arrays = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # also a dtype NumPy lacks
             raise UsageError(f"{path} is cut short or damaged ({one_line(error, 80)}). {_AGAIN}") from None
-        return decoded(document, arrays)
+        trace = decoded(document, arrays)
+        if not has_checksum:
+            _require_consistent(trace)
+        return trace
     except UsageError:
         raise
     except OSError as error:
@@ -83,7 +101,25 @@ def read_trace(path: Path) -> Trace:
         raise UsageError(f"{path} is a damaged trace: {str(error)[:120]}. {_AGAIN}") from None
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _require_consistent(trace: Trace) -> None:
+    """Without a checksum, damage shows only in what a trace states twice."""
+    for batch in trace.batches:
+        for path, value in batch.layers[0].inputs.items():
+            given = batch.inputs.get(path)
+            if isinstance(given, Array) and real(given.data).shape != value.shape:
+                raise ValueError("an input in it has another shape than it states")
+        for leaf in (*batch.inputs.values(), *batch.outputs.values()):
+            data = leaf.data if isinstance(leaf, Array | Value) else None
+            if (
+                data is not None
+                and str(getattr(leaf, "dtype", "")).startswith("float")
+                and data.dtype.kind != "f"
+            ):
+                raise ValueError("an array in it has another dtype than it states")
+
+
+def _document(path: Path) -> tuple[dict[str, Any], bool]:
+    """With whether a checksum vouches for it."""
     with path.open("rb") as file:
         opening = file.read(64)
         size = int.from_bytes(opening[:8], "little")
@@ -100,7 +136,14 @@ def _document(path: Path) -> dict[str, Any]:
         header = file.read(size)
     if len(header) < size:
         raise UsageError(f"{path} is cut short, as by a copy that did not finish. {_AGAIN}")
-    metadata = json.loads(header).get("__metadata__")
+    parsed = json.loads(header)
+    metadata = parsed.get("__metadata__")
+    # The first traces have the one key and no checksum. Damage to either key's name must not pass for that.
+    stated = None
+    if isinstance(metadata, dict) and len(metadata) > 1 and metadata.keys() & {_KEY, _CHECKSUM_KEY}:
+        stated = metadata.pop(_CHECKSUM_KEY, None)
+        if stated != _checksum(parsed):
+            raise ValueError("its header does not match its checksum")
     if not isinstance(metadata, dict) or not isinstance(metadata.get(_KEY), str):
         raise UsageError(f"{path} is a safetensors file, but not a trace. Make one with stillsame record.")
     document = json.loads(metadata[_KEY])
@@ -112,4 +155,4 @@ def _document(path: Path) -> dict[str, Any]:
             f"{path} is a trace of version {version}, and this stillsame reads up to version {VERSION}. "
             "Upgrade stillsame."
         )
-    return dict(document)
+    return dict(document), stated is not None
