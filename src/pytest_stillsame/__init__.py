@@ -10,7 +10,9 @@ from typing import Any
 
 import pytest
 
-from pytest_stillsame.snapshots import ModelSnapshot, SnapshotUsage
+from pytest_stillsame.snapshots import CollectedNames, ModelSnapshot, SnapshotUsage
+
+_NAMES = "stillsame-collected-names"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,12 +25,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(SnapshotUsage(config))
+    config.pluginmanager.register(CollectedNames(), _NAMES)
 
 
 @pytest.fixture
 def model_snapshot(request: pytest.FixtureRequest) -> ModelSnapshot:
     """`model_snapshot(model, inputs)` fails unless the model is the same as its trace beside the test."""
-    return ModelSnapshot(request.node, update=request.config.getoption("stillsame_update"))
+    names: Any = request.config.pluginmanager.get_plugin(_NAMES)
+    update = request.config.getoption("stillsame_update")
+    return ModelSnapshot(request.node, update=update, shares_name=names.is_shared(request.node))
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -108,3 +108,66 @@ def test_a_run_that_does_not_use_it_imports_nothing(pytester, monkeypatch):
     )
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.runpytest_subprocess("-p", "pytest_stillsame").assert_outcomes(passed=1)
+
+
+ALIKE = """
+import pytest, torch
+
+def snapshot(take, factor, **options):
+    take(lambda x: x * factor, torch.ones(2), **options)
+
+@pytest.mark.parametrize("text", ["a::b", "a.b"])
+def test_ids(model_snapshot, text): snapshot(model_snapshot, len(text))
+
+def test_x(model_snapshot): snapshot(model_snapshot, 5)
+def test_X(model_snapshot): snapshot(model_snapshot, 6)
+
+class TestNet:
+    def test(self, model_snapshot): snapshot(model_snapshot, 7)
+class TestNET:
+    def test(self, model_snapshot): snapshot(model_snapshot, 8)
+
+def test_names(model_snapshot):
+    for factor, name in enumerate(["a", "A", "b.c", "b::c"]):
+        snapshot(model_snapshot, factor, name=name)
+"""
+
+
+def test_ids_that_are_nearly_alike_get_snapshots_of_their_own(run, pytester):
+    for alone in ("test_ids[a.b]", "test_X", "TestNET::test"):
+        run(ALIKE, "--stillsame-update", f"test_models.py::{alone}").assert_outcomes(passed=1)
+    run(ALIKE).assert_outcomes(passed=3, failed=4)
+    run(ALIKE, "--stillsame-update").assert_outcomes(passed=7)
+    assert len({name.lower() for name in traces(pytester)}) == len(traces(pytester)) == 10
+    result = run(ALIKE)
+    result.assert_outcomes(passed=7)
+    result.stdout.no_fnmatch_line("unused*")
+    run(ALIKE, "test_models.py::test_ids[a.b]").stdout.no_fnmatch_line("unused*")
+    run(ALIKE.replace('"a::b", ', "")).assert_outcomes(passed=6)
+
+
+def test_a_snapshot_under_a_shared_name_is_still_found_and_never_overwritten(run, pytester):
+    run(ALIKE.replace(', "a.b"]', "]"), "--stillsame-update", "-k", "ids")
+    before = traces(pytester)
+    assert list(before) == ["test_ids[a.b].trace"]
+    run(ALIKE, "-k", "ids").assert_outcomes(passed=1, failed=1)
+    run(ALIKE, "--stillsame-update", "-k", "ids").assert_outcomes(passed=2)
+    assert before.items() < traces(pytester).items()
+    run(ALIKE, "-k", "ids").assert_outcomes(passed=2)
+
+
+def test_a_snapshot_that_is_a_git_lfs_pointer_is_named_as_one(run, pytester):
+    (folder := pytester.path / "__traces__" / "test_models").mkdir(parents=True)
+    (folder / "test_net.trace").write_text("version https://git-lfs.github.com/spec/v1\n")
+    result = run(TEST)
+    result.stdout.fnmatch_lines(["*cannot be read*Git LFS pointer*"])
+    result.stdout.no_fnmatch_line("*Seed the inputs*")
+
+
+def test_it_loads_without_the_names_that_pytest_7_added(pytester, monkeypatch):
+    pytester.makepyfile(
+        pytest_6="import pytest\ndel pytest.StashKey, pytest.Stash, pytest.Config, pytest.Parser",
+        test_plain="def test(): pass",
+    )
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.runpytest_subprocess("-p", "pytest_6", "-p", "pytest_stillsame").assert_outcomes(passed=1)
