@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from stillsame.comparison.evidence import Evidence
+import re
+
+from stillsame.comparison.evidence import Evidence, Output
 from stillsame.comparison.fault import Fault
+from stillsame.core.caches import cache_paths
 from stillsame.core.values import output_name
 from stillsame.wording import listing
 
@@ -11,20 +14,40 @@ from stillsame.wording import listing
 def structure(evidence: Evidence) -> tuple[Fault | None, list[str]]:
     """A fault if the sides return other things, and notes."""
     a, b = evidence.outputs.values()
-    if not evidence.renames_outputs:
-        left = [[output_name(path) for path in x if path not in y] for x, y in ((a, b), (b, a))]
-        return (_structure_fault(left) if any(left) else None), []
-    # Exporters and ports rename and drop outputs, so only spare ones on both sides are a fault.
-    spare = [
-        {path: output for path, output in outputs.items() if path not in paired and output.dtype}
-        for outputs, paired in ((a, evidence.paths.keys()), (b, evidence.paths.values()))
-    ]
-    if all(spare):
-        return _structure_fault(
-            [[f"{output_name(p)} ({o.text})" for p, o in side.items()] for side in spare]
-        ), []
-    rest = listing(map(output_name, [*spare[0], *spare[1]]), limit=3)
-    return None, [f"Only one side returns {rest}, which went uncompared."] if rest else []
+    cached = cache_paths(a, b)
+    both_cache = all(cached & side.keys() for side in (a, b))
+    paired = (evidence.paths.keys(), set(evidence.paths.values()))
+    only: list[list[str]] = [[], []]
+    dropped, in_cache = [], []
+    for outputs, other, has_pair, own in zip((a, b), (b, a), paired, only, strict=True):
+        for path, output in outputs.items():
+            if path in cached and (both_cache or evidence.renames_outputs):
+                in_cache += [path] * (path not in has_pair or output.opaque)
+            elif not evidence.renames_outputs:
+                own += [output_name(path)] * (path not in other)
+            elif path not in has_pair and _is_tensor(output):
+                own.append(f"{output_name(path)} ({output.text})")
+            elif path not in has_pair:  # exporters keep only tensors
+                dropped.append(path)
+    notes = []
+    if dropped:
+        notes.append(f"Only one side returns {_names(dropped)}, which went uncompared.")
+    if both_cache and cached & a.keys() != cached & b.keys():
+        rest = f"; {_names(in_cache)} went uncompared" if in_cache else ""
+        notes.append(f"The two caches are laid out differently{rest}.")
+    elif in_cache:
+        notes.append(f"Of the cache, {_names(in_cache)} went uncompared.")
+    return (_structure_fault(only) if any(only) else None), notes
+
+
+def _is_tensor(output: Output) -> bool:
+    """A plain Python number is recorded as a lone int64, float64 or bool."""
+    is_lone = output.size == 1 and not re.search(r"\[\d", output.text)
+    return bool(output.dtype) and not (is_lone and (not output.inexact or output.dtype == "float64"))
+
+
+def _names(paths: list[str]) -> str:
+    return listing(map(output_name, dict.fromkeys(paths)), limit=3)
 
 
 def _structure_fault(only: list[list[str]]) -> Fault:
@@ -41,14 +64,20 @@ def dtype(evidence: Evidence, *, cast: bool) -> Fault | None:
 
 
 def left_unjudged(evidence: Evidence) -> str | None:
-    """Why equal outputs would not show that the models are the same."""
-    opaque = {p: o.text for outputs in evidence.outputs.values() for p, o in outputs.items() if o.opaque}
+    """Why equal outputs would not show that the models are the same. No output vouches for another."""
+    a, b = evidence.outputs.values()
+    cached = cache_paths(a, b)
+    opaque = {p: o.text for outputs in (a, b) for p, o in outputs.items() if o.opaque and p not in cached}
     if opaque:
         things = listing(f"{output_name(path)} is {text}" for path, text in opaque.items())
         return f"{things}, which cannot be compared; return tensors instead"
-    paired = [evidence.outputs["a"][path] for path in evidence.paths]
-    if any(output.non_finite < output.size for output in paired):
-        return None
-    if any(output.size for output in paired):
-        return "every output value is NaN or infinite, which would hide any difference"
-    return "the models return no values that could be compared"
+    compared = {path: a[path] for path in evidence.paths if a[path].size and not a[path].opaque}
+    if not compared:
+        return "the models return no values that could be compared"
+    # A cache may start out as infinities, so it matters only where it is all that there is.
+    answers = [path for path in compared if path not in cached]
+    blank = [path for path in answers or compared if a[path].non_finite == a[path].size]
+    if blank:
+        values = "every output value" if len(blank) == len(compared) else f"every value of {_names(blank)}"
+        return f"{values} is NaN or infinite, which would hide any difference"
+    return None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
+from stillsame.comparison.mask_axes import MaskAxes
 from stillsame.core.capabilities import BindsInputs, needs
 from stillsame.core.padding import Padding
 from stillsame.core.run import Failure, Run
-from stillsame.core.runner import Inputs, Plan, Runner
+from stillsame.core.runner import NATIVE, Inputs, Plan, Runner
 from stillsame.core.values import Tree
+from stillsame.errors import NotApplicable, StepFailed, UsageError, raise_if_out_of_resources
 
 
 class Side:
@@ -25,8 +27,16 @@ class Side:
 
     @cached_property
     def padding(self) -> Padding:
-        """The positions that a mask among the inputs excludes."""
-        return Padding.of(self.native.root.inputs)
+        """The positions that a mask among the inputs excludes, on the axes shown to be its own."""
+        masks = Padding.of(self.native.root.inputs).masks
+        if not masks:
+            return Padding({})
+        # A compiled model would compile again for another length.
+        resized = Plan("plain") if self.runner.info.float64 else NATIVE
+        reruns = [partial(_outputs_given, self.runner, self.inputs, plan) for plan in (resized, NATIVE)]
+        return Padding(
+            masks, {name: MaskAxes(name, real, self.native, *reruns) for name, real in masks.items()}
+        )
 
     def run(self, plan: Plan) -> Run:
         """As deep as the runner can be seen. A precision or an edit that it lacks is a failed run."""
@@ -53,3 +63,13 @@ class Side:
     def forget(self) -> None:
         """Drop all but the native run: recorded layers are large."""
         self._runs.clear()
+
+
+def _outputs_given(runner: Runner, inputs: Inputs, plan: Plan, values: Tree) -> Tree | None:
+    """None if the model does not run on these values. Nothing is then excused on their account."""
+    try:
+        run = runner.run(needs(runner, BindsInputs).edited_inputs(inputs, values), plan)
+    except (NotApplicable, StepFailed, UsageError) as refusal:
+        raise_if_out_of_resources(refusal)
+        return None
+    return None if run.failure else run.outputs

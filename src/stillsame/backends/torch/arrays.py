@@ -18,6 +18,7 @@ from stillsame.core import spill
 from stillsame.core.pieces import Piece
 from stillsame.core.values import Array, Label, Leaf, Opaque, Tree, join, same_leaf
 from stillsame.errors import raise_if_out_of_resources
+from stillsame.portable.contents import contents
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _LABELS = (
@@ -58,9 +59,7 @@ class Copier:
 
     def tree(self, value: Any) -> Tree:
         tree: Tree = {}
-        for path, item in nested.leaves(value):
-            if "._" in f".{path}" and not isinstance(item, torch.Tensor | np.ndarray):
-                continue  # an object's private bookkeeping
+        for path, item in contents(value, nested.leaves(value), _is_array):
             for suffix, leaf in _leaves(item).items():
                 tree[join(path, suffix)] = self._kept(item, leaf) if isinstance(leaf, Array) else leaf
         return tree
@@ -71,6 +70,10 @@ class Copier:
         if known is None or known.dtype != view.dtype or not same_leaf(known, view):
             known = self._seen[id(item)] = dataclasses.replace(view, data=spill.kept(view.data))
         return known
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | np.ndarray)
 
 
 def view_of(item: Any) -> Leaf:

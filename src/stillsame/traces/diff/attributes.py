@@ -43,12 +43,23 @@ def changes_at(pair: Pair, ours: str, theirs: str, *, same_type: bool) -> list[C
         changes += _one_sided(pair, ours, a, b)
     changes += _renamed(pair, *({n: x for n, x in p.items() if n not in q} for p, q in ((a, b), (b, a))))
     modes = pair.a.trace.modes.get(ours), pair.b.trace.modes.get(theirs)
-    if None not in modes and modes[0] != modes[1]:
+    # A trace cannot try the other mode. Where the layers' code differs anyway, that is the likelier cause.
+    acts = any(map(_depends_on_mode, (*a.values(), *b.values())))
+    if None not in modes and modes[0] != modes[1] and (acts or same_type):
         training, other = (side.name for side in (pair.sides if modes[0] else pair.sides[::-1]))
         phrase = f"is in training mode in {training} and in eval mode in {other}"
         where = f"{ours}.training".lstrip(".")
-        changes.append(Change("mode", "training", where, phrase, {"a": modes[0], "b": modes[1]}))
+        changes.append(
+            Change("mode", "training", where, phrase, {"a": modes[0], "b": modes[1]}, doubtful=not acts)
+        )
     return sorted(changes, key=_blame_order)
+
+
+def _depends_on_mode(attribute: StoredAttribute) -> bool:
+    """Running statistics, or a rate such as that of a dropout."""
+    name = attribute.name.rpartition(".")[2]
+    is_rate = name in ("p", "rate") or "drop" in name
+    return attribute.role == "buffer" or (is_rate and 0 < (attribute.number or 0) <= 1)
 
 
 def changed_attributes(pair: Pair) -> Iterator[Change]:
