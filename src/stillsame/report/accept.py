@@ -7,7 +7,15 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from stillsame.errors import UsageError
-from stillsame.report.model import Finding, Report
+from stillsame.report.model import CheckResult, Finding, Report
+
+_Change = tuple[str, str | None]
+"""A kind and a place."""
+
+# The values are judged apart from these.
+_OF_FORM = ("output-structure", "output-dtype")
+# To accept one of these is to accept whatever is left.
+_OF_THE_WHOLE_GAP = ("unexplained", "over-tolerance")
 
 
 class AcceptRules:
@@ -24,38 +32,61 @@ class AcceptRules:
                     "as in 'setting' or 'setting:encoder.*'."
                 )
 
-    def apply(self, report: Report) -> Report:
-        """Mark the accepted findings and move them to the end."""
+    def apply(self, report: Report, *, proved: bool = False) -> Report:
+        """Mark the accepted findings and move them to the end.
+
+        `proved`: the findings are known to explain the whole gap, though no experiment confirmed them.
+        """
         findings = [replace(finding, accepted=self.covers(finding)) for finding in report.findings]
-        return replace(
+        report = replace(
             report,
             findings=sorted(findings, key=lambda finding: finding.accepted),
             notes=[*report.notes, *self._remarks(findings)],
         )
+        return report if proved or report.verdict != "same" else _with_rest_of_gap(report)
 
     def covers(self, finding: Finding) -> bool:
-        return not self._places_left(finding)
+        return not self._changes_left(finding)
 
-    def _places_left(self, finding: Finding) -> list[str | None]:
+    def _changes_left(self, finding: Finding) -> list[_Change]:
         # One finding may stand for several places; accepting the first must not hide the others.
         return [
-            place
-            for place in _places(finding)
-            if not any(_matches(rule, finding.kind, place) for rule in self._rules)
+            change for change in _changes(finding) if not any(_matches(rule, *change) for rule in self._rules)
         ]
 
     def _remarks(self, findings: list[Finding]) -> Iterator[str]:
         for rule in self._rules:
-            if not any(_matches(rule, f.kind, place) for f in findings for place in _places(f)):
+            if not any(_matches(rule, *change) for f in findings for change in _changes(f)):
                 yield f"The accept rule {rule!r} matched no finding."
         for finding in findings:
-            left = self._places_left(finding)
-            if 0 < len(left) < len(_places(finding)):
-                yield f"The {finding.kind} finding is not accepted: no rule covers it at {left[0]}."
+            left = self._changes_left(finding)
+            if 0 < len(left) < len(_changes(finding)):
+                kind, place = left[0]
+                what = "it" if kind == finding.kind else f"the {kind}"
+                yield f"The {finding.kind} finding is not accepted: no rule covers {what} at {place}."
 
 
-def _places(finding: Finding) -> list[str | None]:
-    return [finding.where, *finding.evidence.get("also_at", [])]
+def _changes(finding: Finding) -> list[_Change]:
+    evidence = finding.evidence
+    places = dict.fromkeys([finding.where, *evidence.get("also_at", ()), *evidence.get("attributes", ())])
+    return [(evidence.get("other_kinds", {}).get(place, finding.kind), place) for place in places]
+
+
+def _with_rest_of_gap(report: Report) -> Report:
+    """An accepted cause that was not shown to be the whole cause may hide another."""
+    findings = [finding for finding in report.findings if finding.check == "outputs"]
+    doubtful = next((f for f in findings if not f.confirmed and f.kind not in _OF_FORM), None)
+    if doubtful is None or any(finding.kind in _OF_THE_WHOLE_GAP for finding in findings):
+        return report
+    reason = (
+        f"the accepted {doubtful.kind} finding is not shown to be the only change, and may hide another; "
+        "make the same change in the reference, or record a new trace"
+    )
+    checks = [
+        CheckResult(check.name, "inconclusive", reason) if check.name == "outputs" else check
+        for check in report.checks
+    ]
+    return replace(report, checks=checks)
 
 
 def _matches(rule: str, kind: str, place: str | None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from stillsame.comparison.causes.labels import Cause, SideLabels
-from stillsame.comparison.causes.values import both_values
+from stillsame.comparison.causes.values import attributes_behind, both_values
 from stillsame.comparison.fault import Fault
 from stillsame.wording import listing
 
@@ -77,13 +77,13 @@ def self_disagreement(fault: Fault, labels: SideLabels) -> Cause | None:
         message = (
             f"it draws from its own generator {attribute.name} in eval mode, so it disagrees with itself"
         )
-        return Cause("random-in-eval", message, "Draw only if self.training.")
+        return Cause("random-in-eval", message, "Draw only if self.training.", attributes_behind(fault))
     phrase, evidence = both_values(fault.attributes[0], labels)
     return Cause(
         "drift",
         f"it disagrees with itself, as each call changes {attribute.name}: it {phrase}",
         fix,
-        evidence,
+        evidence | attributes_behind(fault),
     )
 
 

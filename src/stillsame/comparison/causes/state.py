@@ -7,8 +7,9 @@ import itertools
 import numpy as np
 
 from stillsame.comparison.causes.labels import Cause, SideLabels
-from stillsame.comparison.causes.values import both_values
+from stillsame.comparison.causes.values import attributes_behind, both_values
 from stillsame.comparison.fault import Fault
+from stillsame.core.state import AttributePair
 from stillsame.core.values import Array
 from stillsame.wording import listing
 
@@ -43,29 +44,35 @@ def attribute(fault: Fault, labels: SideLabels) -> Cause | None:
         pair.attribute.name for pair in fault.attributes[1:] if pair.attribute.module == attribute.module
     ]:
         message += f"; {listing(more)} differ{'s' * (len(more) == 1)} too"
+    evidence |= attributes_behind(fault, lambda pair: pair.attribute.role)
     return Cause(attribute.role, message, fix, evidence)
 
 
 def rearranged_weights(fault: Fault, labels: SideLabels) -> Cause | None:
     """A weight of one name holds the same numbers in another arrangement."""
-    pair = fault.attributes[0] if fault.nature == "state" else None
-    if not (pair and pair.a and pair.b and pair.a.holds_tensors):
+    kind = _rearrangement(fault.attributes[0]) if fault.nature == "state" else None
+    if kind is None:
+        return None
+    name = fault.attributes[0].attribute.name
+    behind = attributes_behind(fault, lambda pair: _rearrangement(pair) or pair.attribute.role)
+    if kind == "transposed-weights":
+        fix = "Transpose it exactly once when converting."
+        return Cause(kind, f"{name} is transposed in {labels.b}", fix, behind)
+    message = f"{name} holds the same numbers in another order in {labels.b}"
+    return Cause(kind, message, "Keep its order when converting, or reorder the next layer too.", behind)
+
+
+def _rearrangement(pair: AttributePair) -> str | None:
+    if not (pair.a and pair.b and pair.a.holds_tensors):
         return None
     x, y = pair.a.read(None).get(""), pair.b.read(None).get("")
     if not (isinstance(x, Array) and isinstance(y, Array) and x.inexact and x.data.size == y.data.size > 2):
         return None
     if not np.array_equal(np.sort(x.data, axis=None), np.sort(y.data, axis=None)):
         return None
-    if any(
-        np.array_equal(x.data.transpose(order), y.data)
-        for order in itertools.permutations(range(x.data.ndim))
-    ):
-        fix = "Transpose it exactly once when converting."
-        return Cause("transposed-weights", f"{pair.a.name} is transposed in {labels.b}", fix)
-    message = f"{pair.a.name} holds the same numbers in another order in {labels.b}"
-    return Cause(
-        "permuted-weights", message, "Keep its order when converting, or reorder the next layer too."
-    )
+    orders = itertools.permutations(range(x.data.ndim))
+    transposed = any(np.array_equal(x.data.transpose(order), y.data) for order in orders)
+    return "transposed-weights" if transposed else "permuted-weights"
 
 
 def changed_by_block(fault: Fault, labels: SideLabels) -> Cause | None:
@@ -79,8 +86,10 @@ def changed_by_block(fault: Fault, labels: SideLabels) -> Cause | None:
             "inference-tensor",
             f"{attribute.name} now holds a tensor made in inference mode, which autograd refuses to use",
             f"Use torch.no_grad() in place of inference_mode(), or clear {attribute.name} afterwards.",
+            attributes_behind(fault),
         )
     phrase, evidence = both_values(fault.attributes[0], labels)
+    evidence |= attributes_behind(fault)
     raising = f"; the model now raises {fault.failure.error}" if fault.failure else ""
     message = f"{attribute.role} {attribute.name} {phrase}{raising}"
     return Cause(
@@ -100,6 +109,7 @@ def detached_weights(fault: Fault, labels: SideLabels) -> Cause | None:
         f"the layer computes from {live.name}, which has come apart from the registered weights: what it "
         "holds is in no state dict, so saving or moving the model swaps other values in",
         f"Read the registered weights in forward, or refresh {live.name} whenever one of them is replaced.",
+        attributes_behind(fault),
     )
 
 
@@ -113,6 +123,7 @@ def stale_cache(fault: Fault, labels: SideLabels) -> Cause | None:
         f"the live model is the wrong one, not {labels.b}: it computes from {name}, a cache that was filled "
         "earlier and no longer fits its weights",
         f"Clear {name} whenever the weights change, or do not cache what depends on them.",
+        attributes_behind(fault),
     )
 
 
@@ -133,6 +144,7 @@ def unsaved_state(fault: Fault, labels: SideLabels) -> Cause | None:
         return None
     attribute = fault.attributes[0].attribute
     phrase, evidence = both_values(fault.attributes[0], labels)
+    evidence |= attributes_behind(fault)
     if labels.relation != "reload":
         step = (
             "_apply or train" if labels.relation == "moved" else "__getstate__, __setstate__ or __deepcopy__"

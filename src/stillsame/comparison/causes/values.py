@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.fault import Fault
 from stillsame.core.gap import measure, worst_element
 from stillsame.core.state import Attribute, AttributePair
 from stillsame.core.values import NARROW_DTYPES, Array, Leaf, Tree, same_leaf
@@ -27,6 +29,21 @@ def both_values(pair: AttributePair, labels: SideLabels) -> tuple[str, dict[str,
             return _two_tensors(x, y, labels)  # type: ignore[arg-type]
     a, b = _shown(pair.a, trees[0]), _shown(pair.b, trees[1])
     return f"is {a} in {labels.a} and {b} in {labels.b}", {"a": _plain(trees[0], a), "b": _plain(trees[1], b)}
+
+
+def attributes_behind(fault: Fault, kind_of: Callable[[AttributePair], str] | None = None) -> dict[str, Any]:
+    """Evidence that `accept` must cover too, since a finding's places name one attribute a layer.
+
+    `kind_of` gives the kind that each would have alone, where they need not all have one.
+    """
+    if len(fault.attributes) < 2:
+        return {}
+    evidence: dict[str, Any] = {"attributes": [pair.attribute.path for pair in fault.attributes]}
+    kinds = {pair.attribute.path: kind_of(pair) for pair in fault.attributes} if kind_of else {}
+    first = next(iter(kinds.values()), None)
+    if others := {path: kind for path, kind in kinds.items() if kind != first}:
+        evidence["other_kinds"] = others
+    return evidence
 
 
 def _two_tensors(x: Array, y: Array, labels: SideLabels) -> tuple[str, dict[str, Any]]:

@@ -9,11 +9,11 @@ from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.rules import judge
 from stillsame.core.state import in_training
 from stillsame.errors import UsageError
-from stillsame.report import AcceptRules, CheckResult, Finding, Report
+from stillsame.report import AcceptRules, Finding, Report
 from stillsame.traces.diff.attributes import WEIGHTS, Change, changed_attributes
 from stillsame.traces.diff.evidence import TraceEvidence
 from stillsame.traces.diff.pair import Pair, Recorded, require_same_inputs
-from stillsame.traces.model import Trace
+from stillsame.traces.model import Trace, Value
 from stillsame.wording import count, listing
 
 _MOST_ENVIRONMENT_SHOWN = 12
@@ -38,12 +38,8 @@ def diff_traces(
     others = _spread(report, changed_attributes(pairs[0]))
     if changed and report.findings:
         report.findings[0].evidence["environment"] = changed
-    report = rules.apply(report)
-    if report.findings and report.verdict == "same":
-        notes.append("What follows an accepted finding could not be judged. Record a new trace to guard it.")
-        if others:
-            reason = "more differs than was accepted, and the accepted change hides its effect"
-            report = replace(report, checks=[CheckResult("outputs", "inconclusive", reason)])
+    proved = not others and all(_nothing_follows(pair, report.findings) for pair in pairs)
+    report = rules.apply(report, proved=proved)
     notes += [*report.notes, *_about_the_models(pairs[0], report, others)]
     notes = list(dict.fromkeys([*notes, *_about_environments(changed, report)]))
     return replace(
@@ -56,18 +52,55 @@ def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:
     return {name: [old.get(name), new.get(name)] for name in {**old, **new} if old.get(name) != new.get(name)}
 
 
+def _nothing_follows(pair: Pair, findings: list[Finding]) -> bool:
+    """Each output that differs is what a blamed innermost layer made of equal inputs.
+
+    Any other code that runs after such a layer may have changed too, and a trace holds no code.
+    """
+    places = {place for f in findings for place in (f.where, *f.evidence.get("also_at", ())) if place}
+    blamed = places | {place.rpartition(".")[0] for place in places}
+    parents = {layer.parent for side in pair.sides for layer in side.batch.layers}
+    theirs = {layer.key: layer for layer in pair.b.batch.layers if layer not in parents}
+    explained = set()
+    for ours in pair.a.batch.layers:
+        other = theirs.get(ours.key)
+        if other is None or ours in parents or ours.key.path not in blamed:
+            continue
+        if list(map(_content, ours.inputs.values())) == list(map(_content, other.inputs.values())):
+            made = (map(_content, layer.outputs.values()) for layer in (ours, other))
+            explained.update(zip(*made, strict=False))
+    a, b = (side.batch.outputs for side in pair.sides)
+    outputs = ((_content(x), _content(b.get(path))) for path, x in a.items())
+    return all(x == y or (x, y) in explained for x, y in outputs)
+
+
+def _content(leaf: object) -> object:
+    return (leaf.shape, leaf.checksum, leaf.sketch.row.tobytes()) if isinstance(leaf, Value) else leaf
+
+
 def _spread(report: Report, changes: Iterable[Change]) -> list[str]:
     """List under each finding the later layers with the same change. Returns the places left over."""
     others = []
     for change in changes:
-        named = (f.evidence.get(key, ()) for f in report.findings for key in ("differing_here", "also_at"))
-        if any(change.where in places for places in named):
+        if any(change.where in (f.where, *f.evidence.get("also_at", ())) for f in report.findings):
             continue
-        if finding := next((f for f in report.findings if _is_like(change, f)), None):
+        if beside := [f for f in report.findings if change.where in f.evidence.get("differing_here", ())]:
+            _add_attribute(beside[0], change)
+        elif finding := next((f for f in report.findings if _is_like(change, f)), None):
             finding.evidence.setdefault("also_at", []).append(change.where)
         else:
             others.append(change.where)
     return others
+
+
+def _add_attribute(finding: Finding, change: Change) -> None:
+    """Another attribute of the blamed layer, which `accept` must cover too."""
+    evidence = finding.evidence
+    if evidence.get("attribute") == change.name:  # the finding is about it, under the layer's path
+        return
+    evidence.setdefault("attributes", [finding.where]).append(change.where)
+    if change.role != finding.kind:
+        evidence.setdefault("other_kinds", {})[change.where] = change.role
 
 
 def _is_like(change: Change, finding: Finding) -> bool:
