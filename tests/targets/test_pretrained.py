@@ -82,6 +82,23 @@ def test_weights_that_the_checkpoint_lacks_are_seeded_and_noted(save_tiny):
     assert "drawn at random" in first.notes[0]
 
 
+@pytest.mark.parametrize("architectures", [None, ["ViTModel"]])
+def test_a_head_that_the_config_does_not_name_is_kept(save_tiny, architectures):
+    edit_config(folder := save_tiny("ViTForImageClassification"), architectures=architectures)
+    target = load(folder)
+    assert (type(target.model).__name__, target.findings) == ("ViTForImageClassification", [])
+
+
+def test_a_head_that_no_class_fits_is_a_finding(save_tiny):
+    model = load(save_tiny()).model.transformer
+    model.save_pretrained("bare")
+    assert not load("bare,n_layer=1").findings
+    model.value_head = torch.nn.Linear(16, 1)
+    model.save_pretrained("valued")
+    (finding,) = load("valued").findings
+    assert (finding.kind, finding.where) == ("unexpected-keys", "value_head.weight")
+
+
 def test_pickled_weights_need_trust(save_tiny):
     state = load(folder := save_tiny()).model.state_dict()
     torch.save(state, Path(folder, "pytorch_model.bin"))

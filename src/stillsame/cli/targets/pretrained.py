@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from stillsame.backends.registry import RemoteModel
+from stillsame.cli.targets.heads import Loaded, dropped_head, head_findings, with_head
 from stillsame.cli.targets.seeding import seeded
 from stillsame.cli.targets.spec import TargetSpec
 from stillsame.cli.targets.target import Repository, Target, Trust
@@ -91,19 +92,35 @@ def load_pretrained(spec: TargetSpec, trust: Trust) -> Target:
         model_class = _model_class(config, repository, trust, notes)
         if not trust.pickle:
             _require_safetensors(repository.name, location, options.get("variant"))
-        with seeded(), _explained(f"{spec.label} could not be built", "Check its files and arguments."):
-            model, loading = model_class.from_pretrained(
-                repository.name,
-                config=config,
-                use_safetensors=None if trust.pickle else True,
-                weights_only=not trust.pickle,
-                ignore_mismatched_sizes=True,  # refused below, with the shapes
-                output_loading_info=True,
-                **repository.options,
-                **options,
+
+        def load(model_class: Any) -> Loaded:
+            with seeded(), _explained(f"{spec.label} could not be built", "Check its files and arguments."):
+                return Loaded(
+                    *model_class.from_pretrained(
+                        repository.name,
+                        config=config,
+                        use_safetensors=None if trust.pickle else True,
+                        weights_only=not trust.pickle,
+                        ignore_mismatched_sizes=True,  # refused below, with the shapes
+                        output_loading_info=True,
+                        **repository.options,
+                        **options,
+                    )
+                )
+
+        loaded = load(model_class)
+        if dropped_head(loaded) and (whole := with_head(config, load)):
+            loaded, head = whole, type(whole.model).__name__
+            notes.append(f"The config of {repository.name} names no task head; its weights fit {head}.")
+        elif model_class is import_transformers().AutoModel:
+            notes.append(
+                f"The config of {repository.name} names no known task head, so the base model was used."
             )
+    model, loading = loaded
     notes.extend(_loading_notes(spec.label, loading, may_resize=may_resize))
-    return Target(spec, model.eval(), repository=repository, notes=notes)
+    return Target(
+        spec, model.eval(), repository=repository, findings=head_findings(spec.label, loaded), notes=notes
+    )
 
 
 @contextmanager
@@ -169,10 +186,7 @@ def _model_class(config: Any, repository: Repository, trust: Trust, notes: list[
             )
     with _explained(f"{architecture} could not be imported", "Install what it needs."):
         model_class = getattr(transformers, architecture, None)
-    if hasattr(model_class, "from_pretrained"):
-        return model_class
-    notes.append(f"The config of {repository.name} names no known task head, so the base model was used.")
-    return transformers.AutoModel
+    return model_class if hasattr(model_class, "from_pretrained") else transformers.AutoModel
 
 
 def _needs_remote_code(name: str) -> UsageError:
