@@ -1,5 +1,6 @@
 """All that a call could leave changed, in a form that compares with ==."""
 
+import io
 import os
 import random
 import signal
@@ -23,6 +24,23 @@ def of_model(model, *inputs):
             (id(m), type(m), m.training, list(vars(m)), list(m._forward_hooks), list(m._forward_pre_hooks))
             for m in model.modules()
         ],
+    }
+
+
+def of_behaviour(model, x):
+    """For models whose tensors are packed, wrapped or not yet made: the checkpoint, and the results."""
+    lazy = any(map(torch.nn.parameter.is_lazy, model.parameters()))
+    outputs = None
+    if not lazy:
+        file = io.BytesIO()
+        torch.save(model.state_dict(), file)
+        with torch.no_grad(), torch.random.fork_rng():
+            torch.manual_seed(0)
+            outputs = file.getvalue(), None if model.training else model(x).tolist()
+    return {
+        "outputs": outputs,
+        "tensors": [(id(t), type(t), t.requires_grad) for t in (*model.parameters(), *model.buffers())],
+        "modules": [(id(m), type(m), m.training, list(vars(m))) for m in model.modules()],
     }
 
 

@@ -1,10 +1,12 @@
 """Ctrl-C, wherever it lands, ends the call and leaves nothing changed or behind."""
 
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -17,6 +19,7 @@ from marks import of_model, of_process
 from targets.target_fixtures import write
 
 import stillsame
+from stillsame.core import lock
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -116,6 +119,106 @@ def test_a_handler_of_the_users_still_decides(monkeypatch):
 def test_a_call_from_another_thread_needs_no_handler():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(stillsame.compare, model := Net(), model, IDS).result()
+
+
+def test_calls_in_two_threads_take_turns():
+    def calls(name):
+        def model(x):
+            order.append(name)
+            time.sleep(0.02)
+            return x + torch.rand(2)
+
+        together.wait()
+        return stillsame.compare(model, model, torch.ones(2)).verdict
+
+    order, together = [], threading.Barrier(2)
+    stillsame.compare(torch.relu, torch.relu, torch.ones(2))
+    before = of_process()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(calls, "ab")) == ["same", "same"]
+    assert len(list(itertools.groupby(order))) == 2
+    assert of_process() == before
+
+
+def small_call():
+    return stillsame.compare(torch.relu, torch.relu, torch.ones(2)).verdict
+
+
+def calling(inner):
+    """Makes a public call whose model calls `inner` once, and gives what that gave."""
+
+    def model(x):
+        if not results:
+            results.append(inner())
+        return x
+
+    results = []
+    assert stillsame.compare(model, model, torch.ones(2))
+    return results[0]
+
+
+def test_a_call_may_make_another_and_a_guarded_block_holds_no_lock():
+    assert calling(small_call) == "same"
+    with ThreadPoolExecutor(1) as pool, stillsame.unchanged(Net(), IDS):
+        assert pool.submit(small_call).result(timeout=30) == "same"
+
+
+def test_a_call_that_the_running_one_waits_for_is_refused(monkeypatch):
+    monkeypatch.setattr(lock, "DEADLOCK_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        error = calling(lambda: pool.submit(small_call).exception(timeout=30))
+        assert isinstance(error, stillsame.UsageError) and "one call at a time" in str(error)
+        assert pool.submit(small_call).result() == "same"
+
+
+def test_any_other_long_wait_is_announced(monkeypatch, capsys):
+    def poll():
+        waiting = pool.submit(small_call)
+        for _ in range(3000):
+            if "is waiting for its call" in capsys.readouterr().err:
+                return waiting
+            time.sleep(0.01)
+        return None
+
+    monkeypatch.setattr(lock, "NOTICE_SECONDS", 0)
+    with ThreadPoolExecutor(1) as pool:
+        assert calling(poll).result() == "same"
+
+
+@contextmanager
+def call_running_in_another_thread():
+    started, done = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(calling, lambda: (started.set(), done.wait(30)))
+        started.wait(30)
+        try:
+            yield
+        finally:
+            done.set()
+        assert running.result() == (None, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal to a thread")
+def test_ctrl_c_ends_a_wait_for_another_call():
+    with call_running_in_another_thread(), pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        small_call()
+    assert small_call() == "same"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_does_not_wait_for_its_parents_call():
+    def forked():
+        child = multiprocessing.get_context("fork").Process(target=stillsame.summary, args=[net], daemon=True)
+        child.start()
+        child.join(20)
+        return child.exitcode
+
+    net = Net()
+    assert calling(forked) == 0
+    with call_running_in_another_thread():
+        assert forked() == 0
 
 
 STUCK = """

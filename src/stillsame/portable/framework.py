@@ -71,7 +71,7 @@ class Framework:
     # Tensors. With no `tensor_type` there are none, and those sent here become NumPy arrays.
 
     def leaves(self, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-        return nested.leaves(value, path)
+        return nested.leaves(value, path, into_callables=False)
 
     def array(self, tensor: Any) -> Any:
         """A copy for NumPy, wider where it lacks the dtype. None if there are no values to read."""

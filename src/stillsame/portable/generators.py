@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import zlib
 from collections.abc import Iterable
@@ -33,6 +34,16 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def copied(generator: Any) -> Any:
+    """Another that gives the same draws."""
+    if not hasattr(generator, "manual_seed"):
+        return copy.deepcopy(generator)
+    # Older versions of torch cannot copy theirs.
+    made = type(generator)(generator.device)
+    made.set_state(generator.get_state())
+    return made
 
 
 def reseed(generator: Any, seed: int) -> None:

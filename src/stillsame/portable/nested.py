@@ -6,6 +6,8 @@ import copy
 import dataclasses
 import enum
 import functools
+import inspect
+import io
 import sys
 import sysconfig
 from argparse import Namespace
@@ -16,8 +18,11 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UsageError
+
 _DEEPEST = 12
 _ATOMS = (np.ndarray, np.generic, str, bytes, int, float, type(None), enum.Enum, ModuleType, type)
+_FRAMEWORKS = frozenset({"torch", "jax", "jaxlib", "flax", "keras", "tf_keras", "tensorflow", "mxnet"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -29,25 +34,41 @@ def within(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith((f"{ancestor}.", f"{ancestor}["))
 
 
-def leaves(value: Any, path: str = "", _parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path, as in `past.layers[0].keys`."""
-    fields = _fields(value, _parents)
+def leaves(
+    value: Any, path: str = "", _parents: tuple[int, ...] = (), *, into_callables: bool = True
+) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, as in `past.layers[0].keys`.
+
+    A callable object is data among inputs and outputs. A model's own, such as a hook, counts as code.
+    """
+    fields = _fields(value, _parents, into_callables)
     if fields is None:
         yield path, value
         return
     for key, field in fields.items():
-        yield from leaves(field, extended(path, key), (*_parents, id(value)))
+        yield from leaves(field, extended(path, key), (*_parents, id(value)), into_callables=into_callables)
 
 
 def mapped(
-    change: Callable[[str, Any], Any], value: Any, path: str = "", _parents: tuple[int, ...] = ()
+    change: Callable[[str, Any], Any],
+    value: Any,
+    path: str = "",
+    _parents: tuple[int, ...] = (),
+    *,
+    into_callables: bool = True,
 ) -> Any:
     """A copy of the structure with `change(path, leaf)` in place of each leaf."""
-    fields = _fields(value, _parents)
+    fields = _fields(value, _parents, into_callables)
     if fields is None:
         return change(path, value)
     parents = (*_parents, id(value))
-    return rebuilt(value, {k: mapped(change, v, extended(path, k), parents) for k, v in fields.items()})
+    return rebuilt(
+        value,
+        {
+            k: mapped(change, v, extended(path, k), parents, into_callables=into_callables)
+            for k, v in fields.items()
+        },
+    )
 
 
 def extended(path: str, *keys: Any) -> str:
@@ -56,17 +77,36 @@ def extended(path: str, *keys: Any) -> str:
     return path
 
 
-def _fields(value: Any, parents: tuple[int, ...]) -> dict[Any, Any] | None:
+def _fields(value: Any, parents: tuple[int, ...], into_callables: bool) -> dict[Any, Any] | None:
     if isinstance(value, _ATOMS) or id(value) in parents or len(parents) >= _DEEPEST:
         return None
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, (list, tuple, deque)):
         return dict(enumerate(value))
-    # Modules are callable, and the tensors of every framework have a dtype and a shape.
-    if callable(value) or (hasattr(type(value), "dtype") and hasattr(type(value), "shape")):
+    if callable(value) and (not into_callables or is_code(value)):
         return None
-    return object_fields(value)
+    # The tensors of every framework have a dtype and a shape.
+    return None if hasattr(type(value), "dtype") and hasattr(type(value), "shape") else object_fields(value)
+
+
+def is_code(value: Any) -> bool:
+    """Whether a callable is a function, a class or a framework's module, and not data that can be called."""
+    if inspect.isroutine(value) or isinstance(value, (type, np.ufunc)):
+        return True
+    packages = (str(kind.__module__).partition(".")[0] for kind in type(value).__mro__)
+    return "__name__" in getattr(value, "__dict__", ()) or not _FRAMEWORKS.isdisjoint(packages)
+
+
+def require_replayable(path: str, leaf: Any) -> None:
+    """For a leaf of the inputs, under its path in `(args, kwargs)`."""
+    if isinstance(leaf, Iterator) and not (isinstance(leaf, io.IOBase) and (leaf.closed or leaf.writable())):
+        name = path[3:].lstrip(".")
+        raise UsageError(
+            f"The input {name} is an iterator ({type(leaf).__name__}), which the first run would use up. "
+            "Pass a list, or a function that makes the iterator and calls the model. "
+            "Several batches go in batches=."
+        )
 
 
 def object_fields(value: Any) -> dict[str, Any] | None:

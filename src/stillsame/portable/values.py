@@ -12,7 +12,7 @@ from typing import Any, Dict, Tuple
 
 import numpy as np
 
-from . import nested
+from . import generators, nested
 from .framework import Framework
 
 Leaf = Tuple[str, Any, str]
@@ -101,6 +101,8 @@ def map_arrays(framework: Framework, change: Callable[[Any], Any], value: Any) -
     def once(_: str, leaf: Any) -> Any:
         if is_array(framework, leaf) and id(leaf) not in done:
             done[id(leaf)] = change(leaf)
+        elif generators.is_generator(framework, leaf) and id(leaf) not in done:
+            done[id(leaf)] = generators.copied(leaf)
         return done.get(id(leaf), leaf)
 
     return nested.mapped(once, value)

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, TypeVar
 
+import torch
+
 from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.model import Model, Weight
 from stillsame.backends.torch.branch import attempt
-from stillsame.backends.torch.state.generators import seeded
+from stillsame.backends.torch.private import without_modes
+from stillsame.backends.torch.state.fingerprints import digest
+from stillsame.backends.torch.state.generators import is_generator, is_global, seeded
 from stillsame.backends.torch.state.snapshot import KeptValues, Snapshot
 from stillsame.core.run import ROOT, Call
 from stillsame.core.runner import NATIVE, Inputs, Plan
-from stillsame.core.values import within
+from stillsame.core.values import same_tree, within
 from stillsame.errors import users_mistake
+from stillsame.portable.nested import require_replayable
 
 B = TypeVar("B", bound="ModelBranch")
 
@@ -35,6 +42,28 @@ class ModelSnapshot:
                 kept.put(kept.value)
                 changed = True
         return changed
+
+
+def fingerprints(model: Model) -> dict[tuple[str, str], object]:
+    """To verify that it was put back. A JAX array cannot be written to, so its identity will do."""
+    found: dict[tuple[str, str], object] = {(path, "mode"): mode for path, mode in model.modes().items()}
+    for weight in model.weights():
+        if isinstance(weight.value, torch.Tensor):
+            with without_modes():
+                found[weight.path, "values"] = digest(weight.value, whole=False)
+        elif trees.is_jax_array(weight.value):
+            found[weight.path, "values"] = _SameArray(weight.value)
+    return found
+
+
+@dataclass(eq=False)
+class _SameArray:
+    array: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _SameArray) and (
+            self.array is other.array or same_tree(trees.recorded(self.array), trees.recorded(other.array))
+        )
 
 
 @dataclass
@@ -124,4 +153,17 @@ class ModelBranch:
         if self.reset is not None:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.model.hand_to(self.reset)
-        return trees.map_arrays(self.model.engine.taken, self.model.arranged(inputs))
+        return trees.map_arrays(self.model.engine.taken, self.model.arranged(_with_own_generators(inputs)))
+
+
+def _with_own_generators(inputs: Inputs) -> Inputs:
+    nnx = sys.modules.get("flax.nnx")
+    streams = (nnx.Rngs, nnx.RngStream) if nnx else ()
+    memo: dict[int, Any] = {}
+
+    def own(path: str, leaf: Any) -> Any:
+        require_replayable(path, leaf)
+        private = isinstance(leaf, streams) or (is_generator(leaf) and not is_global(leaf))
+        return copy.deepcopy(leaf, memo) if private else leaf
+
+    return Inputs(*trees.mapped(own, (inputs.args, dict(inputs.kwargs))))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -17,9 +18,10 @@ from torch import nn
 
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.run.stopwatch import time_call
+from stillsame.backends.torch.state import external
 from stillsame.backends.torch.state.fresh import scramble
 from stillsame.backends.torch.state.generators import seeded
-from stillsame.backends.torch.state.isolation import isolate
+from stillsame.backends.torch.state.isolation import isolate, isolate_native_objects
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.reachable import named_modules
 from stillsame.backends.torch.state.snapshot import (
@@ -29,6 +31,7 @@ from stillsame.backends.torch.state.snapshot import (
     restored,
     storage_keys,
 )
+from stillsame.core.interrupts import uninterrupted
 from stillsame.core.runner import Inputs
 from stillsame.core.values import within
 from stillsame.errors import (
@@ -42,6 +45,9 @@ from stillsame.errors import (
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Branch")
+
+# Unwound as the innermost step ends.
+_STEP: ContextVar[ExitStack] = ContextVar("step")
 
 
 @dataclass
@@ -68,6 +74,8 @@ class Branch:
     """The keys of large parameters' memory that no other state of any model holds."""
     disposable: bool = False
     """Its holder drops it after the next step, which may therefore work in `own_memory`."""
+    external_values: tuple[external.ExternalValues, ...] = ()
+    """The part of the branch that its snapshot does not reach."""
 
     def _roots(self) -> list[object]:
         return [self.model, *named_modules(self.model).values(), *self._wrapping()]
@@ -96,8 +104,10 @@ class Branch:
             return
         found = self.branch.retaken()
         try:
-            self.branch.restore()
-            yield self._modules()
+            with external.values_restored(held.tensor for held in self.external_values):
+                self.branch.restore()
+                external.put_in(self.external_values)
+                yield self._modules()
         finally:
             found.restore()
 
@@ -122,8 +132,15 @@ class Branch:
         reused = self.own_memory if self.disposable else frozenset()
         with self._surroundings(), restored(self._roots()) as found:
             attempt(isolate, found, reused)
-            attempt(work, self.model)
-            return self._as_it_is_now(storage_keys(found) - reused)
+            with external.values_restored(tensors := self._external_tensors()):
+                attempt(work, self.model)
+                made = self._as_it_is_now(storage_keys(found) - reused)
+                return replace(made, external_values=external.values_of(tensors))
+
+    def _external_tensors(self) -> list[torch.Tensor]:
+        found = external.external_tensors(self.model, named_modules(self.model).values())
+        tensors = [*found.values(), *(held.tensor for held in self.external_values)]
+        return list({(t.data_ptr(), t.shape, t.stride()): t for t in tensors}.values())
 
     def after_moving(self: B, work: Callable[[Any], object]) -> B:
         """Likewise, for work that gives parameters new memory, so that they need no copy first."""
@@ -155,12 +172,16 @@ class Branch:
     def _surroundings(self) -> Iterator[dict[str, nn.Module]]:
         with ExitStack() as stack:
             if self.original is not None:
-                stack.enter_context(self.original.restoring())
+                original = stack.enter_context(self.original.restoring())
                 if self.scrambles_original:
+                    isolate_native_objects(original.snapshot)  # training cannot write into these
+                    stack.enter_context(external.values_restored(self.original._external_tensors()))
                     scramble(self.original.model)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(seeded(self.seed))
-            yield stack.enter_context(self.activated())
+            modules = stack.enter_context(self.activated())
+            stack.enter_context(_as_current_step(stack))
+            yield modules
 
     @cached_property
     def placement(self) -> Placement:
@@ -180,6 +201,9 @@ class Branch:
         if self.reset is not None:
             with users_mistake("reset(model)", "Mend it, or leave it out."):
                 self.reset(self.model)
+        if given := calling.modules_among(inputs):
+            own = set(map(id, named_modules(self.model).values()))
+            _put_back_after_step([module for module in given if id(module) not in own])
         return calling.copied(inputs, self._taking)
 
     def call(self, inputs: Inputs) -> Any:
@@ -193,6 +217,21 @@ class Branch:
             given = self.prepare(inputs)
             call = partial(self.model, *given.args, **given.kwargs)
             return attempt(lambda: time_call(call, modules, layers=layers))
+
+
+@contextmanager
+def _as_current_step(stack: ExitStack) -> Iterator[None]:
+    token = _STEP.set(stack)
+    try:
+        yield
+    finally:
+        _STEP.reset(token)
+
+
+@uninterrupted
+def _put_back_after_step(modules: list[nn.Module]) -> None:
+    if (step := _STEP.get(None)) is not None:
+        step.callback(KeptValues(step.enter_context(restored(modules))).restore)
 
 
 def attempt(work: Callable[..., T], *arguments: object) -> T:

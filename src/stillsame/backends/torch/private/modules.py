@@ -116,6 +116,35 @@ def set_script_attribute(module: torch.jit.ScriptModule, name: str, value: Any) 
     module._c.setattr(name, value)
 
 
+def script_object_state(value: Any) -> Any:
+    """What an object of a C++ class would be pickled as. None if it cannot be."""
+    return value.__getstate__() if value._has_method("__getstate__") else None
+
+
+def copy_of_script_object(value: Any) -> Any:
+    """With tensors of its own, which `deepcopy` does not give it. One that cannot be pickled stays itself."""
+
+    def own(part: Any) -> Any:
+        if isinstance(part, list | tuple):
+            return type(part)(map(own, part))
+        if isinstance(part, torch.Tensor):
+            return part.detach().clone().requires_grad_(part.requires_grad)
+        return copy_of_script_object(part) if isinstance(part, torch.ScriptObject) else part
+
+    if (state := script_object_state(value)) is None:
+        return value
+    made: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+    made.__setstate__(own(state))
+    return made
+
+
+def has_own_state_dict(module: nn.Module) -> bool:
+    """Its state dict may hold more than its parameters and buffers."""
+    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    overrides = (getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+    return any(overrides) or bool(getattr(module, "_state_dict_hooks", None))
+
+
 def built_from_config(model: Any, dtype: torch.dtype | None) -> torch.nn.Module | None:
     """By a constructor that transformers keeps private."""
     try:

@@ -13,6 +13,7 @@ from torch import nn
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import replaced
 from stillsame.backends.torch.run.lookups import BAD_INDICES
+from stillsame.backends.torch.state.reachable import outermost_modules
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Tree
 from stillsame.errors import OutOfResources
@@ -103,6 +104,13 @@ def _rank_changes() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     yield lambda tensor: tensor[..., 0] if tensor.ndim and tensor.shape[-1] else tensor
     yield lambda tensor: tensor[None, None]
     yield lambda tensor: tensor.flatten(1) if tensor.ndim > 2 else tensor
+
+
+def modules_among(inputs: Inputs) -> list[nn.Module]:
+    """They are not copied, so they have to be put back."""
+    leaves = (leaf for _, leaf in nested.leaves((inputs.args, dict(inputs.kwargs))))
+    functions = (leaf for leaf in leaves if callable(leaf) and not isinstance(leaf, type))
+    return [module for function in functions for module in outermost_modules(function).values()]
 
 
 def copied(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:

@@ -16,9 +16,9 @@ from torch import nn
 from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import rounded, view_of
 from stillsame.backends.torch.state import generators
-from stillsame.backends.torch.state.reachable import TORCH
+from stillsame.backends.torch.state.reachable import TORCH, inner_tensors
 from stillsame.core.state import Attribute, AttributePair, ModelState
-from stillsame.core.values import Label, Opaque, Tree
+from stillsame.core.values import Label, Opaque, Tree, join
 from stillsame.portable import attributes
 
 layer_type = TORCH.layer_type
@@ -28,7 +28,7 @@ def take_model_state(modules: dict[str, nn.Module]) -> ModelState:
     found = []
     for value, facts in attributes.attributes_in(TORCH, modules):
         # The model moves on, so the attribute keeps its own containers and generator states.
-        frozen = nested.mapped(_frozen, value)
+        frozen = nested.mapped(_frozen, value, into_callables=False)
         found.append(Attribute(**facts, read=functools.partial(_read, frozen), handle=frozen))
     types = {path: layer_type(module) for path, module in modules.items()}
     return ModelState({attribute.path: attribute for attribute in found}, types)
@@ -36,7 +36,11 @@ def take_model_state(modules: dict[str, nn.Module]) -> ModelState:
 
 def detached(attribute: Attribute) -> Attribute:
     """With tensors of its own, so that it keeps its values when the model's are overwritten."""
-    copied = nested.map_tensors(lambda tensor: tensor.detach().clone(), attribute.handle)
+
+    def own(path: str, leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else _frozen(path, leaf)
+
+    copied = nested.mapped(own, attribute.handle, into_callables=False)
     return replace(attribute, handle=copied, read=functools.partial(_read, copied))
 
 
@@ -50,10 +54,21 @@ def _read(value: Any, round_to: str | None) -> Tree:
         if kind != "value":
             tree[path] = Label(leaf) if kind == "label" else Opaque(leaf)
         elif isinstance(leaf, torch.Tensor) and not nn.parameter.is_lazy(leaf):
-            tree[path] = view_of(rounded(leaf.detach(), round_to))
+            for inner, part in _readable(leaf).items():
+                tree[join(path, inner)] = view_of(rounded(part.detach(), round_to))
         else:
             tree[path] = view_of(leaf)
     return tree
+
+
+def _readable(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A wrapper subclass has no memory of its own to read."""
+    parts = inner_tensors(tensor)
+    if parts[0] is tensor or tensor.layout != torch.strided:
+        return {"": tensor}
+    if type(tensor).dequantize is not torch.Tensor.dequantize:
+        return _readable(tensor.dequantize())
+    return {f"[{number}]": part for number, part in enumerate(parts)}
 
 
 def transplant(
@@ -78,7 +93,7 @@ def transplant(
                 return convert(leaf.detach().clone())
         return _frozen(path, leaf)
 
-    value = nested.mapped(own, pair.a.handle)
+    value = nested.mapped(own, pair.a.handle, into_callables=False)
     if isinstance(value, np.ndarray) and isinstance(present, torch.Tensor):  # made by the core
         value = torch.from_numpy(value).to(present)
     if pair.a.role == "hook":

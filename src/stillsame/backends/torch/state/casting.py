@@ -1,7 +1,9 @@
-"""A cast to a wider dtype and back, through the model's own `to`."""
+"""A cast to a wider dtype and back, through the calls that users write."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +20,14 @@ _NEED_NO_VALUES = frozenset(
     {"data", "dtype", "device", "shape", "grad", "requires_grad", "is_leaf", "layout", "ndim"}
     | {"dim", "size", "numel", "is_floating_point", "is_complex", "_has_compatible_shallow_copy_type"}
 )
+_METHODS = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat16",
+}
+
+_Cast = Callable[[nn.Module, torch.dtype], None]
 
 
 class ValuesNeeded(NotApplicable):
@@ -34,13 +44,16 @@ class _DeferredWidening(TorchFunctionMode):
         super().__init__()
         self._sources: dict[int | None, tuple[torch.Tensor, torch.Tensor]] = {}
         self.used = False
+        self.copies = True
+        """False for all but the last of several round trips, so that they make one copy between them."""
 
     def is_placeholder(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and private.storage_key(value) in self._sources
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "to" and not kwargs and (cast := self._cast(*args)) is not None:
+        dtype = None if kwargs else _dtype_asked_for(name, tuple(args[1:]))
+        if dtype is not None and (cast := self._cast(args[0], dtype)) is not None:
             return cast
         asked = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
         if asked not in _NEED_NO_VALUES and any(
@@ -50,13 +63,10 @@ class _DeferredWidening(TorchFunctionMode):
             raise ValuesNeeded
         return func(*args, **kwargs)
 
-    def _cast(self, tensor: torch.Tensor, *target: Any) -> torch.Tensor | None:
-        """For `to(device, dtype, non_blocking)` with no device, as `Module.to` calls it."""
-        if len(target) != 3 or target[0] is not None or not isinstance(dtype := target[1], torch.dtype):
-            return None
+    def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
         if self.is_placeholder(tensor):
             source = self._sources[private.storage_key(tensor)][0]
-            return tensor if dtype == tensor.dtype else source.to(dtype, copy=True)
+            return tensor if dtype == tensor.dtype else source.to(dtype, copy=self.copies)
         plain = isinstance(tensor, nn.Parameter) and is_large_and_plain(tensor)
         if not plain or dtype.itemsize <= tensor.dtype.itemsize:
             return None
@@ -65,33 +75,64 @@ class _DeferredWidening(TorchFunctionMode):
         return placeholder
 
 
+def _dtype_asked_for(method: str, arguments: tuple[Any, ...]) -> torch.dtype | None:
+    """By `double()` and its like, or by `to(device, dtype, non_blocking)` as `Module.to` calls it."""
+    if method == "to" and len(arguments) == 3 and arguments[0] is None:
+        return arguments[1] if isinstance(arguments[1], torch.dtype) else None
+    return None if arguments else next((dtype for dtype, name in _METHODS.items() if name == method), None)
+
+
 def through_wider_dtype_deferred(model: nn.Module) -> None:
     """As `through_wider_dtype` in a third of the memory, unless it raises `ValuesNeeded`."""
-    deferred = _DeferredWidening()
+    deferred, casts = _DeferredWidening(), _casts(model)
     try:
         with deferred:
-            through_wider_dtype(model)
+            for cast in casts:
+                deferred.copies = cast is casts[-1]
+                _there_and_back(model, cast)
     finally:  # the model may have caught the error
         if deferred.used or any(map(deferred.is_placeholder, everything([model]))):
             raise ValuesNeeded
 
 
 def through_wider_dtype(model: nn.Module) -> None:
-    """`model.double().float()`, or the like for the model's own dtype. It loses nothing."""
+    """`model.to(torch.float64).to(torch.float32)`, or the like for the model's own dtype."""
+    for cast in _casts(model):
+        _there_and_back(model, cast)
+
+
+def _casts(model: nn.Module) -> list[_Cast]:
+    """`double()` and its like do a part of what `to` does, unless the model has its own."""
+    kind = type(model)
+    own = any(getattr(kind, name) is not getattr(nn.Module, name) for name in _METHODS.values())
+    return [_by_method, _by_to] if own else [_by_to]
+
+
+def _by_method(model: nn.Module, dtype: torch.dtype) -> None:
+    getattr(model, _METHODS[dtype])()
+
+
+def _by_to(model: nn.Module, dtype: torch.dtype) -> None:
+    with warnings.catch_warnings():  # the finding says so, and where
+        warnings.filterwarnings("ignore", "Casting complex values to real")
+        model.to(dtype)
+
+
+def _there_and_back(model: nn.Module, cast: _Cast) -> None:
     own = Placement.of(model.modules())
-    if own.dtype in (None, torch.float64):
-        raise NotApplicable("the model has no weights that a wider dtype would hold")
     before = {name: t.dtype for name, t in (*model.named_parameters(), *model.named_buffers())}
-    if any(dtype.is_complex for dtype in before.values()):
-        raise NotApplicable("a cast to a real dtype would lose the model's complex values")
-    model.to(torch.float32 if own.device and own.device.type == "mps" else torch.float64)
+    # `to` makes complex tensors real, even where the rest is as wide as can be.
+    has_complex = any(dtype.is_complex for dtype in before.values())
+    if own.dtype is None or (own.dtype == torch.float64 and not has_complex):
+        raise NotApplicable("the model has no weights that a wider dtype would hold")
+    cast(model, torch.float32 if own.device and own.device.type == "mps" else torch.float64)
     # Tensors that were kept in another dtype than the rest go back to theirs, unrounded.
     others = {
         name: tensor.data.to(before[name])
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if name in before and before[name] != own.dtype
     }
-    model.to(own.dtype)
+    cast(model, own.dtype)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name in others:
             tensor.data = others[name]

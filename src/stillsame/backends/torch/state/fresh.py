@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from stillsame.backends.torch.private import built_from_config, is_freed, storage_key
 from stillsame.backends.torch.shards import local
 from stillsame.backends.torch.state.placement import Placement
-from stillsame.backends.torch.state.reachable import everything
+from stillsame.backends.torch.state.reachable import everything, inner_tensors
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.errors import UsageError, users_mistake
 from stillsame.portable.pretrained import is_pretrained_model as is_pretrained_model
@@ -74,6 +74,9 @@ def same_weights(a: nn.Module, b: nn.Module) -> bool:
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    ours, theirs = inner_tensors(a), inner_tensors(b)
+    if ours[0] is not a or theirs[0] is not b:
+        return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
     plain = a.layout == b.layout == torch.strided and not (a.is_meta or b.is_meta)
     return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
 
@@ -97,7 +100,7 @@ def scramble(model: nn.Module) -> None:
 
 def scramble_tensors(tensors: Iterable[torch.Tensor]) -> None:
     done = set()
-    for tensor in map(local, tensors):
+    for tensor in (part for whole in tensors for part in inner_tensors(local(whole))):
         plain = (
             not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and 0 not in tensor.stride()
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import gc
 import itertools
@@ -53,6 +54,12 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def copied(generator: Any) -> Any:
+    """Another that gives the same draws. A global one stays itself: each run seeds it and puts it back."""
+    with private.without_modes():
+        return generator if is_global(generator) else copy.deepcopy(generator)
 
 
 def is_blank(generator: torch.Generator | random.Random) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch import private
+from stillsame.backends.torch.state.reachable import slot_values
 from stillsame.backends.torch.state.snapshot import Snapshot
 
 
@@ -24,7 +25,18 @@ def isolate(snapshot: Snapshot, uncopied: Collection[int | None] = ()) -> None:
         id(tensor): _copy(tensor, None if uncopied and private.storage_key(tensor) in uncopied else memo)
         for tensor in snapshot.tensors
     }
+    _swap_in(snapshot, copies)
+    isolate_native_objects(snapshot)
 
+
+def isolate_native_objects(snapshot: Snapshot) -> None:
+    """Such as a quantised layer's packed weights, whose bias a state dict and `deepcopy` hand on uncopied."""
+    native = [value for value in snapshot.objects if type(value) is torch.ScriptObject]
+    if native:
+        _swap_in(snapshot, {id(value): private.copy_of_script_object(value) for value in native})
+
+
+def _swap_in(snapshot: Snapshot, copies: dict[int, Any]) -> None:
     def swapped(value: Any) -> Any:
         if isinstance(value, tuple):
             items = [swapped(item) for item in value]
@@ -41,6 +53,9 @@ def isolate(snapshot: Snapshot, uncopied: Collection[int | None] = ()) -> None:
             for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
                 if (new := swapped(value)) is not value:
                     holder[key] = new
+        for slot, value in (slot_values(holder) or {}).items():
+            if (new := swapped(value)) is not value:
+                slot.__set__(holder, new)
 
 
 def _copy(tensor: torch.Tensor, memo: dict[int, Any] | None) -> torch.Tensor:

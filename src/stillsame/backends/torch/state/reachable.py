@@ -6,7 +6,8 @@ import enum
 import functools
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from types import MethodType, ModuleType
+from contextlib import suppress
+from types import MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,33 @@ def is_plain_object(value: object) -> bool:
     return not isinstance(value, others) and has_user_fields(value) and hasattr(value, "__dict__")
 
 
+@functools.lru_cache(maxsize=1024)
+def _slots_of_class(kind: type) -> tuple[MemberDescriptorType, ...]:
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(slot for base in bases for slot in vars(base).values() if type(slot) is MemberDescriptorType)
+
+
+def slot_values(value: object) -> dict[MemberDescriptorType, Any] | None:
+    """What an object holds in `__slots__`, where `vars` does not show it. None if it has no slots."""
+    kind: Any = type(value)
+    slots = _slots_of_class(kind)
+    if not slots or isinstance(value, torch.Tensor) or not has_user_fields(value):
+        return None
+    found = {}
+    for slot in slots:
+        with suppress(AttributeError):  # not assigned yet
+            found[slot] = slot.__get__(value)
+    return found
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that hold the values of a wrapper subclass, as torchao's weights are. Else the tensor itself."""
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return [tensor]
+    held = (value for value in vars(tensor).values() if isinstance(value, torch.Tensor))
+    return [part for value in held for part in inner_tensors(value)] or [tensor]
+
+
 def attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds beside its registered parameters, buffers, children and hooks."""
     if isinstance(module, torch.jit.ScriptModule):
@@ -59,7 +87,7 @@ class TorchModules(Framework):
     module_type, tensor_type, generator_type = nn.Module, torch.Tensor, GENERATORS
 
     def leaves(self, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-        return nested.leaves(value, path)
+        return nested.leaves(value, path, into_callables=False)
 
     def dtype(self, tensor: torch.Tensor) -> str:
         return dtype_name(tensor.dtype)
@@ -152,6 +180,9 @@ def everything(roots: Iterable[object]) -> list[Any]:
             inner.append(vars(value))
             # FSDP's bookkeeping is deep, and is of use only if all of it is put back.
             depth += not str(type(value).__module__).startswith("torch.distributed.fsdp")
+        if depth < DEEPEST_OBJECT and (slots := slot_values(value)):
+            inner += slots.values()
+            depth += not hasattr(value, "__dict__")
         found[id(value)] = value
         queue.extend((item, depth) for item in inner)
     return list(found.values())

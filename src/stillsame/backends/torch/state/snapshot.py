@@ -67,6 +67,8 @@ def _remember(value: Any) -> Iterator[_PutBack]:
         yield remember_items(value)
     elif isinstance(value, torch.Tensor):
         yield _remember_tensor(value)
+        if reachable.inner_tensors(value)[0] is not value:
+            yield remember_dict(vars(value))
     elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= LARGEST_COPY:
         yield remember_array(value)
     elif generators.is_generator(value):
@@ -75,6 +77,22 @@ def _remember(value: Any) -> Iterator[_PutBack]:
         yield _remember_script(value)
     elif isinstance(value, nn.Module):
         yield _remember_class(value)
+    if (slots := reachable.slot_values(value)) is not None:
+        yield _remember_slots(value, slots)
+
+
+def _remember_slots(value: object, before: dict[Any, Any]) -> _PutBack:
+    def put_back() -> bool:
+        now = reachable.slot_values(value) or {}
+        added = now.keys() - before.keys()
+        changed = [slot for slot, item in before.items() if slot not in now or now[slot] is not item]
+        for slot in added:
+            slot.__delete__(value)
+        for slot in changed:
+            slot.__set__(value, before[slot])
+        return bool(added or changed)
+
+    return put_back
 
 
 def _remember_class(value: object) -> _PutBack:
@@ -143,7 +161,9 @@ def _remember_script(module: torch.jit.ScriptModule) -> _PutBack:
 
 
 def _with_memory(snapshot: Snapshot) -> list[torch.Tensor]:
-    tensors = (t for t in snapshot.tensors if not nn.parameter.is_lazy(t) and not t.is_meta)
+    """A wrapper subclass may lack `equal`, `clone` or `copy_`, so the tensors inside it stand for it."""
+    parts = (part for tensor in snapshot.tensors for part in reachable.inner_tensors(tensor))
+    tensors = (t for t in parts if not nn.parameter.is_lazy(t) and not t.is_meta)
     return [t for t in tensors if not private.is_freed(t)]
 
 

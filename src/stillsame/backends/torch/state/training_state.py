@@ -107,7 +107,7 @@ def _parts(path: str, value: Any, put: Callable[[Any], object], *, in_data: bool
     elif isinstance(value, Iterator):
         yield path, Part("data", lambda: {"": Opaque("iterator")}, put, value)
     elif not callable(value):
-        leaves = [leaf for _, leaf in nested.leaves(value)]
+        leaves = [leaf for _, leaf in nested.leaves(value, into_callables=False)]
         tensors = bool(leaves) and all(map(_is_tensor, leaves))
         sort = "data" if in_data else "tensors" if tensors else "value"
         yield path, Part(sort, partial(recorded, value), partial(_copy_or_put, value, put), value)
