@@ -194,7 +194,7 @@ def test_a_detour_through_numpy_is_held_against_the_models_own_rounding():
 
 def float32_only(scale):
     def run(x):
-        if x.numpy().dtype != np.float32:
+        if x.sum() * (1 + 1e-12) != x.sum():
             raise TypeError("float32 only")
         return x * 3 / 3 * scale
 

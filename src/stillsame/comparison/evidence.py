@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.fault import Fault
+from stillsame.comparison.own_rounding import Flip
 from stillsame.comparison.result import Result
 from stillsame.core.gap import Gap
 from stillsame.core.values import unit_roundoff
@@ -76,6 +77,17 @@ class Evidence(ABC):
         """How far the side's native outputs are from its own in float64."""
 
     @abstractmethod
+    def own_error(self, side: SideName, path: str) -> float:
+        """Its relative rounding in that output, or in the worst row or channel if that is harmful."""
+
+    @abstractmethod
+    def float64_gaps(self) -> Gaps: ...
+
+    @abstractmethod
+    def local_gap(self, path: str) -> float:
+        """The largest relative gap in a row, a channel or a small part, less what chance gives the worst."""
+
+    @abstractmethod
     def figures(self, *, exact: bool = True) -> dict[str, Any]:
         """For the report. Without `exact`, only those that need no float64 run."""
 
@@ -108,8 +120,8 @@ class Evidence(ABC):
         """The gap goes once fused and compiled paths are turned off."""
 
     @abstractmethod
-    def flipped_choice(self) -> bool:
-        """An argmax, top-k or comparison comes out otherwise in float64."""
+    def flip(self, side: SideName) -> Flip | None:
+        """Its `left` goes by the paths of `a`."""
 
     # The place and the cause
 

@@ -38,6 +38,9 @@ class Fault:
     """Which model raised, has the worse arithmetic, or was changed to match the other."""
     failure: Failure | None = None
     confirmed: bool = False
+    """Set only from an experiment that closed the gap."""
+    input_equal: bool = False
+    """The call's inputs were measured, and agree."""
     tried: bool = True
     explanation: tuple[str, str, str] | None = None
     """Kind, message and fix, with `{ours}` for the side that `side` names and `{theirs}` for the other."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,12 +16,21 @@ from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.evidence import SIDES, Evidence, Float64Run, Gaps, Output, SideName
 from stillsame.comparison.exhibits import add_exhibits
 from stillsame.comparison.fault import Fault
-from stillsame.comparison.noise import FLOAT32_UNIT, ROUNDING_SLACK, UNMEASURED_ROUNDINGS, NoiseBudget, roots
+from stillsame.comparison.noise import (
+    FLOAT32_UNIT,
+    PART_FLOOR,
+    ROUNDING_SLACK,
+    UNMEASURED_ROUNDINGS,
+    NoiseBudget,
+    roots,
+)
+from stillsame.comparison.own_rounding import Flip, error_of, flip_in, trusted
 from stillsame.comparison.predictions import effect_on_predictions, logits_path
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
+from stillsame.core.parts import small_parts, worst_part, worst_slice
 from stillsame.core.progress import announce
 from stillsame.core.run import CallPair, Run
 from stillsame.core.runner import NATIVE, Perturbation, Plan
@@ -35,7 +44,9 @@ from stillsame.core.values import (
     same_tree,
     unit_roundoff,
 )
-from stillsame.wording import count, listing
+from stillsame.wording import count, listing, scientific
+
+T = TypeVar("T")
 
 _PLAIN = Plan("plain")
 # Past this many roundings a gap is likely to need its place, so the float64 runs record their layers.
@@ -43,6 +54,7 @@ _LIKELY_CHANGE = 16
 # A perturbation moves each constant by a full unit, over twice what rounding it does on average.
 _PERTURBATION_SLACK = 4
 _PERTURBATIONS = 3
+_MERGING_SLACK = 2
 # A gap this many times past its allowance needs no second measurement of the noise.
 _BEYOND_DOUBT = 1e3
 _FLOAT64_SLACK = ROUNDING_SLACK * unit_roundoff("float64") / FLOAT32_UNIT
@@ -72,6 +84,7 @@ class LiveEvidence(Evidence):
         unit = max(unit_roundoff(dtype or "float32") for dtype in self.dtypes.values())
         self._likely_change = any(gap.relative > _LIKELY_CHANGE * unit for gap in self.gaps.values())
         self._rounding: dict[SideName, Gaps] = {}
+        self._errors: dict[tuple[SideName, str], float] = {}
         self._recorded: Run | None = None
 
     def _gaps(self, a: Run, b: Run) -> Gaps:
@@ -88,7 +101,8 @@ class LiveEvidence(Evidence):
         return [f"{count(padding.excluded, 'position')} masked by {listing(padding.masks)} went unjudged."]
 
     def _exact(self, side: SideName, *, layers: bool = False) -> Run:
-        return self._sides[side].baseline(self._float64, layers=layers or self._likely_change)
+        run = self._sides[side].baseline(self._float64, layers=layers or self._likely_change)
+        return trusted(run, self._sides[side])
 
     @property
     def _native_pair(self) -> CallPair:
@@ -113,9 +127,24 @@ class LiveEvidence(Evidence):
             )
         return self._rounding[side]
 
-    def _by_path_of_a(self, side: SideName, own: Gaps) -> Gaps:
+    def _by_path_of_a(self, side: SideName, own: dict[str, T]) -> dict[str, T]:
         paths = {path: other if side == "b" else path for path, other in self.paths.items()}
         return {path: own[own_path] for path, own_path in paths.items() if own_path in own}
+
+    def own_error(self, side: SideName, path: str) -> float:
+        if (side, path) not in self._errors:
+            own = self.paths[path] if side == "b" else path
+            native, exact = self._sides[side].native.outputs[own], self._exact(side).outputs.get(own)
+            self._errors[side, path] = math.inf if exact is None else error_of(native, exact, self._padding)
+        return self._errors[side, path]
+
+    def float64_gaps(self) -> Gaps:
+        return self._gaps(self._exact("a"), self._exact("b"))
+
+    def local_gap(self, path: str) -> float:
+        x, y = self._sides["a"].native.outputs[path], self._sides["b"].native.outputs[self.paths[path]]
+        keep = self._padding.keep(x)
+        return max(worst_slice(x, y, keep), worst_part(x, y, small_parts(x, keep)))
 
     def figures(self, *, exact: bool = True) -> dict[str, Any]:
         """Those of the logits, if they differ, else of the output that differs most."""
@@ -128,7 +157,7 @@ class LiveEvidence(Evidence):
         figures: dict[str, Any] = {"output": output_name(path), "gap": self.gaps[path].relative}
         if exact and (rounding := self.rounding("a").get(path)):
             figures["rounding"] = rounding.relative
-        if exact and path in (gaps := self._gaps(self._exact("a"), self._exact("b"))):
+        if exact and path in (gaps := self.float64_gaps()):
             figures["float64_gap"] = gaps[path].relative
         if logits in self.paths:
             effect = effect_on_predictions(a.outputs[logits], b.outputs[self.paths[logits]], self._padding)
@@ -219,16 +248,17 @@ class LiveEvidence(Evidence):
             NoiseBudget(self._padding, floor=FLOAT32_UNIT), _PLAIN, slack=slack, layers=False
         )
         noise.add_noise("a", self._exact("a"), self._exact("b"), slack)  # folded constants
-        return noise.differ(self._native_pair)
+        return noise.differ(self._native_pair) and not noise.differ(roots(*self._plain_runs))
 
-    def flipped_choice(self) -> bool:
-        both = zip(self._plain_runs or (), map(self._exact, SIDES), strict=False)
-        return any(plain.arithmetic.choices != exact.arithmetic.choices for plain, exact in both)
+    def flip(self, side: SideName) -> Flip | None:
+        announce("testing for a near-tie")
+        flip = flip_in(self._sides[side], self._float64, self._exact(side))
+        return flip and replace(flip, left=self._by_path_of_a(side, flip.left))
 
     # The place and the cause
 
     def proven_change(self) -> Result | None:
-        exact = self._gaps(self._exact("a"), self._exact("b"))
+        exact = self.float64_gaps()
         gross = any(
             gap.distance > self._most_folding_explains(p) for p, gap in exact.items() if p in self.gaps
         )
@@ -248,6 +278,8 @@ class LiveEvidence(Evidence):
                 if self._repeats_in_float64():
                     return None
                 noise = NoiseBudget(self._padding)
+            elif self._merging_explains():
+                return None
         faults = self._located(self._float64, noise)
         if real := [fault for fault in faults if fault.nature != "tie"]:
             return self._result(real)
@@ -255,6 +287,33 @@ class LiveEvidence(Evidence):
         return Result(
             "rounding", notes=[f"A near-tie at {place} flips on rounding alone. No layer is at fault."]
         )
+
+    def _merging_explains(self) -> bool:
+        """One side has fewer 16-bit weights, as after merging an adapter, and rounding them gives the gap."""
+        dtype, (a, b) = self.dtypes["a"], (self._exact(side).arithmetic for side in SIDES)
+        if self.is_cast or unit_roundoff(dtype or "float32") <= FLOAT32_UNIT:
+            return False
+        held = {name: _saved_values(side) for name, side in self._sides.items()}
+        if held["a"] == held["b"] or not (
+            all(held.values()) and a.constants - b.constants and b.constants - a.constants
+        ):
+            return False
+        noise = NoiseBudget(self._padding)
+        self._add_perturbed(noise, Perturbation(1, a.constants & b.constants, dtype=dtype), _MERGING_SLACK)
+        if noise.differ(self._exact_pair) or not self._repeats_in_float64():
+            return False
+        if self._experiment(
+            self._float64, NoiseBudget(self._padding, floor=PART_FLOOR / 100)
+        ).other_layers_differ():
+            return False
+        merged, other = map(self.labels.name, sorted(held, key=held.__getitem__))
+        size = scientific(max(gap.relative for gap in self.float64_gaps().values()))
+        self.notes.append(
+            f"{merged} holds fewer weights than {other}: some were merged or folded, and rounded to "
+            f"{dtype}. The merge's rounding moves the outputs by {size}, and a slip of that size in those "
+            "weights would go unseen. To rule one out, compare a merge made in float32."
+        )
+        return True
 
     def _repeats_in_float64(self) -> bool:
         """Or what was measured as the effect of rounding is the model's own randomness."""
@@ -298,7 +357,9 @@ class LiveEvidence(Evidence):
     def blamed(self, fault: Fault) -> Result:
         if fault.nature == "dtype":
             return Result.of([locate.dtype_change(self._sides["a"], self._sides["b"], fault)], self.labels)
-        noise = NoiseBudget(self._padding, floor=FLOAT32_UNIT)
+        noise = NoiseBudget(
+            self._padding, floor=ROUNDING_SLACK * self.unit(fault.side) if self.is_cast else FLOAT32_UNIT
+        )
         if fault.evidence["loses_digits"]:  # only the better side rounds as it should
             self._with_rounding(noise, NATIVE, of="ab".replace(fault.side, ""))
         else:
@@ -348,6 +409,13 @@ def _described(leaf: Leaf) -> Output:
         return Output(str(leaf), opaque=isinstance(leaf, Opaque))
     non_finite = leaf.data.size - int(np.count_nonzero(np.isfinite(leaf.data)))
     return Output(str(leaf), leaf.dtype, leaf.inexact, leaf.data.size, non_finite)
+
+
+def _saved_values(side: Side) -> int:
+    trees = (held.read(None) for held in state_of(side.runner).attributes.values() if held.saved)
+    return sum(
+        leaf.data.size for tree in trees for leaf in tree.values() if isinstance(leaf, Array) and leaf.inexact
+    )
 
 
 def _is_cache(fault: Fault, side: Side) -> bool:

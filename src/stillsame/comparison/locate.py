@@ -31,12 +31,12 @@ def single_cause(experiment: Experiment, *, name_code: bool) -> list[Fault]:
     fault = None
     if experiment.differences_in(suspect.a.key.path):
         undoing = undo.transplant(experiment, suspect, Edits())
-        fault = undoing.fault if undoing and experiment.closes(undoing.run) else None
+        fault = undoing.fault if undoing and experiment.proves(undoing.edits, undoing.run) else None
     elif name_code and experiment.a.runner.info.editable:
         fault = _other_activation(experiment, suspect, tree)
     if fault is None:
         return []
-    fault.confirmed = True
+    fault.confirmed, fault.input_equal = True, experiment.inputs_equal(suspect)
     fault.evidence.update({"layer_gap": experiment.noise.largest(suspect)} if fault.where else {})
     return [fault]
 
@@ -53,7 +53,7 @@ def _other_activation(experiment: Experiment, suspect: CallPair, tree: CallPair)
         experiment.a.run(replace(experiment.plan, edits=Edits(swap=swap))), experiment.start
     )
     # A swap would hide whatever else differs before it.
-    if experiment.noise.differ(changed) or any(
+    if not experiment.noise.closes(tree, changed) or any(
         experiment.noise.differ(pair, "inputs") for pair in changed.walk() if pair.a.key in swap
     ):
         return None
@@ -133,6 +133,7 @@ def _at_named_place(found: Fault, named: Fault) -> Fault:
         found,
         where=named.where,
         call=named.call,
+        input_equal=named.input_equal,
         reached=named.reached,
         also_at=named.also_at,
         explanation=explanation,

@@ -8,16 +8,24 @@ from dataclasses import replace
 from stillsame.comparison import form
 from stillsame.comparison.evidence import SIDES, Evidence, SideName
 from stillsame.comparison.fault import Fault
-from stillsame.comparison.noise import FEW_VALUES, FLOAT32_UNIT, ORDINARY_ROUNDINGS, ROUNDING_SLACK, allowance
+from stillsame.comparison.noise import (
+    FEW_VALUES,
+    FLOAT32_UNIT,
+    HARMFUL,
+    ORDINARY_ROUNDINGS,
+    ROUNDING_SLACK,
+    allowance,
+)
 from stillsame.comparison.result import Result
+from stillsame.core.gap import Gap
 from stillsame.core.values import output_name, unit_roundoff
 from stillsame.report.prose import sizes
 from stillsame.wording import count, listing, scientific
 
 # Outputs that share not one digit cannot vouch for a model, whatever the reason.
 _MEANINGLESS = 0.5
-# With fewer than two digits left, rounding that the other side avoids is a fault.
-_HARMFUL = 1e-2
+# Sound models of any depth lose up to some tens of roundings to a cast.
+_CAST_ROUNDINGS = 64
 # A fused kernel rounds many times where the emulation rounds once.
 _EMULATION_SLACK = 4 * ROUNDING_SLACK
 
@@ -44,7 +52,7 @@ def _numbers(evidence: Evidence, tolerance: float | None) -> Result:
         return Result("identical")
     path = max(evidence.gaps, key=lambda p: evidence.gaps[p].relative)
     gap = evidence.gaps[path].relative
-    if tolerance is not None and gap <= tolerance:
+    if tolerance is not None and gap <= tolerance and _is_even(evidence, tolerance):
         within = f"within the tolerance of {tolerance:g}: {_in_words(evidence, exact=False)}"
         result = evidence.self_disagreement() or Result("rounding", within)
     else:
@@ -54,7 +62,16 @@ def _numbers(evidence: Evidence, tolerance: float | None) -> Result:
         result = Result.of([Fault("tolerance", None, evidence=figures)], evidence.labels, result.notes)
     if tolerance is not None or evidence.is_cast or evidence.quantised:
         _rank_layers(evidence, result)
+    if evidence.is_cast:
+        a, b = (f"{evidence.labels.name(side)} is {evidence.dtypes[side]}" for side in SIDES)
+        result.notes.append(f"The dtypes differ: {a} and {b}. The cast's usual error counts as rounding.")
     return result
+
+
+def _is_even(evidence: Evidence, tolerance: float) -> bool:
+    """A tolerance covers no other label, and no row or channel that is far off while the rest is near."""
+    unequal = (path for path, gap in evidence.gaps.items() if gap)
+    return all(evidence.outputs["a"][p].inexact and evidence.local_gap(p) <= tolerance for p in unequal)
 
 
 def _rounding_or_change(evidence: Evidence) -> Result:
@@ -101,7 +118,7 @@ def _by_own_rounding(evidence: Evidence, why: str) -> Result:
     if explained := evidence.explained_change():
         return explained
     if not rounding_is_known(evidence):
-        if _largest_gap(evidence) > (_MEANINGLESS if narrow else _HARMFUL):
+        if _largest_gap(evidence) > (_MEANINGLESS if narrow else HARMFUL):
             return evidence.located_change()
         size = f"{_in_words(evidence)}{evidence.start_of_gap() or ''}"
         return Result("inconclusive", f"{size}; rounding could not be measured, as {why}")
@@ -126,7 +143,6 @@ def rounding_is_known(evidence: Evidence) -> bool:
 
 def _arithmetic(evidence: Evidence) -> Result:
     """The formulas agree. One side may still compute them worse than its precision demands."""
-    largest = _largest_gap(evidence)
     if any(gap.distance == math.inf and gap.size for gap in evidence.gaps.values()):
         return _blame(evidence, overflow=True)
     if _is_plain_rounding(evidence):
@@ -135,21 +151,27 @@ def _arithmetic(evidence: Evidence) -> Result:
         return _blame(evidence)
     if _is_ordinary(evidence) and not _is_lopsided(evidence):
         return Result("rounding")
-    if evidence.flipped_choice():
-        note = "Rounding flips a near-tie in an argmax, top-k or router; in float64 the models agree."
-        return Result("rounding", notes=[f"{note} No layer is at fault."])
+    if tie := _near_tie(evidence):
+        return tie
     emulated = evidence.emulated_rounding()
     if emulated is None and _is_ordinary(evidence):
         return Result("rounding")
-    cancels = emulated is not None and _is_within(evidence, emulated)
     fused = evidence.fused_paths_explain()
-    if not fused and emulated is not None and _one_side_loses_digits(evidence):
+    if not fused and (emulated is not None or evidence.is_cast) and _one_side_loses_digits(evidence):
         return _blame(evidence, loses_digits=True)
-    if cancels and largest < _MEANINGLESS:
+    largest = max(_size(evidence, path) for path in evidence.gaps)
+    if emulated is not None and _is_within(evidence, emulated) and largest < _MEANINGLESS:
         note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
         return Result("rounding", notes=[note])
     if fused:
         return _blame(evidence)
+    if labels := [
+        output_name(p) for p, gap in evidence.gaps.items() if gap and not evidence.outputs["a"][p].inexact
+    ]:
+        why = (
+            f"the models agree in float64, yet differ in {listing(labels, 3)}, and no near-tie could be shown"
+        )
+        return Result("inconclusive", f"{why}; compare the scores that it is made from")
     return Result(
         "inconclusive",
         f"the models agree in float64, yet their relative gap of {scientific(largest)} is too large to put "
@@ -157,12 +179,65 @@ def _arithmetic(evidence: Evidence) -> Result:
     )
 
 
+def _near_tie(evidence: Evidence) -> Result | None:
+    """An excuse like any other: the margin must lie within rounding, and pinning the choice close the gap."""
+    flips = {side: flip for side in SIDES if (flip := evidence.flip(side))}
+    margins = [flip.margin for flip in flips.values() if flip.margin is not None]
+    if len(margins) < len(flips):
+        why = "the models agree in float64, but an argmax, top-k or comparison comes out otherwise there"
+        return Result("inconclusive", f"{why}; whether that is a near-tie could not be tested on this side")
+    if not flips:
+        return None
+    unit, margin = max(map(evidence.unit, SIDES)), max(margins)
+    unequal = [path for path, gap in evidence.gaps.items() if gap]
+    if margin > _most_a_cast_costs(unit):
+        worse, *others = (
+            side for side, flip in flips.items() if (flip.margin or 0) > margin / ROUNDING_SLACK
+        )
+        harmed = any(_size(evidence, path) > HARMFUL for path in unequal)
+        return _blame(evidence, loses_digits=True, worse=worse) if harmed and not others else None
+    usual = max(
+        min(ORDINARY_ROUNDINGS * unit, _most_a_cast_costs(unit)), min(ROUNDING_SLACK * margin, HARMFUL)
+    )
+    left = (
+        flips[side].left.get(p, math.inf) if side in flips else evidence.own_error(side, p)
+        for side in SIDES
+        for p in unequal
+    )
+    if max(left) > usual:
+        return None
+    note = (
+        "Rounding flips a near-tie in an argmax, top-k or router: its operands are off by "
+        f"{scientific(margin)}, and with the choice pinned the gap goes. No layer is at fault."
+    )
+    return Result("rounding", notes=[note])
+
+
 def _largest_gap(evidence: Evidence) -> float:
     return max(gap.relative for gap in evidence.gaps.values())
 
 
+def _size(evidence: Evidence, path: str) -> float:
+    """The relative gap, or the error of a row or channel that only one side gets wrong."""
+    gap = evidence.gaps[path]
+    if not gap or not evidence.outputs["a"][path].inexact:
+        return float(bool(gap))
+    better, worse = sorted(evidence.own_error(side, path) for side in SIDES)
+    return max(gap.relative, worse if worse > max(HARMFUL, ROUNDING_SLACK / 2 * better) else 0.0)
+
+
+def _most_a_cast_costs(unit: float, size: int = FEW_VALUES) -> float:
+    """A lone value may lie near zero by chance, and then has a large relative error."""
+    return min(max(HARMFUL, _CAST_ROUNDINGS * unit * (1 + 16 / max(size, 1) ** 2)), _MEANINGLESS)
+
+
 def _is_ordinary(evidence: Evidence) -> bool:
-    return _largest_gap(evidence) < min(ORDINARY_ROUNDINGS * max(map(evidence.unit, SIDES)), _MEANINGLESS)
+    unit = max(map(evidence.unit, SIDES))
+    most = min(ORDINARY_ROUNDINGS * unit, _MEANINGLESS)
+    return all(
+        _size(evidence, path) < (min(most, _most_a_cast_costs(unit, gap.size)) if evidence.is_cast else most)
+        for path, gap in evidence.gaps.items()
+    )
 
 
 def _is_plain_rounding(evidence: Evidence) -> bool:
@@ -177,22 +252,30 @@ def _own_errors(evidence: Evidence, path: str) -> list[float]:
 
 def _is_lopsided(evidence: Evidence) -> bool:
     """The gap is far more than the better side's own rounding. Between two dtypes that is expected."""
+    exact = evidence.float64_gaps()
     return not evidence.is_cast and any(
-        gap.distance > ROUNDING_SLACK * (_own_errors(evidence, path)[0] + FLOAT32_UNIT * gap.scale)
+        gap.distance - exact.get(path, Gap(0.0)).distance
+        > ROUNDING_SLACK * (_own_errors(evidence, path)[0] + FLOAT32_UNIT * gap.scale)
+        or _size(evidence, path) > max(HARMFUL, 2 * gap.relative)
         for path, gap in evidence.gaps.items()
         if gap
     )
 
 
 def _one_side_loses_digits(evidence: Evidence) -> bool:
-    """In one dtype, one side keeps digits that matter and the other loses them."""
-    for path, gap in evidence.gaps.items() if not evidence.is_cast else ():
-        if gap.relative > _HARMFUL:
-            better, worse = _own_errors(evidence, path)
-            slack = ROUNDING_SLACK * (1 if gap.size >= FEW_VALUES else ROUNDING_SLACK)
-            unit = unit_roundoff(evidence.outputs["a"][path].dtype or "float32")
-            if worse > slack * max(better, unit * gap.scale / 2):
+    """A cast costs far more than its dtype's rounding, or in one dtype one side alone keeps its digits."""
+    unit = max(map(evidence.unit, SIDES))
+    for path, gap in evidence.gaps.items():
+        if not evidence.outputs["a"][path].inexact or (size := _size(evidence, path)) <= HARMFUL:
+            continue
+        if evidence.is_cast:
+            if size > _most_a_cast_costs(unit, gap.size) and (gap.size > 1 or size < _MEANINGLESS):
                 return True
+            continue
+        better, worse = sorted(evidence.own_error(side, path) for side in SIDES)
+        slack = ROUNDING_SLACK * (1 if gap.size >= FEW_VALUES else ROUNDING_SLACK)
+        if worse > slack * max(better, unit_roundoff(evidence.outputs["a"][path].dtype or "float32") / 2):
+            return True
     return False
 
 
@@ -214,14 +297,22 @@ def _is_within(evidence: Evidence, emulated: dict[str, float]) -> bool:
 def _largest_rounding(evidence: Evidence, side: SideName) -> float:
     if evidence.float64_run(side).refusal:
         return math.inf
-    return max((gap.relative for gap in evidence.rounding(side).values()), default=0.0)
+    return max(evidence.own_error(side, path) for path in evidence.gaps)
 
 
-def _blame(evidence: Evidence, *, overflow: bool = False, loses_digits: bool = False) -> Result:
-    worse = max(reversed(SIDES), key=lambda side: _largest_rounding(evidence, side))
+def _blame(
+    evidence: Evidence, *, overflow: bool = False, loses_digits: bool = False, worse: SideName | None = None
+) -> Result:
+    if worse is None:
+        worse = _worse_side(evidence, by_dtype=loses_digits and evidence.is_cast)
     casts = sorted(evidence.float64_run(worse).narrow_casts)
     facts = {"narrow_casts": casts, "overflow": overflow, "loses_digits": loses_digits}
     return evidence.blamed(Fault("arithmetic", None, side=worse, evidence=facts))
+
+
+def _worse_side(evidence: Evidence, *, by_dtype: bool) -> SideName:
+    a, b = (evidence.unit(side) if by_dtype else _largest_rounding(evidence, side) for side in SIDES)
+    return "a" if a > b else "b"
 
 
 def _rank_layers(evidence: Evidence, result: Result) -> None:

@@ -89,6 +89,13 @@ def constant_fingerprint(pieces: Iterable[tuple[int, int]]) -> int:
     return hash((sum(size for size, _ in sums), sum(bits for _, bits in sums) % 2**64))
 
 
+class Choice(NamedTuple):
+    """One argmax, top-k, comparison or the like."""
+
+    fingerprint: int
+    operands: tuple[Array, ...]
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """What a run at another precision learned of the model's arithmetic."""
@@ -102,6 +109,10 @@ class Arithmetic:
     partly_native: bool = False
     """Some arithmetic stayed at the model's own precision, as in a detour through NumPy."""
     quantised: bool = False
+    kept_choices: tuple[Choice, ...] = ()
+    """In a plain run, if the plan asked for them."""
+    margin: float | None = None
+    """With choices pinned: the largest relative error of an operand that had to be put in to flip one."""
 
 
 @dataclass(frozen=True)

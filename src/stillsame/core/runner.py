@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
-from stillsame.core.run import Call, CallKey, OperatorKey, Run
+from stillsame.core.run import Call, CallKey, Choice, OperatorKey, Run
 from stillsame.core.state import AttributePair
 from stillsame.core.values import Array, Tree
 from stillsame.errors import NotApplicable
@@ -71,6 +71,8 @@ class Perturbation:
     """Fingerprints of constants to leave alone."""
     results: bool = False
     """Also move what each operator returns, as a float32 run would."""
+    dtype: str | None = None
+    """The dtype whose rounding it is, if not float32 or the plan's `round_to`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,9 @@ class Plan:
     bounds: Literal["check", "mend"] | None = None
     """Look at indices before each lookup; fail on those outside the table, or move them into it."""
     watch_inputs: bool = False
+    keep_choices: bool = False
+    pinned: tuple[Choice, ...] = ()
+    """Wherever an argmax, top-k or comparison comes out otherwise than here, it gets these operands."""
     backward: bool = False
     """Go on to a backward pass, as a training step would."""
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from stillsame.comparison.own_rounding import Flip
 from stillsame.core.run import CallKey
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Array, Label, Leaf, Opaque
@@ -15,6 +16,7 @@ from stillsame.traces.model import (
     OWN_LAYOUT,
     Batch,
     Output,
+    OutputSample,
     Reading,
     StoredAttribute,
     StoredCall,
@@ -59,6 +61,17 @@ def _index(value: Any, length: int) -> int:
 
 def _items(value: Any) -> list[tuple[str, Any]]:
     return list(_a(dict, value).items())
+
+
+def _sizes(value: Any) -> dict[str, float]:
+    return {path: _a(float, size) for path, size in _items(value)}
+
+
+def _flip(entry: Any) -> Flip | None:
+    if entry is None:
+        return None
+    margin = _a(dict, entry)["margin"]
+    return Flip(None if margin is None else _a(float, margin), _sizes(entry["left"]))
 
 
 class _Decoder:
@@ -149,8 +162,23 @@ class _Decoder:
             no_float64=_text_or_none(entry["no_float64"]),
             partly_native=_a(bool, entry["partly_native"]),
             narrow_casts=tuple(_a(str, dtype) for dtype in _a(list, entry["narrow_casts"])),
-            emulated_rounding={path: _a(float, size) for path, size in _items(entry["emulated_rounding"])},
+            emulated_rounding=_sizes(entry["emulated_rounding"]),
+            # The first release wrote none of these.
+            own_errors=_sizes(entry.get("own_errors", {})),
+            flip=_flip(entry.get("flip")),
+            samples={
+                path: self._sample(*_a(list, names)) for path, names in _items(entry.get("samples", {}))
+            },
         )
+
+    def _sample(self, *names: Any) -> OutputSample:
+        native, wide, parts = (None if name is None else self._arrays[_a(str, name)] for name in names)
+        if native is None or parts is None or native.dtype.kind != "f" or parts.shape[1:] != native.shape:
+            raise ValueError("a sample in it is malformed")
+        _require(
+            native.ndim == 1 and (wide is None or wide.shape == native.shape), "a sample in it is malformed"
+        )
+        return OutputSample(native, wide, parts)
 
     def _input(self, leaf: dict[str, Any]) -> Leaf:
         if "array" not in leaf:

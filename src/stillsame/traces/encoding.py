@@ -15,6 +15,7 @@ from stillsame.traces.sketch import RESULT_WIDTH, WEIGHT_WIDTH, Sketch
 from stillsame.traces.values import real
 
 VERSION = 1
+_HUGE = 1e30
 TABLES = {"results": RESULT_WIDTH, "weights": WEIGHT_WIDTH}
 
 Arrays = dict[str, NDArray[Any]]
@@ -44,6 +45,11 @@ def crc32(arrays: Arrays) -> int:
     for name in sorted(arrays):
         crc = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, crc)
     return crc
+
+
+def _finite(sizes: dict[str, float]) -> dict[str, float]:
+    """JSON has no infinity."""
+    return {path: min(size, _HUGE) for path, size in sizes.items()}
 
 
 class _Encoder:
@@ -86,6 +92,16 @@ class _Encoder:
             "partly_native": batch.partly_native,
             "narrow_casts": list(batch.narrow_casts),
             "emulated_rounding": batch.emulated_rounding,
+            "own_errors": _finite(batch.own_errors),
+            "flip": batch.flip
+            and {
+                "margin": batch.flip.margin and min(batch.flip.margin, _HUGE),
+                "left": _finite(batch.flip.left),
+            },
+            "samples": {
+                path: [None if data is None else self._array(data) for data in (s.native, s.float64, s.parts)]
+                for path, s in batch.samples.items()
+            },
         }
 
     def attribute(self, attribute: StoredAttribute) -> list[Any]:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from stillsame.comparison.noise import HARMFUL
+from stillsame.comparison.own_rounding import error_of, flip_in, trusted
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import environment_of, modes_of, state_of
+from stillsame.core.parts import FAR_SMALLER, small_parts
 from stillsame.core.progress import announce
 from stillsame.core.run import ROOT, Arithmetic, Call, CallKey, Run
 from stillsame.core.runner import Perturbation, Plan, Runner
 from stillsame.core.values import Array, Leaf, Tree, same_leaf, unit_roundoff
 from stillsame.errors import NotApplicable, StepFailed, UsageError
-from stillsame.traces.model import Batch, Output, StoredCall, Trace, Value
+from stillsame.traces.model import Batch, Output, OutputSample, StoredCall, Trace, Value
 from stillsame.traces.replay import replayable
+from stillsame.traces.sketch import sample_places
 from stillsame.traces.values import attributes_of, result_value, with_float64
 
 _LARGEST_OUTPUT_KEPT = 4096
@@ -54,7 +61,9 @@ class _Recording:
     def batch(self) -> Batch:
         native = self._side.native
         announce("running in float64")
-        arithmetic, no_float64 = self._sketch_float64()
+        exact, no_float64 = self._sketch_float64()
+        arithmetic = exact.arithmetic if exact else Arithmetic()
+        errors = self._own_errors(exact)
         announce("recording the layers")
         watched = self._side.run(Plan(layers=True))
         if watched.failure:  # only hooks break it, so its outputs can still be kept
@@ -79,8 +88,35 @@ class _Recording:
             no_float64=no_float64,
             partly_native=arithmetic.partly_native,
             narrow_casts=tuple(sorted(arithmetic.narrow_casts)),
-            emulated_rounding={} if arithmetic.narrow_casts else self._emulated_rounding(outputs),
+            emulated_rounding={} if arithmetic.narrow_casts else self._emulated_rounding(outputs, errors),
+            own_errors={path: error for path, error in errors.items() if error > HARMFUL},
+            flip=flip_in(self._side, Plan("float64"), exact) if exact and errors else None,
+            samples=self._samples(exact),
         )
+
+    def _own_errors(self, exact: Run | None) -> dict[str, float]:
+        """For the outputs whose rounding is larger than usual."""
+        native, wide = self._side.native.outputs, exact.outputs if exact else {}
+        errors = {
+            path: error_of(leaf, wide[path], self._padding) for path, leaf in native.items() if path in wide
+        }
+        return {path: error for path, error in errors.items() if error > usual_rounding(native[path])}
+
+    def _samples(self, exact: Run | None) -> dict[str, OutputSample]:
+        samples = {}
+        for path, leaf in self._side.native.outputs.items():
+            # A wider net than `diff` needs, so that two near outputs both get a sample or neither needs one.
+            keep = self._padding.keep(leaf)
+            if isinstance(leaf, Array) and small_parts(leaf, keep, FAR_SMALLER / 2):
+                shape, wide = leaf.data.shape, exact.outputs.get(path) if exact else None
+                places = np.unravel_index(sample_places(leaf.data.size), shape)
+                masks = [np.broadcast_to(mask, shape)[places] for mask in small_parts(leaf, keep)]
+                samples[path] = OutputSample(
+                    leaf.data[places],
+                    wide.data[places] if isinstance(wide, Array) and wide.data.shape == shape else None,
+                    np.array(masks, dtype=np.uint8).reshape(len(masks), len(places[0])),
+                )
+        return samples
 
     def _alike(self, run: Run, again: Run) -> bool:
         return run.outputs.keys() == again.outputs.keys() and all(
@@ -88,13 +124,13 @@ class _Recording:
             for path, leaf in run.outputs.items()
         )
 
-    def _emulated_rounding(self, outputs: dict[str, Output]) -> dict[str, float]:
+    def _emulated_rounding(self, outputs: dict[str, Output], errors: dict[str, float]) -> dict[str, float]:
         """Tells cancellation from a bad kernel. It costs a run, so only unusual rounding gets it."""
         unusual = {
             path: reading.float64
             for path, value in outputs.items()
             if isinstance(value, Value) and value.inexact and (reading := value.main_reading).float64
-            if reading.native.distance(reading.float64) > usual_rounding(value) * reading.native.norm
+            if path in errors
         }
         try:
             perturbed = (
@@ -111,14 +147,14 @@ class _Recording:
         }
         return {path: distance for path, distance in moved.items() if math.isfinite(distance)}
 
-    def _sketch_float64(self) -> tuple[Arithmetic, str | None]:
-        """Only the sketches outlive this, so two runs' layers are never held at once."""
+    def _sketch_float64(self) -> tuple[Run | None, str | None]:
+        """Only the sketches and the outputs outlive this, so two runs' layers are never held at once."""
         try:
-            run: Run = self._side.run(Plan("float64", layers=True))
+            run = trusted(self._side.run(Plan("float64", layers=True)), self._side)
         except (NotApplicable, StepFailed) as refusal:
-            return Arithmetic(), str(refusal)
+            return None, str(refusal)
         if run.failure:
-            return Arithmetic(), run.failure.error
+            return None, run.failure.error
         sketched: dict[Array, Value] = {}
         for call in run.root.walk():
             for part in ("inputs", "outputs"):
@@ -126,7 +162,7 @@ class _Recording:
                     if array not in sketched:
                         sketched[array] = result_value(array, self._padding, whole=False)
                     self._wide[call.key, part, path] = sketched[array]
-        return run.arithmetic, None
+        return replace(run, root=replace(run.root, children=[])), None
 
     def _layers(self, call: Call, parent: StoredCall | None) -> Iterator[StoredCall]:
         inputs, outputs = (

@@ -31,6 +31,7 @@ _SMALLEST_FILL = 1e4
 _LARGEST = (3.3895313892515355e38, float(np.finfo(np.float32).max), float(np.finfo(np.float64).max))
 _BLOCK = 2**16  # elements: a block stays in the cache while it is widened, checked and multiplied
 _WIDEST_BLOCK = 2048
+_MOST_SAMPLED = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,13 @@ def ties(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int,
         sum(shape[other] == length > 1 for other in axes[: axes.index(axis)])
         for axis, length in enumerate(shape)
     )
+
+
+def sample_places(size: int) -> NDArray[np.int64]:
+    """All of a small tensor's elements, or some from all over a large one."""
+    if size <= _MOST_SAMPLED:
+        return np.arange(size, dtype=np.int64)
+    return np.sort(_mixed(np.arange(_MOST_SAMPLED, dtype=np.uint64)) % np.uint64(size)).astype(np.int64)
 
 
 def checksum(data: NDArray[Any]) -> int:

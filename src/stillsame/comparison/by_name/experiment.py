@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from stillsame.comparison.by_name.attributes import differing_attributes
 from stillsame.comparison.noise import NoiseBudget, Part, roots
 from stillsame.comparison.side import Side
@@ -55,8 +57,44 @@ class Experiment:
         return self.b.run(replace(self.plan, edits=edits))
 
     def closes(self, run: Run) -> bool:
-        """The one test of a proof: with the edits in force, the model's outputs agree."""
-        return not self.noise.differ(roots(self.reference, run))
+        return self.noise.closes(roots(self.reference, self.start), roots(self.reference, run))
+
+    def proves(self, edits: Edits, run: Run) -> bool:
+        """To make `b` give NaN as `a` does proves little, so then `a` must be mended with what `b` has."""
+        if not self.closes(run) or not _is_all_nan(self.reference) or _is_all_nan(self.start):
+            return self.closes(run)
+        pairs = [CallPair(pair.b, pair.a, []) for pair in self.aligned(self.start).walk()]
+        back = Edits(
+            tuple(AttributePair(pair.b, pair.a) for pair in edits.attributes),
+            {p.b.key: reference_values(p, "inputs") for p in pairs if p.a.key in edits.feed},
+            {p.b.key: reference_values(p, "outputs") for p in pairs if p.a.key in edits.swap},
+        )
+        return not self.noise.differ(roots(self.a.run(replace(self.plan, edits=back)), self.start))
+
+    def inputs_equal(self, pair: CallPair) -> bool:
+        """Measured: the main input has a counterpart, and all that have one agree."""
+        paired = dict(paired_paths(pair.a.inputs, pair.b.inputs))
+        arrays = {
+            path: leaf for path, leaf in pair.a.inputs.items() if isinstance(leaf, Array) and leaf.data.ndim
+        }
+        main = [path for path, leaf in arrays.items() if leaf.inexact][:1] or list(arrays)[:1]
+        return bool(main) and main[0] in paired and not self.other_inputs(pair)
+
+    def other_layers_differ(self) -> bool:
+        """Some innermost layer with equal weights on both sides makes other results of equal inputs."""
+        changed = [pair.attribute.module for pair in self.differences if pair.attribute.holds_tensors]
+        weighted = [
+            {held.module for held in state.attributes.values() if held.saved} for state in self._states
+        ]
+        changed += weighted[0] ^ weighted[1]
+        leaves = [
+            pair
+            for pair in self.aligned(self.start).walk()
+            if not pair.children and not any(within(module, pair.a.key.path) for module in changed)
+        ]
+        fed = self.run(Edits(feed={pair.b.key: reference_values(pair, "inputs") for pair in leaves})).calls()
+        again = (CallPair(pair.a, fed[pair.b.key], []) for pair in leaves if pair.b.key in fed)
+        return any(self.noise.differ(pair) and self.inputs_equal(pair) for pair in again)
 
     def aligned(self, run: Run) -> CallPair:
         return align_by_name(self.reference, run)
@@ -88,6 +126,11 @@ class Experiment:
                 yield from self.suspects(child, undone)
         if differs and pair.b.key not in undone and not self.other_inputs(pair):
             yield pair
+
+
+def _is_all_nan(run: Run) -> bool:
+    floats = [leaf.data for leaf in run.outputs.values() if isinstance(leaf, Array) and leaf.inexact]
+    return any(data.size and np.isnan(data).all() for data in floats)
 
 
 def reference_values(pair: CallPair, part: Part, *, any_shape: bool = False) -> Tree:

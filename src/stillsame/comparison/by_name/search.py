@@ -39,14 +39,15 @@ class _Search:
             assert undoing.fault.call is not None
             layer_gap = experiment.noise.largest(undoing.fault.call)
             undoing.fault.evidence.update({"layer_gap": layer_gap} if undoing.fault.where else {})
+            undoing.fault.input_equal = experiment.inputs_equal(undoing.fault.call)
             _merge(found, undoing.fault)
             self._edits, self._run = undoing.edits, undoing.run
             self._undone |= undoing.undone
             if undoing.run.failure:
                 break
-        closed = experiment.closes(self._run)
+        closed, proven = experiment.closes(self._run), experiment.proves(self._edits, self._run)
         for fault in found:
-            fault.confirmed = closed
+            fault.confirmed = proven
         found.sort(key=self._moment)
         if not closed and ROOT not in self._undone:
             found.append(Fault("remainder", None))

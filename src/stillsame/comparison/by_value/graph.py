@@ -99,10 +99,10 @@ class Graph:
 
     def lost(self, outputs: Iterable[str]) -> list[int]:
         """What those outputs are made of, less all that is settled."""
-        ends = [end for path in outputs if (end := self._maker_of(self.run.outputs[path])) is not None]
+        ends = [end for path in outputs if (end := self.maker_of(self.run.outputs[path])) is not None]
         return sorted(self.ancestors(ends or range(len(self.operators))[-1:]) - self.settled)
 
-    def _maker_of(self, leaf: object) -> int | None:
+    def maker_of(self, leaf: object) -> int | None:
         if not isinstance(leaf, Array):
             return None
         for index in reversed(range(len(self.operators))):

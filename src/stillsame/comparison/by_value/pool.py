@@ -79,7 +79,7 @@ class Counterpart:
 class ValueIndex:
     def __init__(self, operators: list[Operator], noise: list[float], padding: Padding) -> None:
         """`noise`: for each operator, the relative gap that rounding may leave in its result."""
-        self.operators, self._noise, self._padding = operators, noise, padding
+        self.operators, self.noise, self._padding = operators, noise, padding
         self._most_noise = max(noise, default=0.0)
         self._by_size: dict[int, list[int]] = defaultdict(list)
         self._bags: dict[tuple[int, bool], list[tuple[float, int, _Bag]]] = defaultdict(list)
@@ -103,7 +103,7 @@ class ValueIndex:
             reach = (noise + self._most_noise) * bag.norm
             low = bisect.bisect_left(bags, bag.norm - reach, key=lambda entry: entry[0])
             near = itertools.takewhile(lambda entry: entry[0] <= bag.norm + reach, bags[low:])  # noqa: B023
-            found = [i for _, i, other in near if bag.is_near(other, (noise + self._noise[i]) * bag.norm)]
+            found = [i for _, i, other in near if bag.is_near(other, (noise + self.noise[i]) * bag.norm)]
             if found:
                 return sorted(found)
         return []

@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 
 from stillsame.comparison.by_value import twins
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
-from stillsame.comparison.by_value.pool import ValueIndex
+from stillsame.comparison.by_value.pool import ValueIndex, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
 from stillsame.comparison.by_value.slips import QUICK, SLIPS
 from stillsame.comparison.by_value.swap import Swap, described, swaps
@@ -19,7 +19,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import AcrossFrameworks, state_of
 from stillsame.core.gap import measure
 from stillsame.core.progress import announce
-from stillsame.core.run import CallKey, CallPair, Run
+from stillsame.core.run import Call, CallKey, CallPair, Run
 from stillsame.core.runner import Edits, Plan
 from stillsame.core.values import Array
 from stillsame.wording import count
@@ -79,9 +79,11 @@ class ValueSearch:
     def _graph_of(self, run: Run) -> Graph:
         return Graph(run, self._operator_noise, self._floor, self._pool)
 
+    def _beside_other(self, run: Run) -> CallPair:
+        return roots(run, self._other) if self._named == "a" else roots(self._other, run)
+
     def _differing_outputs(self, run: Run) -> list[str]:
-        pair = roots(run, self._other) if self._named == "a" else roots(self._other, run)
-        excesses = self._noise.excesses(pair, "outputs")
+        excesses = self._noise.excesses(self._beside_other(run), "outputs")
         return [excess.path_a if self._named == "a" else excess.path_b for excess in excesses]
 
     def faults(self) -> list[Fault]:
@@ -104,6 +106,7 @@ class ValueSearch:
         found: list[Fault] = []
         if self._graph.run.failure or self._other.failure or not self._other.operators:
             return found
+        start = self._beside_other(self._graph.run)
         for _ in range(_MOST_ROUNDS):
             outputs = self._differing_outputs(self._graph.run)
             lost = self._graph.lost(outputs) if outputs else []
@@ -117,7 +120,7 @@ class ValueSearch:
             _merge(found, self._take(step) if step else self._unproven(sites[0]))
             if step is None:
                 return found
-        closed = not self._differing_outputs(self._graph.run)
+        closed = self._noise.closes(start, self._beside_other(self._graph.run))
         for fault in found:
             fault.confirmed = closed
         return found if closed or not found else [*found, Fault("remainder", None)]
@@ -248,7 +251,32 @@ class ValueSearch:
             side="a" if self._named == "a" else "b",
             explanation=(slip.kind, slip.message, slip.fix),
             evidence=dict(slip.evidence),
+            input_equal=call is not None and self._has_equal_input(graph, call),
         )
+
+    def _has_equal_input(self, graph: Graph, call: Call) -> bool:
+        """Values are matched in any order. Here the other side must go on from them in this one."""
+        given = next(
+            (leaf for leaf in call.inputs.values() if isinstance(leaf, Array) and is_informative(leaf)), None
+        )
+        index = graph.maker_of(given)
+        if given is None or index is None:
+            return False
+        operators, keep = self._pool.operators, self._noise.padding.keep(given)
+        going_on = (
+            op for i, op in enumerate(operators) if i not in graph.matched_there and is_informative(op.value)
+        )
+        matches = set(graph.matches(index))
+        used = matches.intersection(parent for operator in going_on for parent in operator.parents)
+
+        def in_order(match: int) -> bool:
+            values = self._pool.values(match)
+            return values.size == given.data.size and (
+                measure(given, Array(values.reshape(given.data.shape), ""), keep).relative
+                <= graph.noise[index] + self._pool.noise[match]
+            )
+
+        return all(map(in_order, used)) if used else any(map(in_order, matches))
 
 
 def _is_proven_by_name(fault: Fault) -> bool:

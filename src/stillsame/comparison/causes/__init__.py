@@ -40,7 +40,7 @@ def finding_for(fault: Fault, labels: SideLabels) -> Finding:
         evidence["layer_type"] = fault.failure.layer_type
     elif fault.call is not None:
         source = (fault.reached and fault.reached.a.call_site) or fault.call.a.source
-        evidence.update(layer_type=fault.call.a.layer_type, input="equal")
+        evidence.update(layer_type=fault.call.a.layer_type, input="equal" if fault.input_equal else "unknown")
         evidence.update({"given": "incoming gradient"} if labels.backward else {})
     if fault.attributes:
         evidence["role"] = fault.attributes[0].attribute.role

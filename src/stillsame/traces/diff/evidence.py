@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.evidence import SIDES, Evidence, Float64Run, Gaps, Output, SideName
 from stillsame.comparison.fault import Fault
-from stillsame.comparison.noise import FLOAT32_UNIT
+from stillsame.comparison.noise import FLOAT32_UNIT, PART_FLOOR
+from stillsame.comparison.own_rounding import Flip
 from stillsame.comparison.predictions import effect_on_predictions
 from stillsame.comparison.result import Result
 from stillsame.comparison.rules import rounding_is_known
-from stillsame.core.gap import Gap
+from stillsame.core.gap import Gap, measure
 from stillsame.core.padding import Padding
+from stillsame.core.parts import PART_SLACK, worst_slice
 from stillsame.core.values import Array, Label, Opaque, output_name, unit_roundoff
 from stillsame.report import Finding
 from stillsame.traces.diff import gaps
@@ -23,7 +28,7 @@ from stillsame.traces.diff.blame import exhibit_of, findings_for, is_explained
 from stillsame.traces.diff.gaps import Apart, Layouts, SketchBudget, apart
 from stillsame.traces.diff.locate import Divergence, divergences
 from stillsame.traces.diff.pair import Pair, channel_orders
-from stillsame.traces.model import Value
+from stillsame.traces.model import OutputSample, Value
 from stillsame.wording import count, listing, scientific
 
 
@@ -61,6 +66,10 @@ class TraceEvidence(Evidence):
         gap = apart(x, y, _layouts(self._pair, x, y))
         if gap.size and gap.native < apart(x, y, "equal").native:
             self.notes.append(f"{output_name(path)} was compared with its axes in another order.")
+        a, b = self._samples(path)
+        if a and b and gap.size and (sampled := measure(Array(a.native, ""), Array(b.native, "")).relative):
+            # A sketch's norm takes all large values for fills. A sample shows whether they are.
+            gap = replace(gap, scale=max(gap.scale, min(gap.native / sampled, gap.magnitude)))
         if x.main_reading.masked and y.main_reading.masked and x.checksum != y.checksum:
             padding = Padding.of(self._pair.a.batch.inputs)
             excluded = count(padding.excluded, "position")
@@ -88,6 +97,71 @@ class TraceEvidence(Evidence):
             if reading.float64
         }
 
+    def _own(self, side: SideName, path: str) -> str:
+        return self.paths[path] if side == "b" else path
+
+    def own_error(self, side: SideName, path: str) -> float:
+        sketched = (
+            self.rounding(side).get(path, Gap(0.0)).relative if self.outputs["a"][path].inexact else 0.0
+        )
+        return max(sketched, self._sides[side].batch.own_errors.get(self._own(side, path), 0.0))
+
+    def float64_gaps(self) -> Gaps:
+        return {
+            p: Gap(gap.float64, gap.scale, gap.size)
+            for p, gap in self._apart.items()
+            if gap.float64 is not None
+        }
+
+    def local_gap(self, path: str) -> float:
+        """Rows and channels can be told only in the small outputs that a trace holds whole."""
+        x, y = (
+            Array(v.data, v.dtype) if isinstance(v, Value) and v.data is not None else None
+            for v in self._values(path)
+        )
+        keep = (
+            Padding.of(self._pair.a.batch.inputs).keep(x)
+            if x and self._apart[path].readings[0].masked
+            else None
+        )
+        parts = (gap.relative(gap.native) / PART_SLACK for gap in self._small_parts(path))
+        return max(worst_slice(x, y, keep) if x and y else 0.0, max(parts, default=0.0))
+
+    def _samples(self, path: str) -> list[OutputSample | None]:
+        return [self._sides[side].batch.samples.get(self._own(side, path)) for side in SIDES]
+
+    def _small_parts(self, path: str) -> Iterator[Apart]:
+        a, b = self._samples(path)
+        x, y = self._values(path)
+        if not (isinstance(x, Value) and isinstance(y, Value)) or x.shape != y.shape:
+            return
+        if a is None or b is None or a.native.shape != b.native.shape:
+            return  # an older trace has none
+        if self._apart[path].native < apart(x, y, "equal").native:
+            return
+        for mask in np.concatenate([a.parts, b.parts]).astype(bool):
+            runs = [
+                None if data is None else Array(data, "") for s in (a, b) for data in (s.native, s.float64)
+            ]
+            native, exact, *own = (
+                measure(p, q, mask) if (p := runs[i]) and (q := runs[j]) else None
+                for i, j in ((0, 2), (1, 3), (0, 1), (2, 3))
+            )
+            if native:
+                rounding = [
+                    gap.distance if gap is not None and math.isfinite(gap.distance) else None for gap in own
+                ]
+                float64 = None if exact is None else exact.distance
+                yield Apart(
+                    native.distance,
+                    float64,
+                    (rounding[0], rounding[1]),
+                    native.scale,
+                    x.sketch.magnitude,
+                    native.size,
+                    inexact=True,
+                )
+
     def figures(self, *, exact: bool = True) -> dict[str, Any]:
         """Those of the logits, if they differ, else of the output that differs most."""
         path = max(self._unequal, key=lambda p: ("logits" in p.lower(), self.gaps[p].relative))
@@ -106,7 +180,9 @@ class TraceEvidence(Evidence):
         return {"output": output_name(path), **figures}
 
     def _exceeds(self, noise: SketchBudget) -> bool:
-        return any(map(noise.exceeded, self._unequal.values()))
+        in_part = replace(noise, floor=max(noise.floor, PART_FLOOR))
+        parts = (part for path in self._unequal for part in self._small_parts(path))
+        return any(map(noise.exceeded, self._unequal.values())) or any(map(in_part.exceeded, parts))
 
     def agrees_in_float64(self) -> bool:
         return not self._exceeds(gaps.same_formula(self._pair))
@@ -171,10 +247,14 @@ class TraceEvidence(Evidence):
             x, y = made
             return isinstance(x, Value) and isinstance(y, Value) and not noise.exceeded(apart(x, y, "any"))
 
-        return all(map(agrees, self._unequal))
+        return any(map(noise.exceeded, self._unequal.values())) and all(map(agrees, self._unequal))
 
-    def flipped_choice(self) -> bool:
-        return any(not gap.inexact for gap in self._unequal.values())
+    def flip(self, side: SideName) -> Flip | None:
+        flip = self._sides[side].batch.flip
+        left = flip.left if flip else {}
+        return flip and replace(
+            flip, left={p: left[own] for p in self.paths if (own := self._own(side, p)) in left}
+        )
 
     # The place and the cause
 

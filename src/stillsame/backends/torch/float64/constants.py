@@ -26,7 +26,8 @@ class Constants:
         self.trial = None if perturbation is None else perturbation.trial
         self.moves_results = perturbation is not None and perturbation.results
         self._results = 0
-        self._unit = max(unit_roundoff(round_to or "float32"), FLOAT32_UNIT)
+        stored_in = (perturbation and perturbation.dtype) or round_to or "float32"
+        self._unit = max(unit_roundoff(stored_in), FLOAT32_UNIT)
 
     def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
         """A weight, table or input as this run uses it, and whether it was perturbed."""

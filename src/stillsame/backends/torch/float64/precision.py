@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.float64 import products
+from stillsame.backends.torch.float64.choices import Choices
 from stillsame.backends.torch.float64.constants import Constants
 from stillsame.backends.torch.float64.widening import Widening, each, inexact_tensors
 from stillsame.core.run import Arithmetic
@@ -27,7 +28,7 @@ _NAMED_CASTS = {
     "float": torch.float32,
     "double": torch.float64,
 }
-_ESCAPES = frozenset({"numpy", "__array__", "__dlpack__"})
+_ESCAPES = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
 _WEIGHT_AT = {"linear": 1, "matmul": 1, "__matmul__": 1, "mm": 1, "addmm": 2}
 _IN_PLACE = frozenset(
     {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
@@ -44,7 +45,7 @@ class Precision(TorchFunctionMode):
         super().__init__()
         in_float64 = plan.precision == "float64"
         self._constants = Constants(plan.round_to, plan.perturbation) if in_float64 else None
-        self._operators = Widening(own, torch.float64 if in_float64 else own, self._constants)
+        self._operators = Widening(own, torch.float64 if in_float64 else own, self._constants, Choices(plan))
         self._native = WeakIdKeyDictionary()
         self._default = torch.get_default_dtype()
 
@@ -100,9 +101,11 @@ class Precision(TorchFunctionMode):
         return Arithmetic(
             frozenset(used),
             frozenset(operators.narrow_casts),
-            tuple(operators.choices),
+            tuple(operators.choices.fingerprints),
             operators.partly_native,
             operators.quantised,
+            tuple(operators.choices.kept),
+            operators.choices.margin,
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,7 +123,8 @@ class Precision(TorchFunctionMode):
             and torch.is_autocast_enabled(device := operands[0].device.type)
         ):
             self._operators.note_cast(torch.get_autocast_dtype(device))
-        self._operators.partly_native |= name in _ESCAPES and bool(operands)
+        if name in _ESCAPES and operands:
+            self._narrow(operands[0], reads_values=name not in ("data_ptr", "untyped_storage"))
         if name == "view" and operands and any(isinstance(arg, torch.dtype) for arg in args):
             with private.without_modes():  # it reads the bits, so it needs the native ones
                 self._operators.partly_native = True
@@ -135,6 +139,14 @@ class Precision(TorchFunctionMode):
             if not any(tensor is operand for operand in operands) and tensor.is_floating_point():
                 self._native[tensor] = native
         return result
+
+    def _narrow(self, tensor: torch.Tensor, *, reads_values: bool) -> None:
+        """Native code trusts the dtype that it was told. In place, so that what it writes is seen."""
+        native = self._native_dtype(tensor)
+        with private.without_modes():
+            self._operators.partly_native |= reads_values or tensor.dtype != native
+            if tensor.dtype != native:
+                tensor.data = tensor.detach().to(native)
 
     def _lifted_arguments(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         writes_first = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))

@@ -12,19 +12,14 @@ from typing import Any
 import torch
 
 from stillsame.backends.torch import private, shards
-from stillsame.backends.torch.arrays import dtype_name, is_inexact, view_of
+from stillsame.backends.torch.arrays import dtype_name, is_inexact
 from stillsame.backends.torch.float64 import products
+from stillsame.backends.torch.float64.choices import Choices
 from stillsame.backends.torch.float64.constants import FLOAT32_UNIT, Constants
-from stillsame.core.values import Array
 from stillsame.errors import raise_if_out_of_resources
 
 # These only move values, so widening their result spares a wide copy of a whole table.
 _LOOKUPS = frozenset({"embedding", "index", "index_select", "gather"})
-_SELECTIONS = frozenset(
-    {"argmax", "argmin", "topk", "sort", "kthvalue", "median", "max", "min", "bucketize", "searchsorted"}
-    | {"gt", "ge", "lt", "le", "eq", "ne", "multinomial"}
-)
-_STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
 _DTYPE_QUESTIONS = frozenset({"promote_types", "can_cast"})
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _KERNEL_ROUNDINGS = 4
@@ -49,11 +44,13 @@ def inexact_tensors(value: Any) -> list[torch.Tensor]:
 class Widening(private.OperatorMode):
     """Lifts every operand and dtype argument that is narrower than `target`."""
 
-    def __init__(self, own: torch.dtype, target: torch.dtype, constants: Constants | None) -> None:
+    def __init__(
+        self, own: torch.dtype, target: torch.dtype, constants: Constants | None, choices: Choices
+    ) -> None:
         super().__init__()
         self.own, self.target, self.constants = own, target, constants
         self.narrow_casts: set[str] = set()
-        self.choices: list[int] = []
+        self.choices = choices
         self.partly_native = self.quantised = False
         self.native_dtype = own
         """What the running function would return natively. Random values are drawn in it."""
@@ -94,16 +91,8 @@ class Widening(private.OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.without_functions():
-            result = self._run(func, args, kwargs or {})
-            name = private.operator_name(func).rstrip("_")
-            if (name in _SELECTIONS or name in _STEPS) and inexact_tensors(args):
-                self._note_choices(result, whole=name in _STEPS)
-            return result
-
-    def _note_choices(self, result: Any, *, whole: bool) -> None:
-        for tensor in result if isinstance(result, tuple) else (result,):
-            if (whole or not is_inexact(tensor.dtype)) and isinstance(choice := view_of(tensor), Array):
-                self.choices.append(hash((choice.data.astype("float64") + 0.0).tobytes()))
+            run = partial(self._run, func, kwargs=kwargs or {})
+            return self.choices.run(private.operator_name(func), run, args, self.made)
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = private.operator_name(func)
