@@ -125,3 +125,9 @@ def test_object_arrays_need_trust():
     with pytest.raises(UsageError, match="--trust-pickle"):
         read("x.npy")
     assert read("x.npy", pickle=True).first["x"].tolist() == (X / 2).tolist()
+
+
+@pytest.mark.parametrize("misfit", ["null", '"N/A"', '"3.5"'])
+def test_a_value_that_is_no_number_is_named_with_its_place(misfit):
+    with pytest.raises(UsageError, match=rf"'x' in x.json .*: {misfit} at \[1, 0\]"):
+        read(write("x.json", f'{{"x": [[1, 2], [{misfit}, 4]]}}'))

@@ -5,6 +5,7 @@ NumPy sets aside whatever memory a header asks for, so its headers are checked f
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import zipfile
@@ -160,9 +161,18 @@ def _tensor(value: Any, label: str) -> torch.Tensor:
         ) from None
     _require_values(array.size, label)
     if array.dtype.kind not in "biufc":
-        raise UsageError(f"{label} holds something other than numbers. Give arrays of numbers alone.")
+        raise UsageError(
+            f"{label} holds something other than numbers{_first_misfit(value)}. Give arrays of numbers alone."
+        )
     dtype = _BEYOND_TORCH.get(array.dtype.char, array.dtype.newbyteorder("="))
     return torch.from_numpy(array.astype(dtype, order="C"))
+
+
+def _first_misfit(value: Any) -> str:
+    for place, item in np.ndenumerate(np.asarray(value, dtype=object)):
+        if item is None or isinstance(item, str):
+            return f": {json.dumps(item)[:40]} at {list(place)}"
+    return ""
 
 
 def _require_values(size: int, label: str) -> None:
