@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from stillsame.backends.registry import require_torch_basics
+from stillsame.errors import Unsupported
 
 Reading = Mapping[tuple[str, str], object]
 
@@ -14,6 +15,13 @@ def fingerprints(model: object, *, whole: bool) -> Reading:
     """Empty for a file or a model in another process, which are not the caller's objects."""
     if not callable(model) or isinstance(model, type):
         return {}
+    try:
+        return _of_live_model(model, whole)
+    except Unsupported:  # then nothing runs, and the call says why
+        return {}
+
+
+def _of_live_model(model: object, whole: bool) -> Reading:
     require_torch_basics()
     from stillsame.backends.torch.state import fingerprints as of_torch
 
