@@ -61,7 +61,7 @@ def _nothing_follows(pair: Pair, findings: list[Finding]) -> bool:
     blamed = places | {place.rpartition(".")[0] for place in places}
     parents = {layer.parent for side in pair.sides for layer in side.batch.layers}
     theirs = {layer.key: layer for layer in pair.b.batch.layers if layer not in parents}
-    explained = set()
+    explained: set[tuple[object, object]] = set()
     for ours in pair.a.batch.layers:
         other = theirs.get(ours.key)
         if other is None or ours in parents or ours.key.path not in blamed:
