@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import errno
+import os
+import pickle
 import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     text = " ".join(str(error).split())
     if len(text) > limit:
         text = text[: limit - 3] + "..."
+    if isinstance(error, StepFailed):  # its message names the exception that ended the step
+        return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -38,8 +44,20 @@ def needs_gradients(error: object) -> bool:
     return "require grad" in str(error)
 
 
+def is_autograd_refusal(error: str) -> bool:
+    """Of an error in the backward pass alone: frameworks say with these that there is no derivative."""
+    return error.startswith(("RuntimeError", "NotImplementedError", "MXNetError"))
+
+
 class NotApplicable(Exception):
-    """The step makes no sense for this model, or its library cannot take it. The message says why."""
+    """The step is not on offer for this model, these inputs or this environment. The message says why.
+
+    A default run lists the check as skipped. One that was asked for by name is inconclusive.
+    """
+
+
+class NothingToCheck(NotApplicable):
+    """The check has no meaning for this model, so it is skipped even where it was asked for by name."""
 
 
 class StepFailed(Exception):
@@ -55,14 +73,66 @@ class Unsupported(NotApplicable, UsageError):
 
 @contextmanager
 def refusal_skips(what: str) -> Iterator[None]:
-    """Many healthy models do not fit a format. A failing disk is another matter."""
+    """Many healthy models do not fit a format. A failing disk or a bug in the model is another matter."""
     try:
         yield
     except Exception as error:
         raise_if_out_of_resources(error)
         if isinstance(error, OSError) or "I/O error" in str(error):
             raise
-        raise NotApplicable(f"{what} refuses the model ({one_line(error, 160)})") from error
+        if not _is_formats_refusal(what, error):
+            raise StepFailed(f"under {what} the model raises {one_line(error, 160)}") from error
+        raise NothingToCheck(f"{what} refuses the model ({one_line(error, 160)})") from error
+
+
+# These take each object apart by its own methods, so a bug in one can surface in the library's frames.
+_BY_OBJECT_PROTOCOL = ("pickle", "deepcopy")
+_CANNOT_BE_COPIED = re.compile(
+    r"\b(can ?not|can't|not|only)\b.*(pickl|cop[yi]|seriali[sz]|local object)|no default __reduce__"
+    r"|(pickl|cop[yi]|seriali[sz]).*\b(not|only)\b.*\b(support|allow|possible|have)|only be shared between",
+    re.IGNORECASE,
+)
+_LIBRARY_FOLDERS = (str(Path(os.__file__).parent), str(Path(__file__).parent), "<frozen")
+_CODING_ERRORS = ("NameError", "UnboundLocalError", "ZeroDivisionError", "RecursionError", "SyntaxError")
+
+
+def is_coding_error(error: str) -> bool:
+    """No library turns an input down with one of these. `error` is as `one_line` gives it."""
+    return error.partition(":")[0] in _CODING_ERRORS
+
+
+def _is_formats_refusal(what: str, error: Exception) -> bool:
+    if is_coding_error(one_line(error)):
+        return False
+    if isinstance(error, (pickle.PickleError, NotImplementedError)) or _CANNOT_BE_COPIED.search(str(error)):
+        return True
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_libraries = all(file.startswith(_LIBRARY_FOLDERS) or "-packages" in file for file in files)
+    return in_libraries and what not in _BY_OBJECT_PROTOCOL
+
+
+def refuses_inputs(error: str, cause: BaseException | None = None) -> bool:
+    """The model turns these inputs down on purpose, or lacks an optional one, such as the targets.
+
+    Anything else may be a bug. `cause` is the exception itself, unless another process raised it.
+    """
+    kind, _, message = error.partition(":")
+    innermost, left_out = cause and cause.__traceback__, False
+    if not innermost:
+        on_purpose = left_out = True
+    else:
+        for frame, _ in traceback.walk_tb(innermost):
+            names = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
+            if frame.f_code.co_name == "forward":
+                left_out = left_out or any(frame.f_locals.get(name, name) is None for name in names)
+        while innermost.tb_next is not None:
+            innermost = innermost.tb_next
+        on_purpose = dis.opname[innermost.tb_frame.f_code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS"
+    if kind in ("ValueError", "AssertionError", "NotImplementedError"):
+        return on_purpose
+    if kind == "RuntimeError":
+        return left_out and on_purpose and cause is not None
+    return kind in ("TypeError", "AttributeError") and left_out and "None" in message
 
 
 @contextmanager

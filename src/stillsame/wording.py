@@ -26,7 +26,9 @@ def suggestion(name: object, known: Iterable[str], limit: int = 8, otherwise: st
     longer = [choice for choice in choices if choice.startswith(typed)]
     longer += [choice for choice in choices if f"_{typed}" in choice or f".{typed}" in choice]
     slips = get_close_matches(typed, choices, n=1, cutoff=0.85)
-    close = slips or longer or get_close_matches(typed, choices, n=1)
+    # A loose match that starts otherwise only shares a word, as `attention_mask` and `output_attentions` do.
+    loose = get_close_matches(typed, [choice for choice in choices if choice[:1] == typed[:1]], n=1)
+    close = slips or longer or loose
     if typed and close:
         return f"Did you mean {choices[close[0]]!r}?"
     if otherwise is not None:

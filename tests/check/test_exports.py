@@ -255,8 +255,8 @@ def test_made_inputs_that_the_model_does_not_take_are_dropped():
     )
 
 
-def test_a_model_that_is_random_in_eval_mode_or_an_export_already_is_skipped():
-    assert statuses(traced(mlp(Apply(nn.functional.dropout)), rows())) == {"torchscript": "skipped"}
+def test_a_model_that_is_random_in_eval_mode_is_undecided_and_an_export_is_skipped():
+    assert statuses(traced(mlp(Apply(nn.functional.dropout)), rows())) == {"torchscript": "inconclusive"}
     program = torch.export.export(mlp(), (rows(),)).module()
     assert statuses(traced(program, rows())) == {"torchscript": "skipped"}
 

@@ -102,7 +102,7 @@ def test_a_constant_that_eval_mode_draws_too_is_only_noted():
 
 def test_a_model_that_refuses_the_inputs_in_training_mode():
     report = checked(mlp(nn.BatchNorm1d(8)), torch.randn(1, 8))
-    assert statuses(report) == {"seeding": "skipped", "cost": "identical"}
+    assert statuses(report) == {"seeding": "inconclusive", "cost": "identical"}
     assert "more than 1 value" in reason(report, "seeding")
     assert "not counted in training mode" in report.notes[0]
 

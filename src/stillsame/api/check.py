@@ -81,6 +81,7 @@ def run_battery(
 ) -> Report:
     names = _selected(checks)
     _require_sound(options, reset)
+    options = replace(options, requested=_requested(names if checks is not None else [], options))
     try:
         with running(model, "model", reset) as runner:
             return _run_checks(runner, model, batches, reset, names, options, by_default=checks is None)
@@ -111,7 +112,7 @@ def _run_checks(
     context = CheckContext(sides, replace(options, generation=decoding))
     for number, name in enumerate(names):
         announce(name, number, len(names))
-        context.results[name] = unless_out_of_resources(attempted, BATTERY[name], context)
+        context.record(name, unless_out_of_resources(attempted, BATTERY[name], context))
     if by_default:
         context.results[OPT_IN[0]] = _LEFT_OUT
     report = report_of(context.results, state_of(runner).layer_types)
@@ -126,10 +127,15 @@ def run_generation_alone(request: Request, checks: str | Iterable[str] | None) -
         others = listing(name for name in names if name != "generation")
         raise UsageError(f"a prompt serves the generation check alone. For {others}, give inputs too.")
     announce("generation")
-    result = generation.judged(request)
+    result = generation.judged(request).as_requested()
     if checks is None:
         result.notes.append("Only generation was checked. The other checks need inputs as well as a prompt.")
     return report_of({"generation": result})
+
+
+def _requested(named: list[str], options: Options) -> frozenset[str]:
+    served = {"checkpoint": options.save, "batch": options.batch_axis, "generation": options.generation}
+    return frozenset([*named, *(name for name, option in served.items() if option is not None)])
 
 
 def _require_sound(options: Options, reset: object) -> None:

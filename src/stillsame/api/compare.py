@@ -14,7 +14,7 @@ from stillsame.backends.registry import running
 from stillsame.checks.context import attempted
 from stillsame.checks.exports.narrowing import narrow_compiled
 from stillsame.checks.gradients import same_gradients
-from stillsame.checks.repeat import drift
+from stillsame.checks.repeat import drift_in_comparison
 from stillsame.checks.timing import timed
 from stillsame.comparison.causes.labels import A_AND_B, SideLabels
 from stillsame.comparison.pipeline import compare_sides
@@ -25,7 +25,6 @@ from stillsame.core.capabilities import (
     Renamable,
     environment_of,
     fitted_to,
-    is_training,
     needs,
 )
 from stillsame.core.gap import measure
@@ -117,7 +116,9 @@ def _report(first: Runner, second: Runner, batches: list[tuple[Inputs, Inputs]],
         outputs = unless_out_of_resources(_outputs, a, b, options.tolerance)
         explained = explained or _adds_nothing(outputs, found["outputs"], options.accept)
         found["outputs"].append(outputs)
-        found["repeat"] += [unless_out_of_resources(_drift, *side) for side in ((a, "a"), (b, "b"))]
+        found["repeat"] += [
+            unless_out_of_resources(drift_in_comparison, *side) for side in ((a, "a"), (b, "b"))
+        ]
         if options.gradients:
             found["gradients"].append(unless_out_of_resources(_gradients, a, b, outputs, options.tolerance))
         if options.timing and number == 0:
@@ -166,12 +167,4 @@ def _differ_in_values_alone(a: Side, b: Side) -> bool:
 def _gradients(a: Side, b: Side, outputs: Result, tolerance: float | None) -> Result:
     if outputs.findings:
         return Result("inconclusive", "the outputs differ already")
-    return attempted(same_gradients, a, b, _BACKWARD, tolerance)
-
-
-def _drift(side: Side, name: str) -> Result:
-    """Equal first calls say little of a model whose next call differs. Training is meant to move it."""
-    if is_training(side.runner) or side.native.failure:
-        return Result("skipped")
-    result = attempted(drift, side, name)
-    return result if result.findings else Result("skipped")
+    return attempted(same_gradients, a, b, _BACKWARD, tolerance).as_requested()

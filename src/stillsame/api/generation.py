@@ -61,7 +61,7 @@ def check_generation(
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, **settings}
     request = requested(model, prompt, generate, given, tokenizer=tokenizer, reset=reset)
     result = judged(request, samples=samples, seed=int(seed), tolerance=tolerance)
-    return rules.apply(report_of({"generation": result}))
+    return rules.apply(report_of({"generation": result.as_requested()}))
 
 
 def requested(

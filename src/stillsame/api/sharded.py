@@ -17,12 +17,12 @@ from stillsame.backends.distributed.team import Held, Team, together
 from stillsame.checks import BATTERY, sharded
 from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.gradients import same_gradients
-from stillsame.checks.repeat import drift
+from stillsame.checks.repeat import drift_in_comparison
 from stillsame.checks.sharded.gradients import judged
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.side import Side
-from stillsame.core.capabilities import is_training, state_of
+from stillsame.core.capabilities import state_of
 from stillsame.core.progress import announce
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
@@ -89,14 +89,14 @@ def _compared(
     if any(finding.check == "repeat" for finding in outputs.findings):
         results["repeat"] = Result("differs")
     for name, side in sides.items():
-        steady = "repeat" in results or is_training(side.runner) or side.native.failure
-        if not steady and (drifting := attempted(drift, side, name)).findings:
+        if "repeat" not in results and (drifting := drift_in_comparison(side, name)).status != "skipped":
             results["repeat"] = drifting
     if gradients and outputs.findings:
         results["gradients"] = Result("inconclusive", "the outputs differ already")
     elif gradients:
         labels = SideLabels("gradients", "two-models", *names, "going backward", backward=True)
-        results["gradients"] = attempted(same_gradients, reference, distributed, labels, tolerance, judged)
+        backward = attempted(same_gradients, reference, distributed, labels, tolerance, judged)
+        results["gradients"] = backward.as_requested()
     return results
 
 
@@ -117,8 +117,8 @@ def check(share: RankRunner, batches: list[Inputs], names: list[str], options: O
         context = CheckContext(sides, replace(options, new_process=None))
         for number, name in enumerate(names):
             announce(name, number, len(names))
-            context.results[name] = (
-                attempted(_one_check, name, context) if name in _ACROSS_RANKS else _ONE_PROCESS
+            context.record(
+                name, attempted(_one_check, name, context) if name in _ACROSS_RANKS else _ONE_PROCESS
             )
         return report_of(context.results, state_of(runner).layer_types)
 

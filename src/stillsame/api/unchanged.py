@@ -33,15 +33,15 @@ class Guard(ContextDecorator):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         before = self._entered.pop()
         if kind is None:
-            self.report = self._rules.apply(_report_since(before))
+            self.report = self._rules.apply(_report_since(before, self._rules))
             self.report.assert_same()
 
 
 @reporting("outputs")
-def _report_since(before: ModelBefore | Unsupported) -> Report:
+def _report_since(before: ModelBefore | Unsupported, accept: AcceptRules) -> Report:
     if isinstance(before, Unsupported):
         raise before
-    return before.held_against_now()
+    return before.held_against_now(accept)
 
 
 def unchanged(

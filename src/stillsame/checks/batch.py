@@ -20,6 +20,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import state_of
 from stillsame.core.gap import measure
 from stillsame.core.values import Array, Tree, unit_roundoff
+from stillsame.errors import is_coding_error
 
 _NO_AXIS = "no batch axis was found: no single row of the inputs runs and gives a row of the outputs"
 
@@ -31,7 +32,7 @@ def run(context: CheckContext) -> Result:
 def _on_one_batch(side: Side, context: CheckContext) -> Result:
     arrays, given = input_arrays(side), context.options.batch_axis
     if not arrays:
-        return Result("skipped", _NO_AXIS)
+        return Result.does_not_apply(_NO_AXIS)
     main = max(arrays.values(), key=lambda array: array.data.ndim).data
     axes = [given] if given is not None else _likely_axes(side)
     found: Result | None = None
@@ -46,8 +47,10 @@ def _on_one_batch(side: Side, context: CheckContext) -> Result:
             return result
         found = found or result
     if found and given is None and _takes_a_batch_of_these(side, axes[0]):
-        return Result("skipped", "the inputs are one example, with no batch axis")
-    return found or Result("skipped", _NO_AXIS)
+        return Result.does_not_apply("the inputs are one example, with no batch axis")
+    if found is None and given is not None:
+        return Result("skipped", f"no single row along axis {given} runs and gives a row of the outputs")
+    return found or Result.does_not_apply(_NO_AXIS)
 
 
 def _likely_axes(side: Side) -> list[int]:
@@ -108,6 +111,7 @@ def _rows_alone(
         "batch", "other-batch", "the batch", "the row alone", f"when a row of axis {axis} is run alone"
     )
     notes: list[str] = []
+    crashed: list[Result] = []
     # Two rows, since one of them may be the one that sets a shared scale; pairs, where one row is refused.
     for choices in ([[size - 1], [0]], [[size - 2, size - 1], [0, 1]] if size > 2 else []):
         results = []
@@ -120,7 +124,7 @@ def _rows_alone(
                 return result
             results.append(result)
         if results:
-            worst = Result.worst(results)
+            worst = Result.worst([*results, *crashed])
             return replace(
                 worst,
                 reason=f"along axis {axis}" + (f": {worst.reason}" if worst.reason else ""),
@@ -129,6 +133,8 @@ def _rows_alone(
         if choices and len(choices[0]) == 1:
             how = f"raises {f.error}" if (f := part.native.failure) else "gives outputs of another rank"
             notes = [f"batch: pairs of rows were used, since on one row alone the model {how}."]
+            if f and is_coding_error(f.error):
+                crashed = [Result("inconclusive", f"on one row alone the model {how}")]
     return None
 
 

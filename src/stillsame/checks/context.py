@@ -16,7 +16,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Saveable, for_one_step, in_eval_mode, needs, with_seed
 from stillsame.core.capabilities.decoding import Request
 from stillsame.core.runner import Runner
-from stillsame.errors import NotApplicable, StepFailed
+from stillsame.errors import NotApplicable, NothingToCheck, StepFailed, refuses_inputs
 
 NewProcess = Callable[[Path, dict[str, bool]], AbstractContextManager[Runner]]
 """Loads a state dict into a new instance in another process, and gives it these modes."""
@@ -32,6 +32,8 @@ class Options:
     dynamic_axes: Mapping[Any, Sequence[int]] | None = None
     tolerance: float | None = None
     generation: Request | None = None
+    requested: frozenset[str] = frozenset()
+    """The checks that were asked for, by name or by an option that serves them alone."""
 
 
 @dataclass
@@ -96,9 +98,12 @@ class CheckContext:
         pairs = ((side, Side(other, side.inputs)) for side in self.sides)
         return Result.worst(compare_sides(a, b, labels, self.tolerance) for a, b in pairs)
 
+    def record(self, name: str, result: Result) -> None:
+        self.results[name] = result.as_requested() if name in self.options.requested else result
+
     def require_module(self) -> None:
         if not self.runner.info.is_module:
-            raise NotApplicable("a plain function cannot be saved or moved; pass the module itself")
+            raise NothingToCheck("a plain function cannot be saved or moved; pass the module itself")
 
     def steady_in_eval_mode(self) -> list[Side]:
         """For checks that change the inputs' shape, which changes random draws too."""
@@ -113,6 +118,14 @@ class CheckContext:
         ):
             raise NotApplicable("the model is random in eval mode, so no row has one right result")
         return self.in_eval_mode
+
+
+def is_refusal(failure: StepFailed) -> bool:
+    """Many sound models refuse inputs in training mode: one row for a batch norm, or no targets."""
+    cause: BaseException | None = failure
+    while isinstance(cause, StepFailed):
+        cause = cause.__cause__
+    return refuses_inputs(str(failure), cause)
 
 
 def attempted(check: Callable[..., Result], *arguments: object) -> Result:

@@ -84,7 +84,7 @@ def run(context: CheckContext) -> Result:
     unseen = next((part for part in parts if part.status == "skipped"), None)
     if unseen is not None and result.agrees:
         reason = f"a move there and back changes nothing, but {unseen.reason}"
-        return replace(result, status="skipped", reason=reason)
+        return replace(result, status="skipped", reason=reason, nothing_to_check=unseen.nothing_to_check)
     return result
 
 
@@ -137,7 +137,7 @@ def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Res
     if found.failure:
         return Result("inconclusive", f"the simulated GPU could not run the model: {found.failure}")
     if found.unseen:
-        return Result("skipped", f"there is no GPU, and the simulated one cannot tell: {found.unseen}")
+        return Result.does_not_apply(f"there is no GPU, and the simulated one cannot tell: {found.unseen}")
     return Result("identical")
 
 

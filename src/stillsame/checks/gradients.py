@@ -40,7 +40,7 @@ def same_gradients(
     runners = a.runner, b.runner
     for name, runner in zip((labels.a, labels.b), runners, strict=True):
         if not isinstance(runner, Differentiable):
-            return Result("inconclusive", f"{name} has no backward pass")
+            return Result("inconclusive", f"{name} has no backward pass", nothing_to_check=True)
     if untied := _tied_on_one_side(*runners, labels):
         return Result("differs", findings=[untied])
     announce("running both models backward")
@@ -49,7 +49,8 @@ def same_gradients(
     if (failure := sides[0].native.failure) and sides[1].native.failure:
         return Result("inconclusive", f"both backward passes raise: {failure.error}", frozen)
     if not (failure or sides[0].native.outputs):
-        return Result("inconclusive", "there is no trainable parameter or float input to compare", frozen)
+        why = "there is no trainable parameter or float input to compare"
+        return Result("inconclusive", why, frozen, nothing_to_check=True)
     result = _contrasted((a, b), sides, wanted, labels, tolerance, judge)
     if not result.findings and INPUTS in sides[0].native.outputs:
         result = _without_input_gradients((a, b), wanted, labels, tolerance, judge) or result

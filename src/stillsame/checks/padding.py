@@ -43,12 +43,15 @@ def run(context: CheckContext) -> Result:
 
 
 def _on_one_batch(side: Side, tolerance: float | None) -> Result:
-    padded = [marker for marker in _markers(side) if not marker.real.all()]
+    markers = list(_markers(side))
+    padded = [marker for marker in markers if not marker.real.all()]
     if not padded:
-        return Result("skipped", "the inputs hold no mask or lengths with padding")
+        return Result(
+            "skipped", "the inputs hold no mask or lengths with padding", nothing_to_check=not markers
+        )
     name, real, unpadded, judged = padded[0]
     if same_tree(side.native.outputs, side.given({name: unpadded}).native.outputs):
-        return Result("skipped", f"the model ignores {name}")
+        return Result.does_not_apply(f"the model ignores {name}")
     on_the_right = bool(real[:, 0].all())
     results, outputs = [], None
     if on_the_right and (shorter := _without_padding(side, real, tolerance)):

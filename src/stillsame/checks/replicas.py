@@ -17,7 +17,7 @@ from stillsame.core.capabilities import state_of
 from stillsame.core.pieces import Piece
 from stillsame.core.state import AttributePair
 from stillsame.core.values import Array
-from stillsame.errors import NotApplicable
+from stillsame.errors import NothingToCheck
 from stillsame.report import Finding
 from stillsame.wording import count, listing
 
@@ -32,11 +32,11 @@ _Digest = tuple[bytes | None, bytes]
 
 def run(context: CheckContext) -> Result:
     if not isinstance(runner := context.runner, DistributedRunner):
-        raise NotApplicable("the model is not distributed")
+        raise NothingToCheck("the model is not distributed")
     digests, role = runner.team.each(_digests, runner.key), runner.roles[0]
     copies = {path: _copies(path, digests, runner) for path in digests[0] if path not in role.private}
     if not any(copies.values()):
-        raise NotApplicable("no two ranks hold the same piece of any parameter or buffer")
+        raise NothingToCheck("no two ranks hold the same piece of any parameter or buffer")
     drifted = {path: odd for path, groups in copies.items() if (odd := _odd_ones(groups))}
     result = Result("identical")
     if synced := [path for path in drifted if path in role.synced]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stillsame import randomness
-from stillsame.checks.context import CheckContext
+from stillsame.checks.context import CheckContext, is_refusal
 from stillsame.comparison.pipeline import compare_steady_sides
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
@@ -52,10 +52,11 @@ def _can_train(context: CheckContext) -> bool:
 
 
 def _refusal(context: CheckContext, failure: StepFailed) -> Exception:
-    """Many sound models refuse inputs in training mode: one row for a batch norm, or no targets."""
     if all(modes_of(context.runner).values()):
         return failure
-    return NotApplicable(f"in training mode the model raises {failure}")
+    return (NotApplicable if is_refusal(failure) else StepFailed)(
+        f"in training mode the model raises {failure}"
+    )
 
 
 def _as_found_earlier(finding: Finding, context: CheckContext) -> Finding:
@@ -97,8 +98,10 @@ def cost(context: CheckContext) -> Result:
         results.append(runs.result())
     if not results:
         raise refused["eval"]
-    result = Result.worst(results)
-    result.notes += [
-        f"Set-up work was not counted in {mode} mode, which raises {why}." for mode, why in refused.items()
-    ]
-    return result
+    for mode, why in refused.items():
+        if is_refusal(why):
+            note = f"Set-up work was not counted in {mode} mode, which raises {why}."
+            results.append(Result("skipped", notes=[note]))
+        else:
+            results.append(Result("inconclusive", f"in {mode} mode the model raises {why}"))
+    return Result.worst(results)

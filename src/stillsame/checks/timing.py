@@ -44,7 +44,7 @@ class _Ratio:
 def timed(a: Side, b: Side, budget: float | None) -> Result:
     """`budget`: how much longer `b` may take, as a share of `a`'s time."""
     if a.native.failure or b.native.failure:
-        return Result("inconclusive" if budget is not None else "skipped", "a model that raises has no time")
+        return Result("inconclusive", "a model that raises has no time")
     clocks = _clock(a), _clock(b)
     announce("timing both models")
     warm = [_pair(clocks, number, layers=False) for number in range(_WARM_UP)][-1]

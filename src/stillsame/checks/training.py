@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from stillsame.checks import device, in_memory, saving
-from stillsame.checks.context import CheckContext, attempted
+from stillsame.checks.context import CheckContext, attempted, is_refusal
 from stillsame.comparison.result import Result
 from stillsame.core.capabilities import Movable, Trainable, for_one_step, needs
 from stillsame.core.progress import announce
 from stillsame.core.runner import Runner
-from stillsame.errors import NotApplicable, StepFailed
+from stillsame.errors import NotApplicable, StepFailed, is_autograd_refusal
 from stillsame.report import Finding
 from stillsame.wording import listing
 
 _STEPS = 2
+_TRAINED = Result.does_not_apply("no round trip applies")
 _OTHER_STATE_FORMATS = ("safetensors", "hdf5")
 _ROUND_TRIPS = {
     "state-dict": saving.state_dict,
@@ -33,7 +34,7 @@ _ROUND_TRIPS = {
 def run(context: CheckContext) -> Result:
     context.require_module()
     context.forget_fresh()
-    runner, notes = _moved_and_trained(context)
+    runner, how_trained = _moved_and_trained(context)
     trained = context.with_runner(runner)
     if failure := trained.sides[0].native.failure:
         raise StepFailed(f"after a move and some training the model raises {failure.error}")
@@ -43,9 +44,8 @@ def run(context: CheckContext) -> Result:
             continue
         announce(f"training: {name}")
         results[name] = attempted(round_trip, trained)
-    result = Result.worst(results.values())
+    result = Result.worst([*results.values(), how_trained])
     result.findings = [_after_training(finding) for finding in result.findings]
-    result.notes += notes
     before = {name for name, earlier in context.results.items() if earlier.status != "skipped"}
     if refusing := [name for name in results if results[name].status == "skipped" and name in before]:
         result.notes.append(
@@ -71,7 +71,9 @@ def _saved_tensors(runner: Runner) -> dict[str, tuple[object, ...]]:
     return {path: (facts.dtype, facts.tied_to) for path, facts in tensors.items() if facts.saved}
 
 
-def _moved_and_trained(context: CheckContext) -> tuple[Runner, list[str]]:
+def _moved_and_trained(context: CheckContext) -> tuple[Runner, Result]:
+    """The result says what stood in for a training step that raised, and whether that is enough."""
+
     def trained(*, train_mode: bool, gradients: bool) -> Runner:
         runner = context.runner
         with suppress(NotApplicable):  # a model spread over devices has been moved already
@@ -80,13 +82,29 @@ def _moved_and_trained(context: CheckContext) -> tuple[Runner, list[str]]:
         return needs(runner, Trainable).trained(inputs, _STEPS, train_mode=train_mode, gradients=gradients)
 
     try:
-        return trained(train_mode=True, gradients=True), []
+        return trained(train_mode=True, gradients=True), _TRAINED
     except StepFailed as failure:
-        why = f"A training step on these inputs raises {failure}"
-    with suppress(StepFailed):
-        return trained(train_mode=False, gradients=True), [f"{why}; the copy was trained in eval mode."]
-    moved_at_random = trained(train_mode=False, gradients=False)
-    return moved_at_random, [f"{why}; the copy's weights were moved at random instead."]
+        why = f"training step on these inputs raises {failure}"
+        harmless = is_refusal(failure) or _only_lacks_gradients(context, str(failure))
+    try:
+        runner, instead = trained(train_mode=False, gradients=True), "the copy was trained in eval mode"
+    except StepFailed:
+        runner = trained(train_mode=False, gradients=False)
+        instead = "the copy's weights were moved at random instead"
+    if harmless:
+        return runner, replace(_TRAINED, notes=[f"A {why}; {instead}."])
+    return runner, Result("inconclusive", f"a {why}; {instead}")
+
+
+def _only_lacks_gradients(context: CheckContext, error: str) -> bool:
+    """The forward pass runs in training mode, and autograd cannot go back through it."""
+    if not is_autograd_refusal(error):
+        return False
+    try:
+        runner = needs(context.runner, Trainable).in_train_mode()
+    except StepFailed:
+        return False
+    return runner.run(context.sides[0].inputs).failure is None
 
 
 def _after_training(finding: Finding) -> Finding:

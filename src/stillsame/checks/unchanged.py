@@ -30,9 +30,9 @@ from stillsame.core.capabilities import (
 from stillsame.core.padding import Padding
 from stillsame.core.runner import Inputs, Plan, Runner
 from stillsame.core.state import AttributePair
-from stillsame.core.values import same_tree
-from stillsame.errors import StepFailed
-from stillsame.report import Finding, Report
+from stillsame.core.values import same_tree, within
+from stillsame.errors import StepFailed, is_autograd_refusal, refuses_inputs
+from stillsame.report import AcceptRules, Finding, Report
 
 _NOW = SideLabels("outputs", "after-block", "the model before", "the model after", "after the block")
 _OTHER_MODE = "after the block, in {} mode"
@@ -54,7 +54,7 @@ class ModelBefore:
         # Run now, and twice: later, a gap could be the model's own or come from outside it.
         self._repeats = [same_tree(s.native.outputs, self._runner.run(s.inputs).outputs) for s in self.sides]
 
-    def held_against_now(self) -> Report:
+    def held_against_now(self, accept: AcceptRules) -> Report:
         after = self._look()
         facts = self._facts, needs(after, HasStructure).structure(self._optimizer)
         state = damage(self._runner, after, replace(_NOW, check="state"), facts)
@@ -74,12 +74,13 @@ class ModelBefore:
             "outputs": replace(outputs, findings=merged.findings),
             "state": state,  # the report joins its findings with those above
         }
-        if merged.findings:
+        # Findings that are accepted do not answer for the block's other changes.
+        unexplained = [pair for pair in differences if not _reported(pair, merged.findings)]
+        if merged.findings and not (unexplained and all(map(accept.covers, merged.findings))):
             results["training"] = Result("skipped", "the model has changed already")
-        elif differences:
-            results["training"] = attempted(
-                lambda context: self._next_step(after, differences), self._context
-            )
+        elif unexplained:
+            step = attempted(self._next_step, after, unexplained)
+            results["training"] = _beyond(merged.findings, step)
         else:
             results["training"] = Result("identical", "no attribute changed")
         return report_of(results)
@@ -111,15 +112,21 @@ class ModelBefore:
             Side(needs(self._runner, Trainable).in_train_mode(), inputs),
             Side(needs(after, Trainable).in_train_mode(), inputs),
         )
+        notes = []
         if failure := was.run(plan).failure:
-            return Result("skipped", f"before the block a training step already raises {failure.error}")
+            why = f"before the block a training step already raises {failure.error}"
+            if was.native.failure or not is_autograd_refusal(failure.error):
+                return Result("skipped" if refuses_inputs(failure.error) else "inconclusive", why)
+            plan, notes = Plan(), [f"Gradients were not compared: {why}."]
         if failure := now.run(plan).failure:
             return Result.of([failure_fault(failure, now, was, plan)], _NEXT_STEP)
         forward = compare_sides(was, now, _NEXT_STEP, self._context.tolerance)
-        if not forward.findings:
+        forward.notes += notes
+        if plan.backward and not forward.findings:
             labels = replace(_NEXT_STEP, backward=True)
             backward = same_gradients(was, now, labels, self._context.tolerance)
-            forward = Result.worst([forward, backward]) if backward.findings else forward
+            if backward.findings or not (backward.agrees or backward.nothing_to_check):
+                forward = Result.worst([forward, backward])
         if forward.findings or not was.native.changed_state:
             return forward
         # What the step writes, such as running statistics, shows only in a later evaluation.
@@ -127,6 +134,29 @@ class ModelBefore:
         later = compare_sides(was, now, _NEXT_STEP, self._context.tolerance)
         later.findings = [_laid_to_settings(finding, differences) for finding in later.findings]
         return Result.worst([forward, later])
+
+
+def _places(finding: Finding) -> list[str]:
+    return [place for place in (finding.where, *finding.evidence.get("also_at", ())) if place is not None]
+
+
+def _lies_at(path: str | None, finding: Finding) -> bool:
+    if finding.kind == "layer-changed" and path is not None:
+        return any(within(path, place) for place in _places(finding))
+    return path in _places(finding)
+
+
+def _reported(pair: AttributePair, findings: list[Finding]) -> bool:
+    kinds = {"mode": ("mode-changed",), "hook": ("hook-left", "hook-removed")}.get(pair.attribute.role, ())
+    return any(finding.kind in kinds or _lies_at(pair.attribute.path, finding) for finding in findings)
+
+
+def _beyond(known: list[Finding], step: Result) -> Result:
+    """Less what only shows the known findings again."""
+    new = [finding for finding in step.findings if not any(_lies_at(finding.where, k) for k in known)]
+    if step.status == "differs" and not new:
+        return Result("skipped", "it differs only where the model has changed already")
+    return replace(step, findings=new)
 
 
 def _laid_to_settings(finding: Finding, differences: list[AttributePair]) -> Finding:

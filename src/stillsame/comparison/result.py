@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from stillsame.comparison.causes import finding_for
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.fault import Fault
-from stillsame.errors import NotApplicable, Unsupported
+from stillsame.errors import NotApplicable, NothingToCheck, Unsupported
 from stillsame.report import CheckResult, Finding, Report, Status
 from stillsame.wording import listing
 
@@ -26,6 +26,8 @@ class Result:
     """It applies, but all or part of it cannot run on this version of torch."""
     faults: list[Fault] = field(default_factory=list)
     """What the findings were worded from, for a check that can add to the evidence."""
+    nothing_to_check: bool = False
+    """The check has no meaning for this model, so nothing is lost without it."""
 
     def __post_init__(self) -> None:
         assert self.findings or self.status != "differs", "a difference needs a finding"
@@ -36,7 +38,18 @@ class Result:
 
     @classmethod
     def skipped(cls, reason: NotApplicable) -> Result:
-        return cls("skipped", str(reason), unsupported=isinstance(reason, Unsupported))
+        lacking, nothing = isinstance(reason, Unsupported), isinstance(reason, NothingToCheck)
+        return cls("skipped", str(reason), unsupported=lacking, nothing_to_check=nothing)
+
+    @classmethod
+    def does_not_apply(cls, reason: str) -> Result:
+        return cls.skipped(NothingToCheck(reason))
+
+    def as_requested(self) -> Result:
+        """For a check that was asked for: not done is not passed. `coverage` speaks for an unfit torch."""
+        if self.status != "skipped" or self.nothing_to_check or self.unsupported:
+            return self
+        return replace(self, status="inconclusive", reason=f"it was asked for, but {self.reason}")
 
     @classmethod
     def of(cls, faults: list[Fault], labels: SideLabels, notes: Iterable[str] = ()) -> Result:
@@ -47,14 +60,14 @@ class Result:
     def worst(cls, results: Iterable[Result]) -> Result:
         """Of one check on several batches, or in several parts."""
         parts = list(results)
-        worst = max(parts, key=lambda result: _SEVERITY.index(result.status))
+        worst = max(parts, key=lambda result: (_SEVERITY.index(result.status), not result.nothing_to_check))
         findings = [finding for part in parts for finding in part.findings]
         notes = [note for part in parts for note in part.notes]
         lacking = [part for part in parts if part.unsupported]
         if lacking and worst.status not in ("differs", "inconclusive"):
             worst = lacking[0]
         faults = [fault for part in parts for fault in part.faults]
-        return cls(worst.status, worst.reason, findings, notes, bool(lacking), faults)
+        return cls(worst.status, worst.reason, findings, notes, bool(lacking), faults, worst.nothing_to_check)
 
 
 def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:

@@ -10,7 +10,7 @@ from typing import Any
 from stillsame.comparison.result import Result
 from stillsame.core.capabilities.decoding import Decoder, LoopFailed, Tokens, Watch
 from stillsame.core.progress import announce
-from stillsame.errors import NotApplicable
+from stillsame.errors import NothingToCheck
 from stillsame.generation.diagnosis import diagnose
 from stillsame.generation.reference import ReferenceModel, loop_finding, token_name
 from stillsame.generation.sampling import SampleTest, run_sample_test
@@ -105,7 +105,7 @@ class GenerationCheck:
             fed, prompt = comparison.watched.passes[0].ids, self._reference.prompt
             if not self._reference.causal and not padded and fed != [prompt]:
                 if self._setup.own_loop:
-                    raise NotApplicable("the model is not causal, and decodes by filling in a blank")
+                    raise NothingToCheck("the model is not causal, and decodes by filling in a blank")
                 return
             if comparison.step is not None:
                 self._result.findings.append(stepwise.cause(comparison, how, first_call=True))

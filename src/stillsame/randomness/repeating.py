@@ -57,11 +57,10 @@ def _try_another_time(seed_runs: SeedRuns, seed: int, sample: RngSample) -> None
         if not same_tree(sample.result, earlier.result) and (
             stray := _first_to_differ(sample, earlier, clocks)
         ):
+            # Two runs at one time agree anyway, so the remedy is tried at both times.
+            now, then = (seed_runs.run(seed, also=also | {stray.origin}) for also in (frozenset(), clocks))
             _blame(
-                seed_runs,
-                seed,
-                {stray.origin: sample.events},
-                confirmed=seed_runs.agrees(2, seed, also=clocks),
+                seed_runs, seed, {stray.origin: sample.events}, confirmed=same_tree(now.result, then.result)
             )
             seed_runs.base = replace(seed_runs.base, steered=seed_runs.base.steered | {stray.origin})
 
@@ -273,14 +272,15 @@ def judge_processes(seed_runs: SeedRuns, run: InNewProcess, processes: int) -> N
         return
     sites = [step[0].site] if (step := _differing(first, other)) else []
     place = f"; the values first differ in {sites[0].function}" if sites else ""
-    if same_tree(first.result, run(take, 1).result):
+    # Both must repeat: a result with few possible values could match once by chance.
+    if all(same_tree(was.result, run(take, used).result) for was, used in ((first, 1), (other, hash_seed))):
         seed_runs.report(
             sites,
             kind="hash-order",
             when="between two processes with one seed",
             message=f"the result depends on how strings hash, as the order of a set does{place}",
             fix="Sort the set before using its order, and use zlib.crc32 or hashlib in place of hash().",
-            proof=f"PYTHONHASHSEED=1 and {hash_seed} give two results; with 1 in both, they agree",
+            proof=f"PYTHONHASHSEED=1 and {hash_seed} give two results; with one of them in both, they agree",
             confirmed=True,
         )
     else:

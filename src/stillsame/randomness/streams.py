@@ -209,7 +209,8 @@ def _workers(streams: _Streams, starts: list[StreamStart]) -> bool:
     if (per_item or split) and not streams.fewer_copies(starts):
         return False
     after = streams.seed_runs.run(SEED, also=streams.remedy(starts))
-    confirmed = not _copied_by_workers(starts_of(after).get(event.origin, []))
+    remedied = starts_of(after).get(event.origin, [])
+    confirmed = bool(_draws(remedied)) and not _copied_by_workers(remedied)
     if event.act == "draw":
         message = (
             f"draws the same numbers in several workers: each starts with a copy of {generator_of(event)}"
@@ -260,7 +261,7 @@ def _restarted(streams: _Streams, starts: list[StreamStart]) -> bool:
     elif not streams.fewer_copies(starts):
         return False
     after = _draws(starts_of(streams.seed_runs.run(SEED, also=streams.remedy(starts))).get(event.origin, []))
-    confirmed = len({(draw.worker, draw.state) for draw in after}) == len(after)
+    confirmed = bool(after) and len({(draw.worker, draw.state) for draw in after}) == len(after)
     message = f"draws the same numbers more than once: {generator_of(copied[0])} starts again from one state"
     fix = "Give each use a seed of its own, as a sampler's set_epoch does, or seed once and let it run on."
     streams.report(

@@ -18,7 +18,7 @@ from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.private import storage_key
 from stillsame.backends.torch.state.fresh import is_pretrained_model, saved_tensors
 from stillsame.backends.torch.state.placement import Placement
-from stillsame.errors import NotApplicable, refusal_skips
+from stillsame.errors import NotApplicable, NothingToCheck, refusal_skips
 
 Misfits = tuple[list[str], list[str]]
 
@@ -126,7 +126,7 @@ def _quiet_transformers() -> Iterator[None]:
 
 def _write_pretrained(model: Any, path: Path) -> None:
     if not is_pretrained_model(model):
-        raise NotApplicable("it is not a transformers model")
+        raise NothingToCheck("it is not a transformers model")
     with _quiet_transformers(), refusal_skips("save_pretrained"):
         model.save_pretrained(path)
 

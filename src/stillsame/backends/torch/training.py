@@ -11,7 +11,7 @@ from torch import nn
 
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
-from stillsame.errors import NotApplicable
+from stillsame.errors import NothingToCheck
 
 # Each step moves each weight by this share of its tensor's size: plain in bfloat16, and safe.
 _STEP = 0.02
@@ -45,7 +45,7 @@ def train(model: nn.Module, forward: Callable[[], Any], steps: int, *, gradients
     # Listed before any forward pass, as an optimizer would: a model may swap them as it runs.
     parameters = [p for p in model.parameters() if p.requires_grad and p.is_floating_point()]
     if not parameters:
-        raise NotApplicable("the model has no trainable parameters")
+        raise NothingToCheck("the model has no trainable parameters")
     for _ in range(steps):
         signs = _gradient_signs(parameters, forward) if gradients else _random_signs(parameters, forward)
         for parameter, sign in signs:

@@ -57,6 +57,8 @@ def _narrow_compiled(a: Side, b: Side, result: Result) -> Result:
         if converter is None or not converter.is_compiled or isinstance(converter, OneStepCompiler):
             continue
         if found := _findings(converter, Side(converter.uncompiled(), side.inputs), fused[0]):
+            # The search holds a side against itself. Only the first finding's proof speaks of the other side.
+            found = [replace(f, confirmed=f.confirmed and fused[0].confirmed) for f in found]
             found = [_as_named_in(a, finding, fused[0]) for finding in found]
             return replace(result, findings=[*found, *(f for f in result.findings if f not in fused)])
     return result
@@ -83,12 +85,22 @@ class _CompileBisector:
     """What a compilation raises that only clears its module, and does not end the search."""
 
     def differs(self, how: Compilation) -> bool:
+        return bool(self._compared(how).findings)
+
+    def mended_without(self, paths: tuple[str, ...]) -> bool:
+        """A comparison that could not decide shows no difference, and proves nothing either."""
+        return self._compared(Compilation(without=paths)).agrees
+
+    def uncompiled(self) -> Result:
+        return compare_steady_sides(self.plain, Side(self.plain.runner, self.plain.inputs))
+
+    def _compared(self, how: Compilation) -> Result:
         announce(f"compiling {how.only or 'the model'}, up to {how.last_stage or 'the last stage'}")
         try:
             with self.converter.compiled(how) as compiled:
-                return bool(compare_steady_sides(self.plain, Side(compiled, self.plain.inputs)).findings)
+                return compare_steady_sides(self.plain, Side(compiled, self.plain.inputs))
         except self.harmless:
-            return False
+            return self.uncompiled()
 
     def first_stage(self, without: tuple[str, ...]) -> Stage | None:
         """None if it takes the whole compiler."""
@@ -139,14 +151,14 @@ def _findings(converter: Converter, plain: Side, seen: Finding) -> list[Finding]
             also_at: list[str] = []
             causes.append((how.last_stage or "inductor", culprit, also_at))
             if culprit is root:
-                mended = True  # the uncompiled model is the reference
+                mended = search.uncompiled().agrees
                 break
             without += (culprit.key.path,)
-            mended = not search.differs(Compilation(without=without))
+            mended = search.mended_without(without)
             if not mended and (alike := search.alike(root, culprit, how)):
                 also_at += alike
                 without += tuple(alike)
-                mended = not search.differs(Compilation(without=without))
+                mended = search.mended_without(without)
     except StepFailed:  # a part does not compile alone; what is known so far stands, unconfirmed
         mended = False
     return [_finding(seen, *cause, mended=mended) for cause in causes]

@@ -14,7 +14,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities.conversion import Axes, Converter, Convertible
 from stillsame.core.runner import Runner
 from stillsame.core.values import Array, Tree, within
-from stillsame.errors import NotApplicable, UsageError
+from stillsame.errors import NotApplicable, NothingToCheck, UsageError
 from stillsame.wording import count, listing
 
 DynamicAxes = Mapping[Any, Sequence[int]]
@@ -44,7 +44,7 @@ class InputVariants:
 
 def variants_of(context: CheckContext) -> InputVariants:
     if not isinstance(context.runner, Convertible) or context.runner.info.exported:
-        raise NotApplicable("the model is an export already; compare it with its original")
+        raise NothingToCheck("the model is an export already; compare it with its original")
     try:
         sides = context.steady_in_eval_mode()
     except NotApplicable as reason:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from stillsame.checks.resume import findings
 from stillsame.checks.resume.findings import FirstDifference
 from stillsame.checks.resume.runs import LOSS, Loop, Results, Resumed
@@ -35,6 +37,9 @@ def _compared(loop: Loop) -> Result:
     at_break, *unbroken = loop.unbroken()
     if not any(tree for results in unbroken for tree in results.values()):
         return Result("inconclusive", "step returned no loss, and the state holds no model or optimizer")
+    if not _has_a_number(at_break[LOSS]):
+        why = f"the loss is NaN by step {loop.break_at}, so any checkpoint would go on alike"
+        return Result("inconclusive", why)
     announce("training through a checkpoint")
     resumed = loop.resumed()
     if resumed.error is not None:
@@ -52,6 +57,14 @@ def _compared(loop: Loop) -> Result:
     cure = search.cure(resumed)
     found = [findings.lost(name, resumed.lost[name], divergence, others=len(cure) - 1) for name in cure]
     return Result("differs", findings=found or [findings.uncured(resumed, divergence)])
+
+
+def _has_a_number(loss: Tree) -> bool:
+    """True also if the step returns no loss."""
+    values = [
+        leaf.data for leaf in loss.values() if isinstance(leaf, Array) and leaf.inexact and leaf.data.size
+    ]
+    return not values or not all(np.isnan(data).all() for data in values)
 
 
 @dataclass(frozen=True)
@@ -83,7 +96,7 @@ def _divergence(a: list[Results], b: list[Results], done: int, allowed: float) -
     """Where two runs first differ. `done`: the steps before these."""
     for number, (x, y) in enumerate(zip(a, b, strict=True), done + 1):
         for name, gap in _gaps(x, y):
-            if gap > allowed:
+            if gap > allowed or math.isnan(gap):
                 return FirstDifference(number, name, gap)
     return None
 

@@ -38,7 +38,7 @@ from stillsame.core.capabilities.decoding import (
     Watched,
 )
 from stillsame.core.runner import Inputs, Plan
-from stillsame.errors import NotApplicable, StepFailed, UsageError
+from stillsame.errors import NothingToCheck, StepFailed, UsageError
 from stillsame.portable.reachable import closure_of
 
 _TOKENS_A_BATCH = 256
@@ -47,7 +47,7 @@ _TOKENS_A_BATCH = 256
 @contextmanager
 def open_decoder(request: Request) -> Iterator[Decoder]:
     if isinstance(request.prompt, Inputs) and generating_part(request.model) is None:
-        raise NotApplicable("the model is not a transformers model that generates; see check_generation")
+        raise NothingToCheck("the model is not a transformers model that generates; see check_generation")
     private.require_basics()
     # Restored once, after all texts: a sampler's private generator must run on from each to the next.
     # The partial is never called; it lets the snapshot reach the modules behind both.

@@ -15,7 +15,14 @@ from torch import nn
 
 from stillsame.core.capabilities.decoding import Request, Tokens
 from stillsame.core.runner import Inputs
-from stillsame.errors import NotApplicable, UsageError, one_line, raise_if_out_of_resources
+from stillsame.errors import (
+    NotApplicable,
+    StepFailed,
+    UsageError,
+    is_coding_error,
+    one_line,
+    raise_if_out_of_resources,
+)
 from stillsame.portable.pretrained import effective_settings
 
 _NEW_TOKENS = 16
@@ -110,7 +117,8 @@ class PretrainedModel:
         except Exception as error:
             raise_if_out_of_resources(error)
             if self._prompt_is_made:
-                raise NotApplicable(f"it cannot score a prompt alone ({one_line(error, 100)})") from error
+                kind = StepFailed if is_coding_error(one_line(error)) else NotApplicable
+                raise kind(f"it cannot score a prompt alone ({one_line(error, 100)})") from error
             raise UsageError(
                 f"the model cannot score the prompt ({one_line(error, 160)}). Check the prompt's ids."
             ) from error

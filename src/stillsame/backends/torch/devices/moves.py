@@ -12,7 +12,7 @@ from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import Tag, Tags
 from stillsame.backends.torch.state.reachable import everything, named_modules
 from stillsame.core.structure import Origin
-from stillsame.errors import NotApplicable
+from stillsame.errors import NotApplicable, NothingToCheck
 from stillsame.wording import listing
 
 CPU = torch.device("cpu")
@@ -21,11 +21,11 @@ AT_HOME = Tag(origins=(Origin("left", "", None, None, "not yet moved"),))
 
 def home_of(model: object) -> torch.device:
     if not isinstance(model, nn.Module):
-        raise NotApplicable("a plain function cannot be moved; pass the module itself")
+        raise NothingToCheck("a plain function cannot be moved; pass the module itself")
     devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
     if len(devices) > 1:
         spread = listing(sorted(map(str, devices)))
-        raise NotApplicable(f"the model is spread over {spread}, and a move would put it all on one")
+        raise NothingToCheck(f"the model is spread over {spread}, and a move would put it all on one")
     home = next(iter(devices), CPU)
     if home.type == "meta":
         raise NotApplicable("the model is on the meta device, so it has no values to move")
