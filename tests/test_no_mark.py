@@ -285,9 +285,7 @@ PUBLIC_CALLS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", PUBLIC_CALLS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_model_under_every_call(kind, call, tmp_path, request):
-    if (kind, call) == ("lazy", "check_generation"):
-        request.applymarker(pytest.mark.xfail(reason="it counts lazy parameters", raises=ValueError))
+def test_every_kind_of_model_under_every_call(kind, call, tmp_path):
     torch.manual_seed(0)
     model = KINDS[kind]()
     before = of_behaviour(model, IDS)
@@ -428,3 +426,10 @@ def test_an_iterator_among_the_inputs_is_refused_and_not_used_up(make, call):
         call(Stacking(4, 4), given)
     assert len(list(given)) == 3
     assert call(Stacking(4, 4), rows) is not None
+
+
+def test_unchanged_verifies_its_own_runs(monkeypatch):
+    model = Tiny().eval()
+    monkeypatch.setattr(snapshot.Snapshot, "restore", lambda self: False)
+    with pytest.raises(ModelNotRestored, match=r"head \(mode\)"):
+        stillsame.unchanged(model, IDS, reset=lambda model: model.head.train()).__enter__()

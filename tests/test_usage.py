@@ -62,3 +62,11 @@ def test_an_index_out_of_range_is_a_finding():
     ids[2, 0] = 50
     finding = only_finding(stillsame.check(Decoder(), ids))
     assert (finding.kind, finding.where) == ("index-out-of-range", "embed")
+
+
+def test_a_shuffling_loader_among_the_batches_leaves_the_generator_alone():
+    model, x = torch.nn.Linear(8, 4).eval(), torch.randn(6, 8)
+    before = torch.get_rng_state()
+    report = stillsame.compare(model, model, x, batches=torch.utils.data.DataLoader(x, 2, shuffle=True))
+    assert report.verdict == "same"
+    assert torch.equal(torch.get_rng_state(), before)

@@ -89,7 +89,8 @@ def refusal_skips(what: str) -> Iterator[None]:
 _BY_OBJECT_PROTOCOL = ("pickle", "deepcopy")
 _CANNOT_BE_COPIED = re.compile(
     r"\b(can ?not|can't|not|only)\b.*(pickl|cop[yi]|seriali[sz]|local object)|no default __reduce__"
-    r"|(pickl|cop[yi]|seriali[sz]).*\b(not|only)\b.*\b(support|allow|possible|have)|only be shared between",
+    r"|(pickl|cop[yi]|seriali[sz]).*\b(not|only)\b.*\b(support|allow|possible|have)|only be shared between"
+    r"|'functools.partial' object has no attribute '__name__'",  # pickle, on a partial bound as a method
     re.IGNORECASE,
 )
 _LIBRARY_FOLDERS = (str(Path(os.__file__).parent), str(Path(__file__).parent), "<frozen")

@@ -237,6 +237,14 @@ def test_nan_in_the_reference_proves_no_cause_that_it_hides():
     assert not any(f.confirmed for f in stillsame.compare(a, b, rows()).findings if f.where == "0.weight")
 
 
+def test_one_finite_value_does_not_vouch_for_the_nan_beside_it(judge):
+    def spoilt(fill, scale):
+        return lambda x: torch.cat([x[:1], torch.full_like(x[1:], fill) * (scale * x[1:]).exp()])
+
+    assert judge(spoilt(torch.nan, 1), spoilt(torch.nan, 5), rows()).verdict == "inconclusive"
+    assert judge(spoilt(-torch.inf, 1), spoilt(-torch.inf, 5), rows()).verdict == "same"
+
+
 def test_native_code_gets_the_dtype_that_it_was_told():
     seen = set()
 

@@ -233,3 +233,29 @@ def test_a_mode_is_blamed_only_where_it_acts(judge, ours, theirs, blamed):
     a = nn.Sequential(nn.Linear(8, 8), ours).eval()
     report = judge(a, nn.Sequential(a[0], theirs), rows())
     assert (report.findings[0].kind == "mode") == blamed
+
+
+def test_a_cache_in_two_lists_pairs_up_with_one_in_layers(judge):
+    def in_lists(keys, values):
+        return SimpleNamespace(key_cache=keys, value_cache=values, seen_tokens=16)
+
+    assert judge(decoder(in_lists), decoder(in_layers), rows()).verdict == "same"
+    assert judge(decoder(in_lists), decoder(in_tuples), rows()).verdict == "same"
+    assert judge(decoder(in_lists), decoder(in_layers, shift=1), rows()).verdict == "differs"
+
+
+def test_finite_padding_does_not_vouch_for_nan_at_every_real_position(judge):
+    def nan_at(mark):
+        return lambda x, attention_mask: x.masked_fill(attention_mask[..., None] == mark, math.nan)
+
+    assert judge(nan_at(1), nan_at(1), padded()).verdict == "inconclusive"
+    assert judge(nan_at(0), nan_at(0), padded()).verdict == "same"
+
+
+def test_identical_models_are_not_run_again_to_place_the_mask(capsys):
+    def model(x, attention_mask):
+        print("called")
+        return x
+
+    assert stillsame.compare(model, model, padded()).verdict == "same"
+    assert capsys.readouterr().out.count("called") == 2

@@ -36,9 +36,8 @@ def test_record_then_diff(command):
     outcome = command("diff", "old.trace", "new.trace")
     assert outcome.code == 1
     assert "setting eps is 1e-05 in old.trace and 0.001 in new.trace" in outcome.out
-    assert (
-        command("diff", "old.trace", "new.trace", "--accept", "setting", "--json").report["verdict"] == "same"
-    )
+    accepted = command("diff", "old.trace", "new.trace", "--accept", "setting", "--json").report
+    assert (accepted["verdict"], accepted["findings"][0]["accepted"]) == ("inconclusive", True)
 
 
 def test_other_inputs_are_refused_until_those_of_the_trace_are_replayed(command):

@@ -209,16 +209,18 @@ def test_cancellation_is_rounding_and_a_bad_kernel_is_no_pass(tmp_path):
     assert first(diffed(tmp_path, lambda x: x * 1.1, lambda x: (x * 1.1 + 1e6) - 1e6))[0] == "precision-loss"
 
     class BadKernel(Least):
+        error = np.float32(0.001)
+
         def run(self, inputs, plan):
             run = self._inner.run(inputs, plan)
             if plan.precision == "native" and (self._version == "always" or not plan.layers):
-                run.root.outputs = {
-                    p: replace(x, data=x.data + np.float32(0.01)) for p, x in run.outputs.items()
-                }
+                run.root.outputs = {p: replace(x, data=x.data + self.error) for p, x in run.outputs.items()}
             return run
 
     assert diffed(tmp_path, stack(), Opened(BadKernel(stack(), "always"), {})).verdict == "inconclusive"
     assert first(diffed(tmp_path, stack(), Opened(BadKernel(stack()), {})))[0] == "fused-path"
+    BadKernel.error = np.float32(0.01)  # over 1% of a channel, whatever the reason
+    assert diffed(tmp_path, stack(), Opened(BadKernel(stack(), "always"), {})).verdict == "differs"
 
 
 def test_a_model_that_disagrees_with_itself_decides_nothing(tmp_path):
@@ -264,7 +266,7 @@ def test_unequal_dtypes(tmp_path):
 
 def test_an_accepted_change_does_not_cover_for_another(tmp_path):
     report = diffed(tmp_path, stack(), stack(eps=1e-3), accept="setting")
-    assert (report.verdict, report.findings[0].accepted) == ("same", True)
+    assert (report.verdict, report.findings[0].accepted) == ("inconclusive", True)
     both = stack(eps=1e-3)
     both.head.bias.data += 1
     assert diffed(tmp_path, stack(), both, accept="setting").verdict == "inconclusive"

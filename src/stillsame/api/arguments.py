@@ -9,6 +9,7 @@ from numbers import Real
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import BindsInputs, state_of
 from stillsame.core.limits import DEEPEST, is_too_deep
+from stillsame.core.lock import one_call_at_a_time
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
 from stillsame.wording import suggestion
@@ -21,7 +22,10 @@ def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs
         return [one_batch(inputs)]
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping | str) or hasattr(batches, "shape"):
         raise UsageError(f"batches is a {type(batches).__name__}. Pass a list of batches, each like inputs.")
-    return [one_batch(batch) for batch in (inputs, *batches)]
+    from stillsame.backends.torch.state.generators import seeded
+
+    with one_call_at_a_time(), seeded(0):  # a DataLoader draws from the global generator
+        return [one_batch(batch) for batch in (inputs, *batches)]
 
 
 def one_batch(inputs: object) -> Inputs:

@@ -18,14 +18,14 @@ class Guard(ContextDecorator):
     report: Report | None = None
     """Of the latest block. None while it runs, and if it raised."""
 
-    def __init__(self, look: Callable[[], ModelBefore], rules: AcceptRules) -> None:
-        self._look, self._rules = look, rules
+    def __init__(self, model: object, look: Callable[[object], ModelBefore], rules: AcceptRules) -> None:
+        self._model, self._look, self._rules = model, look, rules
         self._entered: list[ModelBefore | Unsupported] = []
 
     def __enter__(self) -> Guard:
         self.report = None
         try:
-            self._entered.append(self._look())
+            self._entered.append(self._look(self._model))
         except Unsupported as lack:
             self._entered.append(lack)
         return self
@@ -33,12 +33,13 @@ class Guard(ContextDecorator):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         before = self._entered.pop()
         if kind is None:
-            self.report = self._rules.apply(_report_since(before, self._rules))
+            self.report = self._rules.apply(_report_since(self._model, before, self._rules))
             self.report.assert_same()
 
 
 @reporting("outputs")
-def _report_since(before: ModelBefore | Unsupported, accept: AcceptRules) -> Report:
+def _report_since(model: object, before: ModelBefore | Unsupported, accept: AcceptRules) -> Report:
+    """`model` is for the decorator, which verifies that it is put back."""
     if isinstance(before, Unsupported):
         raise before
     return before.held_against_now(accept)
@@ -71,10 +72,10 @@ def unchanged(
         runner_for(model, "model", reset)
 
     @guarded
-    def look() -> ModelBefore:
+    def look(model: object) -> ModelBefore:
         before = ModelBefore(lambda: runner_for(model, "model", reset), given, optimizer, tolerance)
         for side in before.sides:
             arguments.require_fitting_inputs(side, "the model")
         return before
 
-    return Guard(look, rules)
+    return Guard(model, look, rules)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +13,7 @@ from stillsame.checks.damage import damage, with_outputs
 from stillsame.comparison.causes.labels import Relation, SideLabels
 from stillsame.comparison.result import Result
 from stillsame.core.capabilities import Loaded, Saveable, SavesItsOwnWay, modes_of, needs
+from stillsame.core.drafts import temporary_folder
 from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding
 from stillsame.wording import count, listing
@@ -65,8 +65,8 @@ def _saved(
 ) -> Iterator[tuple[Path, Result]]:
     """The file, and what writing it did to the model."""
     context.require_module()
-    with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
-        path = Path(folder, "checkpoint")
+    with temporary_folder() as folder:
+        path = folder / "checkpoint"
         afterwards, harm = needs(context.runner, Saveable).save(how, path), Result("identical")
         if afterwards is not context.runner:
             labels = SideLabels(

@@ -27,7 +27,6 @@ from stillsame.core.capabilities import (
     needs,
     state_of,
 )
-from stillsame.core.padding import Padding
 from stillsame.core.runner import Inputs, Plan, Runner
 from stillsame.core.state import AttributePair
 from stillsame.core.values import same_tree, within
@@ -181,7 +180,7 @@ def _laid_to_settings(finding: Finding, differences: list[AttributePair]) -> Fin
 
 def _from_outside(then: Side, now: Side) -> Result:
     """The model, put back as it was, no longer gives what it gave."""
-    noise = NoiseBudget(Padding.of(then.native.root.inputs), floor=FLOAT32_UNIT)
+    noise = NoiseBudget(then.padding, floor=FLOAT32_UNIT)
     noise.add_noise("b", now.native, now.run(Plan("float64")), ROUNDING_SLACK)
     if not now.native.failure and not noise.differ(roots(then.native, now.native)):
         return Result(

@@ -30,6 +30,8 @@ class Output:
     size: int = 1
     non_finite: int = 0
     opaque: bool = False
+    mostly_nan: bool = False
+    """Of the positions that count. Infinities may be there on purpose, as masked logits are."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
+from stillsame.core.padding import Padding
 from stillsame.core.parts import small_parts, worst_part, worst_slice
 from stillsame.core.progress import announce
 from stillsame.core.run import CallPair, Run
@@ -41,6 +42,7 @@ from stillsame.core.values import (
     narrower_dtype,
     output_name,
     paired_paths,
+    same_leaf,
     same_tree,
     unit_roundoff,
 )
@@ -70,7 +72,7 @@ class LiveEvidence(Evidence):
         self._padding = a.padding
         self.labels = labels
         self.outputs = {
-            name: {path: _described(leaf) for path, leaf in side.native.outputs.items()}
+            name: {path: _described(leaf, self._padding) for path, leaf in side.native.outputs.items()}
             for name, side in self._sides.items()
         }
         self.paths = dict(paired_paths(a.native.outputs, b.native.outputs))
@@ -94,7 +96,9 @@ class LiveEvidence(Evidence):
     def _masked_positions(self) -> list[str]:
         x, y, padding = self._sides["a"].native.outputs, self._sides["b"].native.outputs, self._padding
         masked = (
-            (x[p], y[q], keep) for p, q in self.paths.items() if (keep := padding.keep(x[p])) is not None
+            (x[p], y[q], keep)
+            for p, q in self.paths.items()
+            if not same_leaf(x[p], y[q]) and (keep := padding.keep(x[p])) is not None
         )
         if not any(measure(leaf_a, leaf_b, ~keep) for leaf_a, leaf_b, keep in masked):
             return []
@@ -404,11 +408,19 @@ class LiveEvidence(Evidence):
         return Result.of(faults, self.labels)
 
 
-def _described(leaf: Leaf) -> Output:
+def _described(leaf: Leaf, padding: Padding) -> Output:
     if not isinstance(leaf, Array):
         return Output(str(leaf), opaque=isinstance(leaf, Opaque))
-    non_finite = leaf.data.size - int(np.count_nonzero(np.isfinite(leaf.data)))
-    return Output(str(leaf), leaf.dtype, leaf.inexact, leaf.data.size, non_finite)
+    finite = np.isfinite(leaf.data)
+    non_finite = leaf.data.size - int(np.count_nonzero(finite))
+    output = Output(str(leaf), leaf.dtype, leaf.inexact, leaf.data.size)
+    if not non_finite:
+        return output
+    keep = padding.keep(leaf)
+    judged = leaf.data if keep is None else leaf.data[np.broadcast_to(keep, leaf.data.shape)]
+    if not np.isfinite(judged).any():
+        non_finite = leaf.data.size  # what is finite lies in the padding
+    return replace(output, non_finite=non_finite, mostly_nan=bool(np.isnan(judged).sum() > judged.size / 2))
 
 
 def _saved_values(side: Side) -> int:

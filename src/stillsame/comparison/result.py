@@ -92,6 +92,8 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
                 findings[index] = replace(
                     findings[index], kind=finding.kind, message=finding.message, fix=finding.fix
                 )
+            if finding.check == findings[index].check:
+                findings[index] = _with_places_of(findings[index], finding)
             if name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
                 findings[index] = replace(
                     findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
@@ -106,6 +108,16 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
         findings,
         list(dict.fromkeys(note for result in results.values() for note in result.notes)),
     )
+
+
+def _with_places_of(known: Finding, again: Finding) -> Finding:
+    """Another batch may reach more layers, and `accept` must name those too."""
+    evidence = dict(known.evidence)
+    for key in ("also_at", "attributes"):
+        own = known.evidence.get(key, [])
+        if more := [place for place in again.evidence.get(key, ()) if place not in (known.where, *own)]:
+            evidence[key] = [*own, *more]
+    return replace(known, evidence=evidence)
 
 
 def all_skipped(names: Iterable[str], lack: Unsupported) -> Report:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.core.blocks import BLOCK, blocks
+from stillsame.core.caches import paired_across_layouts
 
 _MANTISSA_BITS = {
     "float64": 53,
@@ -121,9 +122,16 @@ def same_tree(a: Tree, b: Tree) -> bool:
 
 def paired_paths(a: Tree, b: Tree) -> Iterator[tuple[str, str]]:
     """Leaves under one path, then the remaining arrays in order, where their shapes are equal."""
-    spare = [(path, leaf) for path, leaf in b.items() if path not in a and isinstance(leaf, Array)]
+    if a.keys() == b.keys():
+        yield from zip(a, a, strict=True)
+        return
+    shapes = ({p: x.data.shape if isinstance(x, Array) else () for p, x in t.items()} for t in (a, b))
+    in_caches, cached = paired_across_layouts(*shapes)
+    spare = [(p, leaf) for p, leaf in b.items() if p not in a and p not in cached and isinstance(leaf, Array)]
     for path, leaf in a.items():
-        if path in b:
+        if path in cached:
+            yield from [(path, in_caches[path])] if path in in_caches else ()
+        elif path in b:
             yield path, path
         elif isinstance(leaf, Array):
             for entry in spare:

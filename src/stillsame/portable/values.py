@@ -7,12 +7,14 @@ import decimal
 import enum
 import fractions
 from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 from typing import Any, Dict, Tuple
 
 import numpy as np
 
 from . import generators, nested
+from .contents import contents
 from .framework import Framework
 
 Leaf = Tuple[str, Any, str]
@@ -68,9 +70,7 @@ class LeafCopier:
 
     def tree(self, value: Any) -> Tree:
         tree = {}
-        for path, item in nested.leaves(value):
-            if "._" in f".{path}" and not is_array(self._framework, item):
-                continue  # an object's private bookkeeping
+        for path, item in contents(value, nested.leaves(value), partial(is_array, self._framework)):
             leaf = self.leaf(item)
             if leaf is not None:
                 tree[path] = leaf

@@ -27,6 +27,7 @@ WEIGHT_WIDTH = 4
 
 _SEED = 0x5711_5A3E
 _LINEAR_UP_TO = 65536.0
+_NAN = 0.5 * _LINEAR_UP_TO
 _SMALLEST_FILL = 1e4
 _LARGEST = (3.3895313892515355e38, float(np.finfo(np.float32).max), float(np.finfo(np.float64).max))
 _BLOCK = 2**16  # elements: a block stays in the cache while it is widened, checked and multiplied
@@ -61,6 +62,11 @@ class Sketch:
     def magnitude(self) -> float:
         """An estimate of the norm, fills included."""
         return _root_mean_square(self.projections)
+
+    def mostly_nan(self, size: int) -> bool:
+        """The count takes in infinities, which only the samples tell from NaN."""
+        infinite = np.abs(self.samples) == _LINEAR_UP_TO
+        return self.non_finite > size / 2 and bool((self.samples == _NAN).sum() > infinite.sum())
 
     def distance(self, other: Sketch) -> float:
         if self.non_finite != other.non_finite:
@@ -183,6 +189,6 @@ def _tamed(values: Floats) -> Floats:
     huge = np.isfinite(size) & (size > _LINEAR_UP_TO)
     # Code fills masked places with its dtype's largest value, so two dtypes spell one mask differently.
     spelled_alike = np.where(np.isin(size[huge], _LARGEST), 2.0**128, size[huge])
-    tamed = np.nan_to_num(values, nan=0.5 * _LINEAR_UP_TO, posinf=_LINEAR_UP_TO, neginf=-_LINEAR_UP_TO)
+    tamed = np.nan_to_num(values, nan=_NAN, posinf=_LINEAR_UP_TO, neginf=-_LINEAR_UP_TO)
     tamed[huge] = np.sign(values[huge]) * _LINEAR_UP_TO * (1 + np.log(spelled_alike / _LINEAR_UP_TO))
     return tamed

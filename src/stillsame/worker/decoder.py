@@ -38,7 +38,9 @@ class WorkerDecoder:
                 "with --python, it needs the target's `generate` or a decoder-only transformers model"
             )
         self._dtype, self._device = placement(framework, self._modules)
-        self._training = any(map(framework.is_training, self._modules.values()))
+        # eval() never reaches a module in a plain list or dict, so that one's mode says nothing.
+        reached = (m for path, m in self._modules.items() if "[" not in path or "" not in self._modules)
+        self._training = any(map(framework.is_training, reached))
         set_mode(framework, model, False)
         self._reference = replace(
             runner, state=SavedState(model, WorkerSnapshot(framework, model, runner.state.snapshot))

@@ -15,7 +15,7 @@ import numpy as np
 from mxnet import gluon
 from mxnet.ndarray import register
 
-from ..errors import NotApplicable, refusal_skips
+from ..errors import NotApplicable, NothingToCheck, refusal_skips
 from ..portable.constants import WideConstants
 from ..portable.framework import Framework, KeptTensor, RegisteredTensor, counted, direction, is_float
 from ..portable.values import same_bits, tensors_in
@@ -299,7 +299,7 @@ class Gluon(GluonArrays):
             with open(path, "wb") as file, refusal_skips("pickle"):
                 pickle.dump(model, file)
         else:
-            raise NotApplicable(f"Gluon has no {_FORMATS.get(file_format, file_format)} format")
+            raise NothingToCheck(f"Gluon has no {_FORMATS.get(file_format, file_format)} format")
 
     def read(self, model: Any, file_format: str, path: str) -> dict[str, Any]:
         return dict((mx.npx.load if mx.npx.is_np_array() else mx.nd.load)(path) or {})

@@ -7,7 +7,7 @@ import traceback
 import warnings
 from typing import Any
 
-from ..errors import NotApplicable, UsageError, out_of_resources
+from ..errors import NotApplicable, NothingToCheck, UsageError, out_of_resources
 from . import sources, wire
 from .loading import load_target
 from .stage import ModelInState, Stage
@@ -29,7 +29,7 @@ def _outcome(error: Exception) -> list[str]:
         frames = sources.user_frames(error.__cause__) if error.__cause__ else []
         return ["mistake", "\n".join([str(error), *frames])]
     if isinstance(error, NotApplicable):
-        return ["skipped", str(error)]
+        return ["nothing to check" if isinstance(error, NothingToCheck) else "skipped", str(error)]
     # The other end makes it an undecided check.
     innermost = traceback.extract_tb(error.__traceback__)[-1].filename
     ours = isinstance(error, (AttributeError, KeyError)) and sources.is_ours(innermost)

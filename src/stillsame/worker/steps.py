@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
-from ..errors import NotApplicable, UsageError, needs_gradients, refusal_skips, users_mistake
+from ..errors import NotApplicable, NothingToCheck, UsageError, needs_gradients, refusal_skips, users_mistake
 from ..portable import nested, parcels
 from ..portable.attributes import structure_of
 from ..portable.reachable import held_in, named_modules
@@ -140,7 +140,7 @@ def moved(runner: ModelInState, how: str) -> dict[str, Any]:
             )
         return runner.after(lambda model: framework.there_and_back(model, device))
     if dtype is None or dtype == "float64":
-        raise NotApplicable("the model has no weights that a wider dtype would hold")
+        raise NothingToCheck("the model has no weights that a wider dtype would hold")
     if any("complex" in framework.dtype(tensor) for tensor in tensors):
         raise NotApplicable("a cast to a real dtype would lose the model's complex values")
     return runner.after(lambda model: framework.through_float64(model, dtype))

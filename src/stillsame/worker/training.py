@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import NotApplicable
+from ..errors import NothingToCheck
 from ..portable.framework import Framework, is_float
 from ..portable.reachable import held_in, named_modules
 from ..portable.values import tensors_in
@@ -25,7 +25,7 @@ def train(
     held = held_in(framework, named_modules(framework, model)).values()
     weights = _floats(framework, (item.tensor for item in held if item.trainable))
     if not weights:
-        raise NotApplicable("the model has no trainable parameters")
+        raise NothingToCheck("the model has no trainable parameters")
     for _ in range(steps):
         if gradients:
             directions = framework.gradients(weights, lambda: list(tensors_in(framework, forward()).values()))

@@ -10,7 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from stillsame.backends.distributed.protocol import Mailbox
-from stillsame.errors import NotApplicable, OutOfResources, StepFailed, Unsupported, UsageError, one_line
+from stillsame.errors import (
+    NotApplicable,
+    NothingToCheck,
+    OutOfResources,
+    StepFailed,
+    Unsupported,
+    UsageError,
+    one_line,
+)
 from stillsame.wording import listing
 
 T = TypeVar("T")
@@ -18,7 +26,7 @@ Held = dict[Any, Any]
 """What one rank keeps between requests, under keys that are the same on all."""
 
 TIMEOUT_VARIABLE = "STILLSAME_RANK_TIMEOUT"
-_EXPECTED = (Unsupported, OutOfResources, UsageError, NotApplicable, StepFailed)
+_EXPECTED = (Unsupported, OutOfResources, UsageError, NothingToCheck, NotApplicable, StepFailed)
 _LEFT_WAITING = re.compile(
     r"Timed out waiting|operation timeout|Connection (closed|reset) by peer|pair closure"
 )

@@ -38,7 +38,7 @@ from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, fram
 from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure
 from stillsame.core.values import Tree, same_leaf
-from stillsame.errors import NotApplicable, StepFailed, UsageError, users_mistake
+from stillsame.errors import NotApplicable, NothingToCheck, StepFailed, UsageError, users_mistake
 
 # Unlike any seed that a user would pick, so that a new instance does not repeat the model's own draws.
 _BUILD_SEED = 0x5711_5A3E
@@ -224,7 +224,7 @@ class LayeredRunner(
 
         def train(model: Model) -> None:
             if not any(weight.trainable for weight in model.weights()):
-                raise NotApplicable("the model has no trainable parameters")
+                raise NothingToCheck("the model has no trainable parameters")
             model.set_mode(training=train_mode)
             for _ in range(steps):
                 self.call(self.prepare(inputs))

@@ -23,6 +23,7 @@ from stillsame.backends.remote.lifetime import TiedProcess
 from stillsame.core.interrupts import uninterrupted
 from stillsame.errors import (
     NotApplicable,
+    NothingToCheck,
     OutOfResources,
     StepFailed,
     UsageError,
@@ -40,6 +41,7 @@ _WORKER = Path(worker.__file__).resolve().parent
 _ERRORS = {
     "mistake": UsageError,
     "skipped": NotApplicable,
+    "nothing to check": NothingToCheck,
     "failed": StepFailed,
     "out of resources": OutOfResources,
 }

@@ -118,6 +118,10 @@ def _tensor_leaves(tensor: torch.Tensor) -> Tree:
             return {"values": view_of(sparse.values()), "indices": view_of(sparse.indices())}
         elif tensor.layout != torch.strided:
             tensor = tensor.to_dense()
+        if tensor.numel() and not tensor.data_ptr():  # a wrapper, as torchao's are, has no memory of its own
+            tensor = tensor.dequantize()
+            if not tensor.data_ptr():
+                raise BufferError
         if is_inexact(tensor.dtype) and tensor.dtype not in _NUMPY_FLOATS:
             tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
         # Through DLPack, because `.numpy()` marks the user's storage as never to be resized.

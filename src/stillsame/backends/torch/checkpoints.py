@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -76,7 +77,8 @@ def _write_hdf5(model: nn.Module, path: Path) -> None:
         raise NotApplicable("h5py is not installed")
     import h5py
 
-    with h5py.File(path, "w", track_order=True, alignment_interval=64) as file:
+    # After a write to a full disk has failed, HDF5 crashes the process as it exits.
+    with h5py.File(content := io.BytesIO(), "w", track_order=True, alignment_interval=64) as file:
         for number, (key, tensor) in enumerate(model.state_dict().items()):
             with refusal_skips("HDF5"):
                 narrow = tensor.is_floating_point() and tensor.dtype.itemsize < 4
@@ -85,6 +87,7 @@ def _write_hdf5(model: nn.Module, path: Path) -> None:
             file.create_dataset(str(number), data=values).attrs.update(
                 key=key, dtype=dtype_name(tensor.dtype)
             )
+    path.write_bytes(content.getbuffer())
 
 
 def _load_hdf5(model: nn.Module, path: Path) -> Misfits:

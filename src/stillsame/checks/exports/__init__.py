@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 from stillsame.checks.context import CheckContext
 from stillsame.checks.exports.judging import Conversion, after_one_call, harm, summed_up
@@ -20,6 +18,7 @@ from stillsame.core.capabilities.conversion import (
     Export,
     Format,
 )
+from stillsame.core.drafts import temporary_folder
 from stillsame.core.runner import Runner
 from stillsame.errors import StepFailed
 from stillsame.report import Finding
@@ -98,8 +97,8 @@ def _fakes_left(paths: list[str], check: str) -> Finding:
 
 @contextmanager
 def _exported(variants: InputVariants, check: Format, side: Side, axes: Axes) -> Iterator[Export]:
-    with tempfile.TemporaryDirectory(prefix="stillsame-") as folder:
-        yield variants.converter.exported(check, side.inputs, axes, Path(folder))
+    with temporary_folder() as folder:
+        yield variants.converter.exported(check, side.inputs, axes, folder)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from stillsame.backends.torch.state.training_state import (
     trained_weights,
     weight_identities,
 )
+from stillsame.core.drafts import temporary_folder
 from stillsame.core.state import Part, Sort
 from stillsame.core.values import Opaque, Tree, same_tree
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
@@ -86,8 +86,8 @@ class Loop:
     def resumed(self, restoring: Collection[str] = ()) -> Resumed:
         """`restoring`: parts to take from the saved run itself, once the checkpoint is loaded."""
         run, doing = Resumed(), "save"
-        with tempfile.TemporaryDirectory() as folder, seeded(_FIRST_PROCESS):
-            path = Path(folder) / "checkpoint"
+        with temporary_folder() as folder, seeded(_FIRST_PROCESS):
+            path = folder / "checkpoint"
             state, run.before_break = self._until_break()
             saved = {**parts_of(state), **global_generators()}
             values = {name: part.read() for name, part in saved.items()}

@@ -18,6 +18,7 @@ from stillsame.comparison.own_rounding import Flip
 from stillsame.comparison.predictions import effect_on_predictions
 from stillsame.comparison.result import Result
 from stillsame.comparison.rules import rounding_is_known
+from stillsame.core.caches import paired_across_layouts
 from stillsame.core.gap import Gap, measure
 from stillsame.core.padding import Padding
 from stillsame.core.parts import PART_SLACK, worst_slice
@@ -53,7 +54,17 @@ class TraceEvidence(Evidence):
             return Output(str(leaf), opaque=isinstance(leaf, Opaque))
         # Frameworks do not agree on the width of an index.
         dtype = "an integer" if self._pair.other_framework and not leaf.inexact else leaf.dtype
-        return Output(str(leaf), dtype, leaf.inexact, leaf.size, leaf.sketch.non_finite)
+        judged = leaf.main_reading
+        only_padding = judged.masked and judged.native.non_finite and not judged.native.norm
+        non_finite = leaf.size if only_padding else leaf.sketch.non_finite
+        return Output(
+            str(leaf),
+            dtype,
+            leaf.inexact,
+            leaf.size,
+            non_finite,
+            mostly_nan=judged.native.mostly_nan(leaf.size),
+        )
 
     def _values(self, path: str) -> tuple[Value | Label | Opaque, Value | Label | Opaque]:
         return self._pair.a.batch.outputs[path], self._pair.b.batch.outputs[self.paths[path]]
@@ -345,7 +356,10 @@ def _layouts(pair: Pair, a: Value, b: Value) -> Layouts:
 def _paths(pair: Pair) -> dict[str, str]:
     """Outputs under one path; then the remaining tensors, each with the nearest of its shape."""
     a, b = pair.a.batch.outputs, pair.b.batch.outputs
-    paths = {path: path for path in a if path in b}
+    shapes = ({path: getattr(leaf, "shape", ()) for path, leaf in side.items()} for side in (a, b))
+    in_caches, cached = paired_across_layouts(*shapes)
+    a, b = ({path: leaf for path, leaf in side.items() if path not in cached} for side in (a, b))
+    paths = {**{path: path for path in a if path in b}, **in_caches}
     spare = {path: leaf for path, leaf in b.items() if path not in a and isinstance(leaf, Value)}
     for path, x in a.items():
         if path not in paths and isinstance(x, Value):

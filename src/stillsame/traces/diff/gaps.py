@@ -60,7 +60,9 @@ def comparable(a: Value, b: Value, layouts: Layouts) -> bool:
 def apart(a: Value, b: Value, layouts: Layouts) -> Apart:
     if not comparable(a, b, layouts):
         return Apart(math.inf)
-    masked = a.main_reading.masked and b.main_reading.masked
+    # Two traces may have laid the mask on different axes of the very same values.
+    equal = a.checksum == b.checksum and a.sketch.row.tobytes() == b.sketch.row.tobytes()
+    masked = a.main_reading.masked and b.main_reading.masked and not equal
     others = layouts == "any" or a.shape != b.shape
     options = [
         (x, y)

@@ -38,6 +38,7 @@ from stillsame.core.capabilities.decoding import (
     Watched,
 )
 from stillsame.core.runner import Inputs, Plan
+from stillsame.core.state import in_training
 from stillsame.errors import NothingToCheck, StepFailed, UsageError
 from stillsame.portable.reachable import closure_of
 
@@ -70,7 +71,7 @@ class TorchDecoder:
             self._model = PlainModel(request, self._given, self._placement.device)
         self._loop_dtypes: set[torch.dtype] | None = None
 
-        training = any(modes_of(self._modules).values())
+        training = in_training(modes_of(self._modules))
         with restored([request.model, *self._modules.values()]) as found:
             set_mode(request.model, training=False)
             self._as_found = found.retaken()
@@ -85,7 +86,11 @@ class TorchDecoder:
             self._model.config,
             own_loop=request.generate is None,
             source=sources.definition(request.generate or request.model.generate),
-            parameters=sum(p.numel() for m in self._modules.values() for p in m.parameters(recurse=False)),
+            parameters=sum(
+                0 if torch.nn.parameter.is_lazy(p) else p.numel()
+                for m in self._modules.values()
+                for p in m.parameters(recurse=False)
+            ),
             training=training and request.generate is not None,
             notes=tuple(notes),
         )

@@ -14,7 +14,7 @@ from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.reachable import everything
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
-from stillsame.errors import NotApplicable
+from stillsame.errors import NotApplicable, NothingToCheck
 
 _NEED_NO_VALUES = frozenset(
     {"data", "dtype", "device", "shape", "grad", "requires_grad", "is_leaf", "layout", "ndim"}
@@ -124,7 +124,7 @@ def _there_and_back(model: nn.Module, cast: _Cast) -> None:
     # `to` makes complex tensors real, even where the rest is as wide as can be.
     has_complex = any(dtype.is_complex for dtype in before.values())
     if own.dtype is None or (own.dtype == torch.float64 and not has_complex):
-        raise NotApplicable("the model has no weights that a wider dtype would hold")
+        raise NothingToCheck("the model has no weights that a wider dtype would hold")
     cast(model, torch.float32 if own.device and own.device.type == "mps" else torch.float64)
     # Tensors that were kept in another dtype than the rest go back to theirs, unrounded.
     others = {
