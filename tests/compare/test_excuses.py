@@ -15,7 +15,8 @@ import stillsame
 def judge(request, tmp_path):
     def through_traces(a, b, inputs, **options):
         stillsame.record(a, inputs, tmp_path / "a.trace")
-        stillsame.record(b, inputs, tmp_path / "b.trace")
+        weight = next(b.parameters(), inputs) if isinstance(b, nn.Module) else inputs
+        stillsame.record(b, inputs.to(weight.dtype), tmp_path / "b.trace")
         return stillsame.diff(tmp_path / "a.trace", tmp_path / "b.trace", **options)
 
     return stillsame.compare if request.param == "compare" else through_traces
@@ -269,3 +270,29 @@ def test_a_float64_run_that_native_code_derails_excuses_nothing(judge):
         return out
 
     assert judge(lambda x: x * 1, runtime, rows()).verdict == "differs"
+
+
+def test_labels_that_a_cast_flips_are_no_finding_unless_most_do(judge):
+    def labelled(choose):
+        return nn.Sequential(nn.Linear(8, 64), Apply(lambda y: (y, choose(y, -1))))
+
+    a, wrong, x = labelled(torch.argmax).eval(), labelled(torch.argmin).eval(), torch.randn(2000, 8)
+    wrong[0] = copy.deepcopy(a[0])
+    b = copy.deepcopy(a).bfloat16()
+    assert not torch.equal(a(x)[1], b(x.bfloat16())[1])
+    assert judge(a, b, x).verdict != "differs"
+    assert judge(a, wrong.bfloat16(), x).verdict == "differs"
+
+
+def test_a_layer_whose_results_are_equal_is_not_blamed():
+    class Positive(nn.Module):
+        def forward(self, y):
+            return y.relu().to_sparse()
+
+    class Negative(nn.Module):
+        def forward(self, y):
+            return (-y).relu().to_sparse()
+
+    a = nn.Sequential(nn.Linear(8, 8), Positive()).eval()
+    b = nn.Sequential(a[0], Negative()).eval()
+    assert stillsame.compare(a, b, rows()).findings[0].where == "1"

@@ -171,8 +171,9 @@ class LiveEvidence(Evidence):
     def agrees_in_float64(self) -> bool:
         return not NoiseBudget(self._padding).differ(self._exact_pair)
 
-    def exceeds_own_rounding(self) -> bool:
-        return self._own_rounding.differ(self._native_pair)
+    def exceeds_own_rounding(self, *, floats_only: bool = False) -> bool:
+        excesses = self._own_rounding.excesses(self._native_pair, "outputs")
+        return any(not floats_only or self.outputs["a"][excess.path_a].inexact for excess in excesses)
 
     @cached_property
     def _own_rounding(self) -> NoiseBudget:

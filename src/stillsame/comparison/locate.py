@@ -107,6 +107,10 @@ def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault
         return by_name, []
     if not unmatched and len(found) == len(vague):
         found = list(map(_at_named_place, found, vague))
+    pairs = experiment.aligned(experiment.start).walk()
+    agreeing = {pair.a.key.path for pair in pairs if not experiment.noise.differ(pair)}
+    if vague[0].where and found[0].where in agreeing:  # the change has the same effect, but is made later
+        return by_name, []
     closed = all(fault.confirmed for fault in found)
     faults = [*(replace(fault, confirmed=closed) for fault in states), *found]
     order = [

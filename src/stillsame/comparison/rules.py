@@ -122,7 +122,12 @@ def _by_own_rounding(evidence: Evidence, why: str) -> Result:
             return evidence.located_change()
         size = f"{_in_words(evidence)}{evidence.start_of_gap() or ''}"
         return Result("inconclusive", f"{size}; rounding could not be measured, as {why}")
-    if evidence.exceeds_own_rounding():
+    labels = [
+        min(gap.relative, 1) for p, gap in evidence.gaps.items() if not evidence.outputs["a"][p].inexact
+    ]
+    # In 16 bits, rounding alone flips some labels.
+    few_flips = narrow and sum(labels) <= _MEANINGLESS * len(labels)
+    if evidence.exceeds_own_rounding(floats_only=few_flips):
         if evidence.fused_paths_explain():
             return _blame(evidence)
         return replace(evidence.located_change(), notes=[f"Cancellation was not excluded, as {why}."])

@@ -33,6 +33,7 @@ _LABELS = (
     fractions.Fraction,
     datetime.date,
 )
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _LARGEST_DENSE_COPY = 2**26
 
 
@@ -146,6 +147,8 @@ def replaced(value: Any, replacements: Tree) -> Any:
             return (
                 torch.empty_like(shards.local(leaf)).copy_(tensor) if tensor.shape == leaf.shape else tensor
             )
+        if isinstance(leaf, torch.Tensor) and leaf.layout in _SPARSE and new.data.shape == leaf.shape:
+            return torch.tensor(new.data, dtype=leaf.dtype, device=leaf.device).to_sparse(layout=leaf.layout)
         if isinstance(leaf, int | float) and new.data.ndim == 0:
             return new.data.item()
         return new.data.copy() if isinstance(leaf, np.ndarray) else leaf

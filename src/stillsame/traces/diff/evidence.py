@@ -190,16 +190,17 @@ class TraceEvidence(Evidence):
             figures.update({"predictions": effect} if effect else {})
         return {"output": output_name(path), **figures}
 
-    def _exceeds(self, noise: SketchBudget) -> bool:
+    def _exceeds(self, noise: SketchBudget, *, floats_only: bool = False) -> bool:
         in_part = replace(noise, floor=max(noise.floor, PART_FLOOR))
         parts = (part for path in self._unequal for part in self._small_parts(path))
-        return any(map(noise.exceeded, self._unequal.values())) or any(map(in_part.exceeded, parts))
+        whole = (gap for gap in self._unequal.values() if gap.inexact or not floats_only)
+        return any(map(noise.exceeded, whole)) or any(map(in_part.exceeded, parts))
 
     def agrees_in_float64(self) -> bool:
         return not self._exceeds(gaps.same_formula(self._pair))
 
-    def exceeds_own_rounding(self) -> bool:
-        return self._exceeds(self._own_rounding)
+    def exceeds_own_rounding(self, *, floats_only: bool = False) -> bool:
+        return self._exceeds(self._own_rounding, floats_only=floats_only)
 
     @cached_property
     def _own_rounding(self) -> SketchBudget:
@@ -287,7 +288,14 @@ class TraceEvidence(Evidence):
 
     def explained_change(self) -> Result | None:
         found = self._beyond_own_rounding
-        return self._differs(found) if found and is_explained(self._pair, found[0]) else None
+        # Where one side has fewer weights, some were folded into others, which must then differ.
+        a, b = (
+            sum(v.size for held in side.trace.attributes for v in held.tensors.values())
+            for side in self._pair.sides
+        )
+        return (
+            self._differs(found) if found and is_explained(self._pair, found[0], by_weights=a == b) else None
+        )
 
     def located_change(self) -> Result:
         return self._differs(self._beyond_own_rounding)
