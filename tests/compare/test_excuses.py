@@ -1,5 +1,6 @@
 """An excuse is tested like a cause, and no part of a tensor hides behind the norm of the whole."""
 
+import collections
 import copy
 
 import numpy as np
@@ -296,3 +297,49 @@ def test_a_layer_whose_results_are_equal_is_not_blamed():
     a = nn.Sequential(nn.Linear(8, 8), Positive()).eval()
     b = nn.Sequential(a[0], Negative()).eval()
     assert stillsame.compare(a, b, rows()).findings[0].where == "1"
+
+
+def test_a_merge_does_not_excuse_one_element_that_is_far_off():
+    class Spoilt(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x).clone()
+            y[0, 0] += 0.5
+            return y
+
+    a, x = nn.Sequential(Adapted()).bfloat16().eval(), torch.randn(4000, 8).bfloat16()
+    assert stillsame.compare(a, nn.Sequential(a[0].merged()).eval(), x).verdict == "same"
+    assert stillsame.compare(a, Spoilt(a[0].merged()).eval(), x).verdict == "differs"
+
+
+def test_accepting_quantisation_does_not_accept_other_weights():
+    a, other, x = mlp(nn.ReLU()), mlp(nn.ReLU()), rows()
+    sound, wrong = map(torch.ao.quantization.quantize_dynamic, (a, other))
+    assert stillsame.compare(a, sound, x, accept="quantisation").verdict == "same"
+    assert stillsame.compare(a, wrong, x, accept="quantisation").verdict == "differs"
+
+
+def test_outputs_that_an_export_swapped_are_not_paired_by_value(judge):
+    class Heads(nn.Linear):
+        order = 1
+
+        def forward(self, x):
+            return super().forward(x).chunk(2, -1)[:: self.order]
+
+    def named(model):
+        return lambda x: dict(zip(("start", "end"), model(x), strict=True))
+
+    a, x = Heads(8, 4).eval(), rows()
+    swapped = copy.deepcopy(a)
+    swapped.order = -1
+    reference = Apply(lambda x: collections.OrderedDict(named(a)(x)))
+    assert judge(reference, torch.export.export(a, (x,)), x).verdict == "same"
+    assert judge(reference, torch.export.export(swapped, (x,)), x).verdict == "differs"
+
+
+def test_accepting_a_setting_does_not_accept_a_hook_beside_it(judge):
+    a = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval()
+    b, x = copy.deepcopy(a), rows()
+    b[1].eps = 0.1
+    assert judge(a, b, x, accept="setting:1.eps").verdict == "same"
+    b[1].register_forward_hook(lambda module, given, y: -y)
+    assert judge(a, b, x, accept="setting:1.eps").verdict == "differs"

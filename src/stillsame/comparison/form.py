@@ -80,6 +80,8 @@ def left_unjudged(evidence: Evidence) -> str | None:
     if blank:
         values = "every output value" if len(blank) == len(compared) else f"every value of {_names(blank)}"
         return f"{values} is NaN or infinite, which would hide any difference"
-    if spoilt := [path for path in answers if a[path].mostly_nan]:
+    # A row that was cut out of a batch may be mostly padding, and NaN there on purpose.
+    spoilt = [path for path in answers if a[path].mostly_nan]
+    if spoilt and evidence.labels.relation != "other-batch":
         return f"most values of {_names(spoilt)} are NaN, which would hide a difference there"
     return None

@@ -111,6 +111,7 @@ def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault
     agreeing = {pair.a.key.path for pair in pairs if not experiment.noise.differ(pair)}
     if vague[0].where and found[0].where in agreeing:  # the change has the same effect, but is made later
         return by_name, []
+    found = [_after_its_layer(fault) if fault.where in agreeing else fault for fault in found]
     closed = all(fault.confirmed for fault in found)
     faults = [*(replace(fault, confirmed=closed) for fault in states), *found]
     order = [
@@ -123,6 +124,14 @@ def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault
 
     note = values.unmatched_note() if unmatched else None
     return sorted(faults, key=moment) if states else faults, [note] if note else []
+
+
+def _after_its_layer(fault: Fault) -> Fault:
+    if fault.explanation is None:
+        return fault
+    kind, message, fix = fault.explanation
+    message += ", once the code after this layer has run; the layer's own result is equal"
+    return replace(fault, explanation=(kind, message, fix))
 
 
 def _at_named_place(found: Fault, named: Fault) -> Fault:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from stillsame.core.gap import Gap, measure
 from stillsame.core.padding import Padding
-from stillsame.core.parts import Mask, small_parts
+from stillsame.core.parts import Mask, largest_element, small_parts
 from stillsame.core.run import ROOT, Call, CallKey, CallPair, Run
 from stillsame.core.runner import Plan
 from stillsame.core.values import Array, Leaf, Opaque, Tree, paired_paths, unit_roundoff
@@ -34,6 +34,7 @@ FLOAT64_NOISE = 1e-12
 # Below this many values, one measurement of their noise can be far too low by chance.
 FEW_VALUES = 64
 _FEW_VALUES_SLACK = 4
+_ELEMENT_SLACK = 2
 
 
 def allowance(noise: float, gap: Gap, floor: float, ceiling: float = math.inf) -> float:
@@ -100,7 +101,21 @@ class NoiseBudget:
             allowed = allowance(noise, gap, max(self.floor, PART_FLOOR)) + FLOAT64_NOISE * whole.scale
             if gap.distance > allowed:
                 return gap, allowed
-        return None
+        return self._single_element(x, y, places, whole)
+
+    def _single_element(
+        self, x: Array, y: Leaf, places: tuple[_Place, _Place], whole: Gap
+    ) -> tuple[Gap, float] | None:
+        """One element may be far off, and still within the noise of very many added up."""
+        if whole.size < FEW_VALUES or not any(self._samples.get(place) for place in places):
+            return None
+
+        def peak(one: Array, other: Leaf) -> Gap:
+            return largest_element(one, other, self.padding.keep(one))
+
+        gap = peak(x, y)
+        allowed = _ELEMENT_SLACK * self._noise(places, peak) + max(self.floor, PART_FLOOR) * gap.scale
+        return (gap, allowed) if gap.distance > allowed else None
 
     def excesses(self, pair: CallPair, part: Part) -> Iterator[Excess]:
         a, b = _tree(pair.a, part), _tree(pair.b, part)

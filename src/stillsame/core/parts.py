@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stillsame.core import spill
 from stillsame.core.blocks import BLOCK
-from stillsame.core.gap import measure
+from stillsame.core.gap import Gap, measure
 from stillsame.core.values import Array, Leaf
 
 Mask = NDArray[np.bool_]
@@ -71,6 +71,17 @@ def worst_slice(a: Leaf, b: Leaf, keep: Mask | None = None) -> float:
             relative = np.sqrt(apart / np.maximum(scales, np.median(scales[scales > 0])))
             worst = max(worst, float(relative.max()) / (2 + 8 / math.sqrt(a.data.size / apart.size)))
     return worst
+
+
+def largest_element(a: Leaf, b: Leaf, keep: Mask | None = None) -> Gap:
+    """The largest gap of one element, beside the size of the largest element."""
+    if not (isinstance(a, Array) and isinstance(b, Array)) or a.data.shape != b.data.shape:
+        return Gap(0.0)
+    if a.data.dtype.kind != "f" or b.data.dtype.kind != "f" or not (a.data.ndim and a.data.size):
+        return Gap(0.0)
+    peaks = [(np.abs(x - y).max(), np.abs(x).max()) for x, y in _rows(a.data, b.data, keep=keep)]
+    distance, scale = np.max(peaks, axis=0)
+    return Gap(float(distance), float(scale), 1)
 
 
 def worst_part(a: Leaf, b: Leaf, masks: list[Mask]) -> float:

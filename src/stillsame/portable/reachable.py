@@ -29,6 +29,8 @@ def is_plain_object(framework: Framework, value: object) -> bool:
     """An object whose attributes are worth looking into."""
     if isinstance(value, (type, ModuleType, enum.Enum)) or is_array(framework, value):
         return False
+    if isinstance(value, framework.module_type):
+        return True
     return has_user_fields(value) and hasattr(value, "__dict__") and not is_generator(framework, value)
 
 

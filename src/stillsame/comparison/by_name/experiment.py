@@ -72,13 +72,12 @@ class Experiment:
         return not self.noise.differ(roots(self.a.run(replace(self.plan, edits=back)), self.start))
 
     def inputs_equal(self, pair: CallPair) -> bool:
-        """Measured: the main input has a counterpart, and all that have one agree."""
-        paired = dict(paired_paths(pair.a.inputs, pair.b.inputs))
-        arrays = {
-            path: leaf for path, leaf in pair.a.inputs.items() if isinstance(leaf, Array) and leaf.data.ndim
-        }
-        main = [path for path, leaf in arrays.items() if leaf.inexact][:1] or list(arrays)[:1]
-        return bool(main) and main[0] in paired and not self.other_inputs(pair)
+        """Measured: there are tensors among the inputs, each has a counterpart, and they agree."""
+        a, b = (
+            {p: x for p, x in call.inputs.items() if isinstance(x, Array) and x.data.ndim}
+            for call in (pair.a, pair.b)
+        )
+        return 0 < len(a) == len(b) == len(list(paired_paths(a, b))) and not self.other_inputs(pair)
 
     def other_layers_differ(self) -> bool:
         """Some innermost layer with equal weights on both sides makes other results of equal inputs."""
@@ -94,7 +93,7 @@ class Experiment:
         ]
         fed = self.run(Edits(feed={pair.b.key: reference_values(pair, "inputs") for pair in leaves})).calls()
         again = (CallPair(pair.a, fed[pair.b.key], []) for pair in leaves if pair.b.key in fed)
-        return any(self.noise.differ(pair) and self.inputs_equal(pair) for pair in again)
+        return any(self.noise.differ(pair) and not self.other_inputs(pair) for pair in again)
 
     def aligned(self, run: Run) -> CallPair:
         return align_by_name(self.reference, run)

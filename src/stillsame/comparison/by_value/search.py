@@ -276,7 +276,7 @@ class ValueSearch:
                 <= graph.noise[index] + self._pool.noise[match]
             )
 
-        return all(map(in_order, used)) if used else any(map(in_order, matches))
+        return bool(used) and not call.children and all(map(in_order, used))
 
 
 def _is_proven_by_name(fault: Fault) -> bool:

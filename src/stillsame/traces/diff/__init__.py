@@ -98,7 +98,8 @@ def _add_attribute(finding: Finding, change: Change) -> None:
     evidence = finding.evidence
     if evidence.get("attribute") == change.name:  # the finding is about it, under the layer's path
         return
-    evidence.setdefault("attributes", [finding.where]).append(change.where)
+    if change.where not in evidence.setdefault("attributes", [finding.where]):
+        evidence["attributes"].append(change.where)
     if change.role != finding.kind:
         evidence.setdefault("other_kinds", {})[change.where] = change.role
 

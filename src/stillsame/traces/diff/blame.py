@@ -69,13 +69,17 @@ def finding_at(pair: Pair, divergence: Divergence) -> Finding:
     evidence = {"layer_type": layer.layer_type, "layer_gap": divergence.link.size, "proof": UNPROVEN}
     if changes:
         evidence["differing_here"] = [change.where for change in changes]
+    # A hook that only one side has is in no list of changed values, yet `accept` must cover it.
+    if hooks := [change.where for change in changes[1:] if change.role == "hook"]:
+        evidence.update(attributes=[where, *hooks], other_kinds=dict.fromkeys(hooks, "hook"))
+    equal = divergence.input_equal and len(layer.inputs) == len(divergence.theirs.inputs)
     return Finding(
         check="outputs",
         kind=cause.kind,
         where=where,
         source=(divergence.handed_to and divergence.handed_to.call_site) or layer.source,
         message=cause.message,
-        evidence={**evidence, **({"input": "equal"} if divergence.input_equal else {}), **cause.evidence},
+        evidence={**evidence, **({"input": "equal"} if equal else {}), **cause.evidence},
         fix=cause.fix,
     )
 

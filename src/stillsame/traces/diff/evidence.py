@@ -362,7 +362,7 @@ def _layouts(pair: Pair, a: Value, b: Value) -> Layouts:
 
 
 def _paths(pair: Pair) -> dict[str, str]:
-    """Outputs under one path; then the remaining tensors, each with the nearest of its shape."""
+    """Outputs under one path; then the remaining tensors, in order. Across frameworks, by nearness."""
     a, b = pair.a.batch.outputs, pair.b.batch.outputs
     shapes = ({path: getattr(leaf, "shape", ()) for path, leaf in side.items()} for side in (a, b))
     in_caches, cached = paired_across_layouts(*shapes)
@@ -373,7 +373,10 @@ def _paths(pair: Pair) -> dict[str, str]:
         if path not in paths and isinstance(x, Value):
             gaps = {p: apart(x, y, _layouts(pair, x, y)) for p, y in spare.items() if y.inexact == x.inexact}
             if fitting := {other: gap.native for other, gap in gaps.items() if gap.size}:
-                paths[path] = min(fitting, key=fitting.__getitem__)
+                # An export keeps the order of the outputs, so two that have changed places are a fault.
+                exported = pair.a.trace.exported or pair.b.trace.exported
+                in_order = exported or not pair.other_framework
+                paths[path] = next(iter(fitting)) if in_order else min(fitting, key=fitting.__getitem__)
                 del spare[paths[path]]
     return paths
 

@@ -35,6 +35,8 @@ _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), torch.dty
 def is_plain_object(value: object) -> bool:
     """An object whose attributes are worth looking into."""
     others = (type, ModuleType, enum.Enum, torch.Tensor, np.ndarray)
+    if isinstance(value, nn.Module):  # also one whose class was made by exec, and names no file
+        return True
     return not isinstance(value, others) and has_user_fields(value) and hasattr(value, "__dict__")
 
 
