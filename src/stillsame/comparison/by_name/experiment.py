@@ -73,10 +73,7 @@ class Experiment:
 
     def inputs_equal(self, pair: CallPair) -> bool:
         """Measured: there are tensors among the inputs, each has a counterpart, and they agree."""
-        a, b = (
-            {p: x for p, x in call.inputs.items() if isinstance(x, Array) and x.data.ndim}
-            for call in (pair.a, pair.b)
-        )
+        a, b = (_tensors(call.inputs) for call in (pair.a, pair.b))
         return 0 < len(a) == len(b) == len(list(paired_paths(a, b))) and not self.other_inputs(pair)
 
     def other_layers_differ(self) -> bool:
@@ -125,6 +122,10 @@ class Experiment:
                 yield from self.suspects(child, undone)
         if differs and pair.b.key not in undone and not self.other_inputs(pair):
             yield pair
+
+
+def _tensors(tree: Tree) -> Tree:
+    return {path: leaf for path, leaf in tree.items() if isinstance(leaf, Array) and leaf.data.ndim}
 
 
 def _is_all_nan(run: Run) -> bool:
