@@ -28,6 +28,7 @@ from stillsame.comparison.own_rounding import Flip, error_of, flip_in, trusted
 from stillsame.comparison.predictions import effect_on_predictions, logits_path
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
+from stillsame.core.blocks import BLOCK, blocks
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
 from stillsame.core.padding import Padding
@@ -412,8 +413,8 @@ class LiveEvidence(Evidence):
 def _described(leaf: Leaf, padding: Padding) -> Output:
     if not isinstance(leaf, Array):
         return Output(str(leaf), opaque=isinstance(leaf, Opaque))
-    finite = np.isfinite(leaf.data)
-    non_finite = leaf.data.size - int(np.count_nonzero(finite))
+    finite = sum(int(np.count_nonzero(np.isfinite(block))) for (block,) in blocks(leaf.data, size=8 * BLOCK))
+    non_finite = leaf.data.size - finite
     output = Output(str(leaf), leaf.dtype, leaf.inexact, leaf.data.size)
     if not non_finite:
         return output

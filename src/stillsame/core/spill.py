@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -21,6 +23,7 @@ SMALLEST_SPILLED = 2**16
 _SMALLEST_FILE = 2**26
 # A page that was read counts as the process's memory until it is handed back.
 _MOST_READ = 2**24
+_MOST_UNTRIMMED = 2**27
 
 
 class _File(mmap.mmap):
@@ -44,22 +47,35 @@ def _new_file(size: int) -> _File:
     return file
 
 
+def _trim_heap() -> None:
+    """Small records lie between freed activations, so glibc's heap would grow with every layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class _Store:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._in_memory = self._read = 0
+        self._in_memory = self._read = self._handled = 0
         self._known: weakref.WeakValueDictionary[bytes, _Bytes] = weakref.WeakValueDictionary()
         self._files: list[weakref.ref[_File]] = []
 
     def kept(self, data: NDArray[Any]) -> NDArray[Any]:
         if data.nbytes < SMALLEST_SPILLED:
             return data.copy()
+        self.note_handled(data.nbytes)
         flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         # Most of what a run records, another layer or an earlier run has recorded too.
         digest = xxhash.xxh3_128_digest(flat.data)
         if (copy := self._known.get(digest)) is None:
             copy = self._known[digest] = self._copied(flat)
         return copy.view(data.dtype).reshape(data.shape)
+
+    def note_handled(self, size: int) -> None:
+        self._handled += size
+        if self._handled > _MOST_UNTRIMMED:
+            self._handled = 0
+            _trim_heap()
 
     def _copied(self, flat: _Bytes) -> _Bytes:
         if self._in_memory + flat.size > IN_MEMORY:
@@ -117,6 +133,7 @@ note_read = _STORE.note_read
 
 def taken_out(data: NDArray[Any]) -> NDArray[Any]:
     """A kept array, copied into memory."""
+    _STORE.note_handled(data.nbytes)
     copy = np.empty_like(data, order="C")
     source, target, step = data.reshape(-1), copy.reshape(-1), _MOST_READ // data.itemsize
     for start in range(0, data.size, step):
