@@ -91,6 +91,10 @@ class GluonArrays(Framework):
 _NARROW = ("float16", "float32")
 
 
+# The first argument of each random operator, which has no name here.
+_DISTRIBUTIONS = frozenset({"loc", "low", "lam", "mu", "k"})
+
+
 @contextmanager
 def _widened(framework: Framework, tensors: list[Any], constants: WideConstants) -> Iterator[None]:
     constants.partly_native = True  # several of MXNet's float64 kernels work in float32 inside
@@ -111,6 +115,17 @@ def _widened(framework: Framework, tensors: list[Any], constants: WideConstants)
 
     def wide_invoke(handle: Any, operands: Any, keys: Any, given: Any, out: Any, *rest: Any) -> Any:
         with patched(register, "_imperative_invoke", invoke):  # for our own operators
+            if not operands and not _DISTRIBUTIONS.isdisjoint(keys):  # one seed draws other values in float64
+                narrow = [
+                    "float32" if (k, str(v)) == ("dtype", "float64") else v for k, v in zip(keys, given)
+                ]
+                if not isinstance(out, framework.tensor_type):
+                    return invoke(handle, operands, keys, narrow, out, *rest)
+                drawn = out.astype("float32" if framework.dtype(out) == "float64" else out.dtype)
+                framework.overwrite(
+                    out, framework.array(invoke(handle, operands, keys, narrow, drawn, *rest))
+                )
+                return out
             values = [_wide_dtype(key, value, constants) for key, value in zip(keys, given)]
             wide_out = lifted(out) if isinstance(out, framework.tensor_type) else out
             operands = [wide_out if operand is out else lifted(operand) for operand in operands]
