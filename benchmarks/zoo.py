@@ -7,10 +7,10 @@ import warnings
 import torch
 import transformers
 
-from stillsame.cli.targets.inputs.choose import choose_inputs
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.spec import parse_target
-from stillsame.cli.targets.target import Trust
+from stillsame.targets.inputs.choose import choose_inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
 
 PRETRAINED = [
     "distilbert/distilgpt2",

@@ -10,7 +10,7 @@ SOURCE = Path(stillsame.__file__).parent
 # Each imports only from those before it.
 ORDER = [
     "errors", "wording", "portable", "worker", "core", "report", "backends", "comparison",
-    "generation", "randomness", "traces", "checks", "api", "cli",
+    "generation", "randomness", "weights", "stages", "traces", "checks", "targets", "api", "cli",
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

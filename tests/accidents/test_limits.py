@@ -16,8 +16,8 @@ from targets.target_fixtures import write
 from torch import nn
 
 import stillsame
-from stillsame.cli.targets.spec import parse_target
 from stillsame.core import limits
+from stillsame.targets.spec import parse_target
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

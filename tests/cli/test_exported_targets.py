@@ -8,9 +8,9 @@ from exported.exporting import to_onnx, to_program, to_script
 from targets.target_fixtures import write
 from torch import nn
 
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.spec import parse_target
-from stillsame.cli.targets.target import Trust
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
 
 FORMATS = pytest.mark.parametrize(
     ("export", "name"), [(to_onnx, "m.onnx"), (to_program, "m.pt2"), (to_script, "m.pt")]

@@ -12,10 +12,10 @@ from backends import contract
 from cli.conftest import Outcome
 
 from stillsame.cli import main
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Trust
 from stillsame.core.runner import Inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Trust
 
 MODELS = Path(__file__).parent / "models"
 

@@ -20,10 +20,10 @@ from traces.trace_nets import batch, stack
 import stillsame
 from stillsame import UsageError
 from stillsame.cli.config import find_models
-from stillsame.cli.targets.inputs.choose import choose_inputs
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.spec import parse_target
-from stillsame.cli.targets.target import Trust
+from stillsame.targets.inputs.choose import choose_inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
 from stillsame.traces.file import read_trace
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -6,9 +6,9 @@ import torch
 from targets.target_fixtures import MLP, write
 
 from stillsame import UsageError
-from stillsame.cli.targets.load import load_pair, load_target
-from stillsame.cli.targets.spec import parse_target
-from stillsame.cli.targets.target import Trust
+from stillsame.targets.load import load_pair, load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.target import Trust
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -5,7 +5,7 @@ import pytest
 from targets.target_fixtures import write
 
 from stillsame import UsageError
-from stillsame.cli.targets.spec import TargetSpec, parse_target
+from stillsame.targets.spec import TargetSpec, parse_target
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 import stillsame
+from stillsame.api.arguments import require_budget
+from stillsame.api.compare_models import Options
 from stillsame.cli.config import check_project
 from stillsame.cli.options import (
     CHECKS_OPTION,
@@ -27,13 +29,13 @@ from stillsame.cli.options import (
     with_options,
 )
 from stillsame.cli.outputs import Outputs
-from stillsame.cli.targets.spec import TargetSpec, parse_target
-from stillsame.cli.targets.text import parsed_json, read_text
 from stillsame.cli.terminal import print_result, quietly, run_and_print, run_and_print_all
 from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report, summary_text
 from stillsame.report.summary import Summary
+from stillsame.targets.spec import TargetSpec, parse_target
+from stillsame.targets.text import parsed_json, read_text
 
 _DIFF_EPILOG = """\b
 Exit codes: 0 same, 1 differs, 3 inconclusive,
@@ -82,33 +84,27 @@ def compare(
     checks = check_names(options["checks"]) or ()
     if others := [name for name in checks if name not in ("outputs", "gradients", "cost")]:
         raise UsageError(f"compare has no check {others[0]!r}. Choose from outputs, gradients and cost.")
-    judging = {
-        "tolerance": tolerance,
-        "gradients": options["gradients"] or "gradients" in checks,
-        "timing": options["timing"] or "cost" in checks,
-        "timing_budget": options["timing_budget"],
-    }
+    require_budget(options["timing_budget"])
     files, accept = input_files(options), AcceptRules(options["accept"])
     if len(options["input_files"]) > 2:
         raise UsageError("--inputs is given more than twice. Give one for both sides, or one for each.")
     if not files and all(spec.kind == "exported" for spec in specs):
         raise UsageError("Both targets are exported files, so neither gives inputs. Pass --inputs FILE.")
     pythons = _sides_interpreters(interpreters(options), specs)
-    judging["names"] = None if map_file is None else _name_map(map_file)
+    judging = Options(
+        accept,
+        tolerance,
+        names=None if map_file is None else _name_map(map_file),
+        gradients=options["gradients"] or "gradients" in checks,
+        timing=options["timing"] or "cost" in checks,
+        timing_budget=options["timing_budget"],
+    )
 
     def work() -> Report:
-        from stillsame.cli.jobs import compare_targets
+        from stillsame.api.compare_targets import Comparison, compare_targets
 
         sides = (devices[0], devices[-1]) if devices else (None, None)
-        return compare_targets(
-            specs,
-            devices=sides,
-            pythons=pythons,
-            judging=judging,
-            input_files=files,
-            accept=accept,
-            trust=trust_of(options),
-        )
+        return compare_targets(Comparison(specs, judging, sides, pythons, trust_of(options), files))
 
     return run_and_print(work, f"compare {a} {b}", Outputs.of(options))
 

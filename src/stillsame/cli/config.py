@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api.guards import guarded
-from stillsame.cli.targets.text import read_text
 from stillsame.core.limits import LARGEST_SETTINGS
 from stillsame.errors import UsageError, one_line
 from stillsame.report import AcceptRules, Report
 from stillsame.report.project import Entry
+from stillsame.targets.text import read_text
 from stillsame.wording import listing, suggestion
 
 if sys.version_info >= (3, 11):

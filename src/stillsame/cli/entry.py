@@ -14,9 +14,9 @@ import click
 
 from stillsame.cli.bisect import command
 from stillsame.cli.commands import commands
-from stillsame.cli.targets.user_code import user_frames
 from stillsame.cli.termination import orderly_termination
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
+from stillsame.targets.user_code import user_frames
 from stillsame.wording import printable
 from stillsame.worker.streams import protect_streams
 

@@ -10,8 +10,8 @@ import click
 
 from stillsame.backends.remote.process import find_interpreter
 from stillsame.cli.outputs import OUTPUT_OPTIONS
-from stillsame.cli.targets.target import Trust
 from stillsame.errors import UsageError
+from stillsame.targets.target import Trust
 
 _TARGETS = """\b
 A TARGET is one of:

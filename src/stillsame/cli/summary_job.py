@@ -8,16 +8,16 @@ from pathlib import Path
 import stillsame
 from stillsame.api.summary import summary_of
 from stillsame.backends.registry import Opened
-from stillsame.cli.targets.inputs.choose import ChosenInputs, choose_inputs
-from stillsame.cli.targets.inputs.files import require_readable
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.remote_proxy import RemoteProxy
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Target, Trust
-from stillsame.cli.targets.user_code import running_user_code
 from stillsame.core import progress
 from stillsame.errors import UsageError
 from stillsame.report.summary import Flag, Summary
+from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.targets.inputs.files import require_readable
+from stillsame.targets.load import load_target
+from stillsame.targets.remote_proxy import RemoteProxy
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Target, Trust
+from stillsame.targets.user_code import running_user_code
 
 
 def summarise_target(

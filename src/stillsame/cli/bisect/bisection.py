@@ -11,13 +11,13 @@ from typing import Any
 
 from stillsame.api.record import recorded
 from stillsame.cli.bisect.search import History, Search, Setting, Unusable
-from stillsame.cli.targets.inputs.choose import choose_inputs
-from stillsame.cli.targets.load import load_target
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Trust
 from stillsame.core.progress import announce
 from stillsame.errors import NotApplicable, StepFailed, UsageError
 from stillsame.report import AcceptRules, CheckResult, Report
+from stillsame.targets.inputs.choose import choose_inputs
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Trust
 from stillsame.traces.diff import diff_traces
 from stillsame.traces.diff.pair import OtherInputs
 from stillsame.traces.file import write_trace

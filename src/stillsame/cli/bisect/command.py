@@ -18,11 +18,11 @@ from stillsame.cli.options import (
     with_options,
 )
 from stillsame.cli.outputs import Outputs
-from stillsame.cli.targets.spec import parse_target
 from stillsame.cli.terminal import run_and_print
 from stillsame.core.drafts import temporary_folder
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
+from stillsame.targets.spec import parse_target
 
 
 @click.command(epilog=EPILOG, short_help="Which release or commit changed this model?")
@@ -69,7 +69,7 @@ def bisect(
         from stillsame.cli.bisect.programs import Interpreter
         from stillsame.cli.bisect.releases import Releases
         from stillsame.cli.bisect.search import History
-        from stillsame.cli.targets.inputs.files import require_readable
+        from stillsame.targets.inputs.files import require_readable
 
         require_readable([given["inputs_file"]], given["trust"])
         interpreter = Interpreter.at(given["python"] or Path(sys.executable))

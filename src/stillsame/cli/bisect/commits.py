@@ -10,8 +10,8 @@ from pathlib import Path
 
 from stillsame.cli.bisect.programs import Interpreter, ProgramFailed, output_of
 from stillsame.cli.bisect.search import Setting, Unusable
-from stillsame.cli.targets.spec import TargetSpec
 from stillsame.errors import UsageError
+from stillsame.targets.spec import TargetSpec
 
 # A git hook sets these, and they would point our checkouts at the user's working tree.
 _REDIRECTIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")

@@ -21,10 +21,10 @@ from packaging.version import InvalidVersion, Version
 
 from stillsame.cli.bisect.programs import Interpreter, ProgramFailed, output_of
 from stillsame.cli.bisect.search import Setting, Unusable
-from stillsame.cli.targets.spec import TargetSpec
 from stillsame.core.drafts import temporary_folder
 from stillsame.core.progress import announce
 from stillsame.errors import UsageError, one_line
+from stillsame.targets.spec import TargetSpec
 from stillsame.wording import listing
 
 _PIP = (sys.executable, "-m", "pip")

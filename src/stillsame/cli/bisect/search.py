@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from stillsame.cli.targets.spec import TargetSpec
 from stillsame.core.progress import announce
+from stillsame.targets.spec import TargetSpec
 
 Parents = Mapping[str, Sequence[str]]
 

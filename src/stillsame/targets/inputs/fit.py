@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from stillsame.backends.registry import Opened
-from stillsame.cli.targets.pretrained import is_transformers_model
-from stillsame.cli.targets.target import Target
 from stillsame.errors import UsageError
+from stillsame.targets.pretrained import is_transformers_model
+from stillsame.targets.target import Target
 from stillsame.wording import suggestion
 
 # transformers 5 reads these from **kwargs, so no signature shows them.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stillsame.cli.targets.spec import TargetSpec
 from stillsame.report import Finding
+from stillsame.targets.spec import TargetSpec
 
 
 @dataclass(frozen=True)

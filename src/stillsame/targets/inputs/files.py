@@ -18,12 +18,12 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from stillsame.cli.targets.lfs import refuse_pointers
-from stillsame.cli.targets.target import Trust
-from stillsame.cli.targets.text import parsed_json, read_text
 from stillsame.core.limits import LARGEST_ARRAYS, LARGEST_TEXT, MIB
 from stillsame.core.values import Array
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
+from stillsame.targets.lfs import refuse_pointers
+from stillsame.targets.target import Trust
+from stillsame.targets.text import parsed_json, read_text
 from stillsame.traces.file import is_trace, read_trace
 from stillsame.traces.replay import rebuilt
 from stillsame.wording import listing

@@ -10,9 +10,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from stillsame.cli.targets.target import Target, Trust
 from stillsame.errors import UsageError, one_line
 from stillsame.report import Finding
+from stillsame.targets.target import Target, Trust
 from stillsame.wording import count, listing
 
 

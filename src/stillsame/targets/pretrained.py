@@ -17,11 +17,11 @@ from typing import Any
 import torch
 
 from stillsame.backends.registry import RemoteModel
-from stillsame.cli.targets.heads import Loaded, dropped_head, head_findings, with_head
-from stillsame.cli.targets.seeding import seeded
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Repository, Target, Trust
 from stillsame.errors import UsageError, one_line
+from stillsame.targets.heads import Loaded, dropped_head, head_findings, with_head
+from stillsame.targets.seeding import seeded
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Repository, Target, Trust
 from stillsame.wording import count, listing, suggestion
 
 REPOSITORY_OPTIONS = {"revision": str, "subfolder": str, "cache_dir": str, "local_files_only": bool}

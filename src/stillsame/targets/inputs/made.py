@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stillsame.cli.targets.inputs.files import Prompts
-from stillsame.cli.targets.inputs.fit import argument_names
-from stillsame.cli.targets.lfs import is_pointer, preprocessor_files
-from stillsame.cli.targets.pretrained import import_transformers, is_transformers_model
-from stillsame.cli.targets.target import Target
 from stillsame.errors import UsageError, one_line
+from stillsame.targets.inputs.files import Prompts
+from stillsame.targets.inputs.fit import argument_names
+from stillsame.targets.lfs import is_pointer, preprocessor_files
+from stillsame.targets.pretrained import import_transformers, is_transformers_model
+from stillsame.targets.target import Target
 
 _TEXT_ROWS = 3
 _IMAGES = 2

@@ -9,15 +9,15 @@ import optree
 import torch
 
 from stillsame.backends.registry import Opened, open_file
-from stillsame.cli.targets.lfs import refuse_pointers
-from stillsame.cli.targets.pretrained import is_transformers_model, load_pretrained
-from stillsame.cli.targets.python import load_python
-from stillsame.cli.targets.remote_proxy import load_remote
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Repository, Target, Trust
-from stillsame.cli.targets.weights import load_weights
 from stillsame.core import progress
 from stillsame.errors import UsageError, one_line
+from stillsame.targets.lfs import refuse_pointers
+from stillsame.targets.pretrained import is_transformers_model, load_pretrained
+from stillsame.targets.python import load_python
+from stillsame.targets.remote_proxy import load_remote
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Repository, Target, Trust
+from stillsame.targets.weights import load_weights
 
 
 def load_target(
@@ -37,7 +37,7 @@ def load_target(
     if spec.kind == "pretrained":
         target = load_pretrained(spec, trust)
     else:
-        target = load_python(spec)
+        target = Target(spec, spec.model) if spec.kind == "object" else load_python(spec)
         if is_transformers_model(target.model) and target.model.name_or_path:
             target.repository = Repository(
                 target.model.name_or_path, {"trust_remote_code": trust.remote_code}

@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stillsame.cli.targets.lfs import refuse_pointers
 from stillsame.core.limits import DEEPEST, MIB, is_too_deep
 from stillsame.errors import UsageError, one_line
+from stillsame.targets.lfs import refuse_pointers
 
 
 def read_text(path: Path, largest: int, remedy: str) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from stillsame.backends.registry import Opened
-from stillsame.cli.targets.inputs.files import Prompts, Replay, read_inputs
-from stillsame.cli.targets.inputs.fit import argument_names, check_names, fitted
-from stillsame.cli.targets.inputs.made import made_inputs, prompt_batches, with_decoder_tokens
-from stillsame.cli.targets.pretrained import is_transformers_model
-from stillsame.cli.targets.target import Target, Trust
 from stillsame.core import progress
 from stillsame.errors import UsageError
+from stillsame.targets.inputs.files import Prompts, Replay, read_inputs
+from stillsame.targets.inputs.fit import argument_names, check_names, fitted
+from stillsame.targets.inputs.made import made_inputs, prompt_batches, with_decoder_tokens
+from stillsame.targets.pretrained import is_transformers_model
+from stillsame.targets.target import Target, Trust
 from stillsame.wording import listing
 
 Shapes = Mapping[str, list[int | None] | None]

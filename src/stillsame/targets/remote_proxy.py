@@ -19,14 +19,14 @@ from stillsame.backends.registry import RemoteModel
 from stillsame.backends.remote.link import HERE, WorkerLink
 from stillsame.backends.remote.process import WorkerProcess
 from stillsame.backends.remote.runner import RemoteRunner
-from stillsame.cli.targets.pretrained import REPOSITORY_OPTIONS, options_in
-from stillsame.cli.targets.seeding import BUILD_SEED
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Repository, Target, Trust
-from stillsame.cli.targets.weights import load_weights
 from stillsame.core.capabilities import state_of
 from stillsame.errors import StepFailed, UsageError
 from stillsame.portable import parcels
+from stillsame.targets.pretrained import REPOSITORY_OPTIONS, options_in
+from stillsame.targets.seeding import BUILD_SEED
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Repository, Target, Trust
+from stillsame.targets.weights import load_weights
 
 
 def load_remote(spec: TargetSpec, trust: Trust, device: str | None, python: str | Path) -> Target:

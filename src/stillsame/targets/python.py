@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from stillsame.cli.targets.seeding import BUILD_SEED, seeded
-from stillsame.cli.targets.spec import TargetSpec
-from stillsame.cli.targets.target import Target
-from stillsame.cli.targets.user_code import UserCodeError, running_user_code
 from stillsame.errors import UsageError
+from stillsame.targets.seeding import BUILD_SEED, seeded
+from stillsame.targets.spec import TargetSpec
+from stillsame.targets.target import Target
+from stillsame.targets.user_code import UserCodeError, running_user_code
 from stillsame.wording import suggestion
 
 _FUNCTION_KEYS = ("fresh", "reset", "save", "load", "generate")

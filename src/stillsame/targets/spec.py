@@ -6,15 +6,15 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from stillsame.backends.registry import backend_for, has_model_suffix
-from stillsame.cli.targets.lfs import model_files, refuse_pointers
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.errors import UsageError
+from stillsame.targets.lfs import model_files, refuse_pointers
 
-Kind = Literal["file", "module", "pretrained", "exported"]
+Kind = Literal["file", "module", "pretrained", "exported", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
@@ -25,18 +25,29 @@ _ARGUMENT_NAME = re.compile(r"\s*([^\W\d][\w.]*)\s*=\s*")
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """A parsed target. It is JSON data, so another process can build the same model from it."""
+    """A parsed target. But for an `object`, it is JSON data, from which another process can build it."""
 
     kind: Kind
     location: str
     function: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: str | None = None
+    model: Any = field(default=None, repr=False, compare=False)
+    """For an `object`: what the library was given in place of a target."""
 
     @property
     def label(self) -> str:
         """How messages name this target."""
         return f"{self.location}:{self.function}" if self.function else self.location
+
+
+def spec_of(model: object, name: str) -> TargetSpec:
+    """For an argument of the library, which may be a model or a target."""
+    if isinstance(model, PurePath) and not _exists(str(model)):
+        return TargetSpec("exported", str(model))  # opening it says what is wrong
+    if isinstance(model, str | PurePath):
+        return parse_target(str(model))
+    return TargetSpec("object", name, model=model)
 
 
 def parse_target(text: str) -> TargetSpec:
