@@ -1,0 +1,241 @@
+"""Writes GGUF files from transformers models, healthy or with one planted fault.
+
+It lays a file out as llama.cpp's converter does, and shares no code with the reader that it tests.
+"""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAULTS = ("rope-base", "epsilon", "qk-order", "swapped", "pre-tokenizer", "added-bos", "template")
+SWAPPED = ("blk.0.ffn_up.weight", "blk.1.ffn_up.weight")
+
+CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + "
+    "'<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+OTHER_TEMPLATE = (
+    "{% for message in messages %}{{ '### ' + message['role'] + ':\n' + message['content'] + '\n\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '### assistant:\n' }}{% endif %}"
+)
+
+# By transformers' model type. The converter reorders the rows of q and k for llama alone.
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+    "gemma2": gguf.MODEL_ARCH.GEMMA2,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+_CORPUS = """The quick brown fox jumps over the lazy dog. It's 10 o'clock, and they've paid $1,234.56 in 2024!
+She said: "We'll meet at the station on Monday, won't we?" The answer is 42 (or 1000000, at most).
+def add(a, b):
+    if a == b:
+        return a + b  # twice
+    return [x ** 2 for x in range(100)]\n\n
+A language model reads a text and predicts the next word; a helpful assistant answers the user's question.
+"""
+
+
+def llama_program(name):
+    """The path of one of llama.cpp's programs. The test is skipped without it."""
+    path = shutil.which(name)
+    if path is None:
+        pytest.skip(f"needs {name} on the PATH: micromamba install -c conda-forge 'llama.cpp=*=cpu*'")
+    return path
+
+
+def smol_folder():
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def tiny_folder(folder, model_type="llama", **settings):
+    """Saves a model of two layers with a tokenizer and a template. It is wide enough for K-quants."""
+    tokenizer = _tiny_tokenizer(qwen=model_type.startswith("qwen"))
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"max_position_embeddings": 1024, "vocab_size": len(tokenizer), "initializer_range": 0.08}
+    if model_type != "gpt2":
+        sizes |= {"intermediate_size": 512, "num_key_value_heads": 2, "head_dim": 64}
+        sizes |= {"rms_norm_eps": 1e-5, "rope_theta": 100000.0}
+    if model_type == "qwen3_moe":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+        sizes |= {"norm_topk_prob": True}
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(model_type, **(sizes | ids | settings))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start out all alike
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def _tiny_tokenizer(*, qwen):
+    pre = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    first = pre.Split(tokenizers.Regex(_QWEN_SPLIT), "isolated") if qwen else pre.Digits(True)
+    tokenizer.pre_tokenizer = pre.Sequence([first, pre.ByteLevel(add_prefix_space=False, use_regex=not qwen)])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=448, special_tokens=special, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=special[0],
+        bos_token=special[1],
+        eos_token=special[2],
+        chat_template=CHATML,
+    )
+
+
+def write_gguf(folder, path, kind="F16", fault=None, *, metadata=None, edit=None):
+    """Converts the model saved in `folder`, and returns `path`.
+
+    `kind`: F32, F16 or BF16; anything else, such as Q8_0 or Q4_K_M, is made from F16 by llama-quantize.
+    `fault`: one of `FAULTS`, or several. `metadata` sets keys, with `{arch}` filled in; None removes one.
+    `edit` may change the dict of float32 tensors, by their GGUF names, before they are written.
+    """
+    faults = {fault} if isinstance(fault, str) else set(fault or ())
+    assert faults <= set(FAULTS), faults
+    path = Path(path)
+    if kind not in ("F32", "F16", "BF16"):
+        program = llama_program("llama-quantize")
+        plain = write_gguf(folder, path.with_suffix(".f16"), "F16", faults, metadata=metadata, edit=edit)
+        subprocess.run([program, plain, path, kind, "1"], check=True, capture_output=True)
+        plain.unlink()
+        return path
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    name = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config.model_type]]
+    writer = gguf.GGUFWriter(path, name)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    _add_settings(writer, config)
+    _add_tokenizer(writer, Path(folder), config)
+    for key, value in {**_faulty_metadata(faults), **(metadata or {})}.items():
+        writer.kv_data[0].pop(key := key.format(arch=name), None)
+        if value is not None:
+            kind_of_value = gguf.GGUFValueType.UINT32 if type(value) is int else None
+            writer.add_key_value(key, value, kind_of_value or gguf.GGUFValueType.get_type(value))
+
+    tensors = _tensors(Path(folder), config, interleave=(name == "llama") != ("qk-order" in faults))
+    if "swapped" in faults:
+        first, second = (key if key in tensors else key.replace("up", "up_exps") for key in SWAPPED)
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+    if edit is not None:
+        edit(tensors)
+    for key, values in tensors.items():
+        plain = values.ndim == 1 or "ffn_gate_inp" in key or "position_embd" in key
+        stored = gguf.GGMLQuantizationType["F32" if plain else kind]
+        writer.add_tensor(key, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _faulty_metadata(faults):
+    keys = {
+        "rope-base": ("{arch}.rope.freq_base", 10000.0),
+        "epsilon": ("{arch}.attention.layer_norm_rms_epsilon", 1e-6),
+        "pre-tokenizer": ("tokenizer.ggml.pre", "default"),
+        "added-bos": ("tokenizer.ggml.add_bos_token", True),
+        "template": ("tokenizer.chat_template", OTHER_TEMPLATE),
+    }
+    return dict(keys[fault] for fault in faults if fault in keys)
+
+
+def _add_settings(writer, config):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_head_count(config.num_attention_heads)
+    if config.model_type == "gpt2":
+        writer.add_feed_forward_length(4 * config.hidden_size)
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_dimension_count(head)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if config.model_type == "gemma2":
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+        writer.add_sliding_window(config.sliding_window)
+
+
+def _add_tokenizer(writer, folder, config):
+    saved = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokens = [f"[PAD{number}]" for number in range(config.vocab_size)]
+    types = [gguf.TokenType.UNUSED] * len(tokens)
+    for token, number in saved["model"]["vocab"].items():
+        tokens[number], types[number] = token, gguf.TokenType.NORMAL
+    for added in saved["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    steps = [step["type"] for step in saved["pre_tokenizer"].get("pretokenizers", ())]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm" if "Digits" in steps else "qwen2" if "Split" in steps else "gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    special = gguf.SpecialVocab(folder, load_merges=True)
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
+
+
+def _tensors(folder, config, *, interleave):
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    tensors, experts = {}, {}
+    for key, tensor in load_file(folder / "model.safetensors").items():
+        values = tensor.float().numpy()
+        if key.endswith(".attn.bias"):  # GPT-2's causal mask
+            continue
+        if ".experts." in key:
+            before, _, after = key.partition(".experts.")
+            number, _, rest = after.partition(".")
+            experts.setdefault(f"{before}.experts.{rest}", {})[int(number)] = values
+            continue
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if config.model_type == "gpt2" and name.startswith("blk.") and values.ndim == 2:
+            values = values.T
+        if config.model_type == "gemma2" and name.endswith("norm.weight"):
+            values = values + 1
+        if interleave and (".attn_q." in name or ".attn_k." in name):
+            heads = config.num_attention_heads if ".attn_q." in name else config.num_key_value_heads
+            values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        tensors[name] = values
+    for key, each in experts.items():
+        tensors[names.get_name(key, try_suffixes=(".weight",))] = np.stack([each[n] for n in sorted(each)])
+    return tensors
