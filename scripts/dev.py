@@ -4,11 +4,12 @@ usage: python scripts/dev.py demo
        python scripts/dev.py test [PYTEST ARGUMENTS]
        python scripts/dev.py lint
        python scripts/dev.py bench [false_alarms | planted | speed | scaling [ARGUMENTS]]
+       python scripts/dev.py timm [PYTEST ARGUMENTS]
        python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
 The first three use .venv. `bench` runs one benchmark, or all four. `core` runs the tests that need no extra,
-on that version of torch; if this Python has that torch, it is used. These two keep their environments under
-$STILLSAME_CACHE, or else ~/.cache/stillsame.
+on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
+torchvision, in a layer on .venv. These three keep their environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
 """
 
 from __future__ import annotations
@@ -85,6 +86,9 @@ def main(arguments: list[str]) -> int:
     command, *rest = arguments or [""]
     if command == "core" and rest and re.fullmatch(r"\d+\.\d+\.\d+", rest[0]):
         return core(*rest)
+    if command == "timm":
+        FULL.install()
+        return test(timm_layer(FULL, OTHERS / "timm"), "-m", "timm", *rest)
     if command == "bench" and (not rest or rest[0] in BENCHMARKS):
         return bench(rest)
     if command not in ("demo", "test", "lint") or (rest and command != "test"):
@@ -135,6 +139,22 @@ def core(version: str, *arguments: str) -> int:
     environment = Environment(folder, packages, bool(own))
     environment.install()
     return test(environment, "-m", "not slow and not hub", *arguments)
+
+
+def timm_layer(base: Environment, folder: Path) -> Environment:
+    """Apart from `base`: where transformers finds torchvision, it resizes images with other code."""
+    layer = Environment(folder, ("--constraint", "constraints.txt", "--no-deps", "timm", "torchvision"))
+    layer.install()
+    (site,), (inherited,) = ([*e.folder.glob("[Ll]ib/**/site-packages")][:1] for e in (layer, base))
+    lines = [f"import site; site.addsitedir({str(inherited)!r})"]
+    (site / "base.pth").write_text(lines[0])
+    if subprocess.run(
+        [layer.python, "-c", "import torchvision"], capture_output=True, check=False
+    ).returncode:
+        # Its compiled operators need a torch built for CUDA. timm uses none, so they can stay unregistered.
+        lines.append("import sys; sys.modules['torchvision._meta_registrations'] = type(sys)('unused')")
+        (site / "base.pth").write_text("\n".join(lines))
+    return layer
 
 
 def own_torch(version: str) -> str | None:

@@ -14,6 +14,7 @@ from stillsame.errors import UsageError
 from stillsame.report import CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
 from stillsame.targets.inputs.files import require_readable
+from stillsame.targets.libraries.sentences import stop_at_the_same_step
 from stillsame.targets.load import load_pair
 from stillsame.targets.spec import Kind, TargetSpec
 from stillsame.targets.target import Target, Trust
@@ -51,6 +52,7 @@ def compare_targets(asked: Comparison) -> Report:
 def _compare_networks(asked: Comparison) -> Report:
     a, b = load_pair(asked.specs, asked.trust, asked.devices, asked.pythons)
     inputs, inputs_b = _inputs(asked, a, b)
+    stop_at_the_same_step(a, b, inputs.first, inputs.first if inputs_b is None else inputs_b)
     report = compare_models(
         a.model,
         b.model,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from stillsame.backends.registry import Opened, open_file
 from stillsame.core import progress
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.lfs import refuse_pointers
-from stillsame.targets.pretrained import is_transformers_model, load_pretrained
+from stillsame.targets.libraries import for_another_interpreter, load_saved
+from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.python import load_python
 from stillsame.targets.remote_proxy import load_remote
 from stillsame.targets.spec import TargetSpec
@@ -25,7 +27,9 @@ def load_target(
 ) -> Target:
     progress.announce(f"loading {spec.label}")
     if python is not None:
-        return load_remote(spec, trust, device, python)
+        plain, notes = for_another_interpreter(spec)
+        target = load_remote(plain, trust, device, python)
+        return replace(target, spec=spec, notes=[*notes, *target.notes])
     place = None if device is None else usable_device(device)
     if spec.kind == "exported":
         if place is not None and place.type != "cpu":
@@ -35,10 +39,10 @@ def load_target(
             )
         return Target(spec, _opened(Path(spec.location), trust))
     if spec.kind == "pretrained":
-        target = load_pretrained(spec, trust)
+        target = load_saved(spec, trust)
     else:
         target = Target(spec, spec.model) if spec.kind == "object" else load_python(spec)
-        if is_transformers_model(target.model) and target.model.name_or_path:
+        if is_transformers_model(target.model) and getattr(target.model, "name_or_path", None):
             target.repository = Repository(
                 target.model.name_or_path, {"trust_remote_code": trust.remote_code}
             )

@@ -18,6 +18,7 @@ import torch
 
 from stillsame.backends.registry import RemoteModel
 from stillsame.errors import UsageError, one_line
+from stillsame.portable.pretrained import is_pretrained_model
 from stillsame.targets.heads import Loaded, dropped_head, head_findings, with_head
 from stillsame.targets.seeding import seeded
 from stillsame.targets.spec import TargetSpec
@@ -69,14 +70,29 @@ def import_transformers() -> Any:
 
 
 def is_transformers_model(model: object) -> bool:
+    """Also one that is called alike and has its config: under an adapter, or with pooling after it."""
     if isinstance(model, RemoteModel):
         return hasattr(model, "main_input_name")
+    if is_sentence_model(model):
+        return getattr(model, "transformers_model", None) is not None
+    return is_pretrained_model(under_adapter(model))
+
+
+def is_sentence_model(model: object) -> bool:
+    return _is_a(model, "stillsame.targets.libraries.sentence_model", "SentenceModel")
+
+
+def under_adapter(model: Any) -> Any:
+    return model.get_base_model() if _is_a(model, "peft", "PeftModel") else model
+
+
+def _is_a(model: object, module: str, name: str) -> bool:
     # If its module was never imported, no such model exists, and importing it takes seconds.
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
 
 
-def load_pretrained(spec: TargetSpec, trust: Trust) -> Target:
+def load_pretrained(spec: TargetSpec, trust: Trust, head: Any = None) -> Target:
+    """`head` is a class to load it with, in place of the one that its config names."""
     location = options_in(spec.arguments, REPOSITORY_OPTIONS)
     options = options_in(spec.arguments, MODEL_OPTIONS)
     options["dtype"] = dtype_named(options.get("dtype", "float32"))
@@ -84,17 +100,17 @@ def load_pretrained(spec: TargetSpec, trust: Trust) -> Target:
     # Always explicit: left unset, transformers asks at the terminal.
     repository = Repository(spec.location, {**location, "trust_remote_code": trust.remote_code})
 
-    with _hub_switches(trust):
-        config = _load_config(repository, trust)
+    with hub_switches(trust):
+        config = load_config(repository, trust)
         notes = apply_settings(config, spec.arguments)
         attention = options.get("attn_implementation", config._attn_implementation)
         check_attention(attention, remote_code=trust.remote_code)
-        model_class = _model_class(config, repository, trust, notes)
+        model_class = head or _model_class(config, repository, trust, notes)
         if not trust.pickle:
             _require_safetensors(repository.name, location, options.get("variant"))
 
         def load(model_class: Any) -> Loaded:
-            with seeded(), _explained(f"{spec.label} could not be built", "Check its files and arguments."):
+            with seeded(), explained(f"{spec.label} could not be built", "Check its files and arguments."):
                 return Loaded(
                     *model_class.from_pretrained(
                         repository.name,
@@ -109,22 +125,21 @@ def load_pretrained(spec: TargetSpec, trust: Trust) -> Target:
                 )
 
         loaded = load(model_class)
-        if dropped_head(loaded) and (whole := with_head(config, load)):
-            loaded, head = whole, type(whole.model).__name__
-            notes.append(f"The config of {repository.name} names no task head; its weights fit {head}.")
-        elif model_class is import_transformers().AutoModel:
+        if head is None and dropped_head(loaded) and (whole := with_head(config, load)):
+            loaded, name = whole, type(whole.model).__name__
+            notes.append(f"The config of {repository.name} names no task head; its weights fit {name}.")
+        elif head is None and model_class is import_transformers().AutoModel:
             notes.append(
                 f"The config of {repository.name} names no known task head, so the base model was used."
             )
     model, loading = loaded
-    notes.extend(_loading_notes(spec.label, loading, may_resize=may_resize))
-    return Target(
-        spec, model.eval(), repository=repository, findings=head_findings(spec.label, loaded), notes=notes
-    )
+    notes.extend(loading_notes(spec.label, loading, may_resize=may_resize))
+    findings = [] if head else head_findings(spec.label, loaded)
+    return Target(spec, model.eval(), repository=repository, findings=findings, notes=notes)
 
 
 @contextmanager
-def _hub_switches(trust: Trust) -> Iterator[None]:
+def hub_switches(trust: Trust) -> Iterator[None]:
     # Given pickled weights, transformers asks a service on the hub to convert them.
     switches = {"DISABLE_SAFETENSORS_CONVERSION": "1"}
     if not trust.remote_code:
@@ -140,7 +155,7 @@ def _hub_switches(trust: Trust) -> Iterator[None]:
 
 
 @contextmanager
-def _explained(problem: str, remedy: str) -> Iterator[None]:
+def explained(problem: str, remedy: str) -> Iterator[None]:
     # transformers raises every type of exception for a bad name, file or setting.
     try:
         yield
@@ -148,10 +163,10 @@ def _explained(problem: str, remedy: str) -> Iterator[None]:
         raise UsageError(f"{problem} ({one_line(error, 180)}).\n{remedy}") from error
 
 
-def _load_config(repository: Repository, trust: Trust) -> Any:
+def load_config(repository: Repository, trust: Trust) -> Any:
     transformers = import_transformers()
     name = repository.name
-    with _explained(
+    with explained(
         f"{name} could not be found or read",
         "Check the name or path and the connection; a private or gated model needs HF_TOKEN.",
     ):
@@ -167,7 +182,7 @@ def _load_config(repository: Repository, trust: Trust) -> Any:
                 f"transformers {transformers.__version__} does not know the model type {model_type!r} "
                 f"of {name}. Upgrade transformers."
             )
-    with _explained(f"The config of {name} could not be read", "Check its config.json."):
+    with explained(f"The config of {name} could not be read", "Check its config.json."):
         return transformers.AutoConfig.from_pretrained(name, **repository.options)
 
 
@@ -184,7 +199,7 @@ def _model_class(config: Any, repository: Repository, trust: Trust, notes: list[
                 f"{repository.name} brings its own {architecture}, which needs --trust-remote-code; "
                 "the one in transformers was used."
             )
-    with _explained(f"{architecture} could not be imported", "Install what it needs."):
+    with explained(f"{architecture} could not be imported", "Install what it needs."):
         model_class = getattr(transformers, architecture, None)
     return model_class if hasattr(model_class, "from_pretrained") else transformers.AutoModel
 
@@ -198,7 +213,7 @@ def _needs_remote_code(name: str) -> UsageError:
 def _require_safetensors(name: str, location: dict[str, Any], variant: str | None) -> None:
     fetch = import_transformers().utils.cached_file
     tag = f".{variant}" if variant else ""
-    with _explained(f"The weights of {name} could not be fetched", "Check the connection."):
+    with explained(f"The weights of {name} could not be fetched", "Check the connection."):
         found = any(
             fetch(name, file, _raise_exceptions_for_missing_entries=False, **location)
             for file in (f"model{tag}.safetensors", f"model.safetensors.index{tag}.json")
@@ -210,7 +225,7 @@ def _require_safetensors(name: str, location: dict[str, Any], variant: str | Non
         )
 
 
-def _loading_notes(label: str, loading: dict[str, Any], *, may_resize: bool) -> Iterator[str]:
+def loading_notes(label: str, loading: dict[str, Any], *, may_resize: bool) -> Iterator[str]:
     # transformers 4 lists names; 5 lists each name with both shapes.
     resized = sorted((entry,) if isinstance(entry, str) else entry for entry in loading["mismatched_keys"])
     if resized and not may_resize:

@@ -20,6 +20,13 @@ _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
     "or an .onnx, .pt2 or TorchScript file."
 )
+_MODEL_FILES = (
+    "config.json",
+    "*/config.json",
+    "adapter_config.json",
+    "*/adapter_config.json",
+    "modules.json",
+)
 _ARGUMENT_NAME = re.compile(r"\s*([^\W\d][\w.]*)\s*=\s*")
 
 
@@ -109,11 +116,11 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
 
 
 def _saved_folder(name: str) -> str:
-    """An existing path that names no function has to be a folder saved by transformers."""
+    """An existing path that names no function has to be the folder of a saved model."""
     path = Path(name)
     suffix = path.suffix.lower()
     if path.is_dir():
-        if any(path.glob("config.json")) or any(path.glob("*/config.json")):
+        if any(any(path.glob(file)) for file in _MODEL_FILES):
             return name
         raise UsageError(f"The folder {name} has no config.json. Give one written by save_pretrained().")
     if suffix == ".py":

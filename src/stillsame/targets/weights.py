@@ -44,7 +44,7 @@ def load_weights(target: Target, path: str, trust: Trust) -> None:
         for key in result.missing_keys
         if key not in misshapen and (key not in expected or _identity(expected[key]) not in loaded)
     ]
-    target.findings.extend(_findings(path, missing, result.unexpected_keys, misshapen))
+    target.findings.extend(key_findings(path, missing, result.unexpected_keys, misshapen))
 
 
 def _read(path: Path, trust: Trust) -> Any:
@@ -103,7 +103,7 @@ def _identity(value: Any) -> object:
     return id(value)
 
 
-def _findings(
+def key_findings(
     path: str, missing: list[str], unexpected: list[str], misshapen: dict[str, str]
 ) -> Iterator[Finding]:
     def finding(kind: str, keys: list[str], message: str, fix: str) -> Finding:

@@ -15,7 +15,8 @@ from stillsame.core import progress
 from stillsame.errors import UsageError
 from stillsame.targets.inputs.files import Prompts, Replay, read_inputs
 from stillsame.targets.inputs.fit import argument_names, check_names, fitted
-from stillsame.targets.inputs.made import made_inputs, prompt_batches, with_decoder_tokens
+from stillsame.targets.inputs.made import can_make_inputs, made_inputs, prompt_batches, with_decoder_tokens
+from stillsame.targets.libraries.timm_models import is_timm_model
 from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.target import Target, Trust
 from stillsame.wording import listing
@@ -28,6 +29,8 @@ class ChosenInputs:
     first: Any
     more: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    made_for: Target | None = None
+    """The target whose config and tokenizer they come from, if they were made."""
 
 
 def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) -> ChosenInputs:
@@ -40,10 +43,10 @@ def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) ->
         notes = [f"Both sides ran on the inputs of {labels[0]}."] if len(labels) > 1 else []
         return ChosenInputs(givers[0].inputs, notes=notes)
     for target in targets:
-        if is_transformers_model(target.model):
+        if can_make_inputs(target.model):
             notes = []
-            made = completed(sized(made_inputs(target, notes), targets, notes), targets, notes)
-            return ChosenInputs(fitted(made, target), notes=notes)
+            made = suited(made_inputs(target, notes), target, targets, notes)
+            return ChosenInputs(made, notes=notes, made_for=target)
     if all(target.spec.kind == "exported" for target in targets):
         files = " and ".join(dict.fromkeys(target.spec.label for target in targets))
         raise UsageError(f"No inputs can be made for {files}, as for any exported file. Pass --inputs FILE.")
@@ -78,6 +81,15 @@ def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInp
     return ChosenInputs(first, more, notes)
 
 
+def suited(made: dict[str, Any], target: Target, targets: Sequence[Target], notes: list[str]) -> Any:
+    """Inputs that were made for `target`, as all the targets take them."""
+    made = sized(made, targets, notes)
+    if is_transformers_model(target.model):
+        made = completed(made, targets, notes)
+    # Its argument has no agreed name, so the other side may call it otherwise.
+    return fitted(tuple(made.values()) if is_timm_model(target.model) else made, target)
+
+
 def sized(made: dict[str, Any], targets: Sequence[Target], notes: list[str]) -> dict[str, Any]:
     """Made inputs have no claim to their sizes, so they take those that the file fixes."""
     for target in _files(targets):
@@ -90,7 +102,10 @@ def sized(made: dict[str, Any], targets: Sequence[Target], notes: list[str]) -> 
             for name, shape in wanted.items()
             if shape is not None and len(shape) == made[name].ndim
         }
-        new = {name: _resized(value, changes.get(value.shape, value.shape)) for name, value in made.items()}
+        new = {
+            name: _resized(value, changes.get(value.shape, value.shape)) if torch.is_tensor(value) else value
+            for name, value in made.items()
+        }
         if changed := [f"{name} {list(new[name].shape)}" for name in made if new[name] is not made[name]]:
             notes.append(
                 f"The made inputs have the sizes that {target.spec.label} fixes: {listing(changed)}."

@@ -12,7 +12,8 @@ import torch
 
 from stillsame.backends.registry import Opened
 from stillsame.errors import UsageError
-from stillsame.targets.pretrained import is_transformers_model
+from stillsame.targets.libraries.diffusion import is_diffusers_model
+from stillsame.targets.pretrained import is_transformers_model, under_adapter
 from stillsame.targets.target import Target
 from stillsame.wording import suggestion
 
@@ -70,12 +71,14 @@ def fitted(inputs: tuple[Any, ...] | dict[str, Any], target: Target, file: Path 
     all_are_floats = untyped and _is_module(model) and not _looks_up_indices(model) and len(tensors) == 1
 
     def fit(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: fit(key, item) for key, item in value.items()}
         if not isinstance(value, torch.Tensor):
             return value
         example = examples.get(name)
         if isinstance(example, torch.Tensor):
             dtype = example.dtype
-        elif name.endswith("_ids"):
+        elif name.endswith("_ids") and not is_diffusers_model(model):  # there they are coordinates
             dtype = torch.int64
         elif value.is_floating_point() or name in SIGNALS or all_are_floats:
             dtype = floating
@@ -103,6 +106,7 @@ def _by_name(inputs: Any, model: Any) -> Mapping[str, Any]:
 
 
 def _parameters(model: Any) -> list[inspect.Parameter]:
+    model = under_adapter(model)
     try:
         return list(inspect.signature(model.forward if _is_module(model) else model).parameters.values())
     except (TypeError, ValueError):  # compiled code may have no signature; the call then decides

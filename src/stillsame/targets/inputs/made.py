@@ -1,4 +1,4 @@
-"""Makes inputs for a transformers model: seeded ones for the arguments that it takes, or tokenized prompts.
+"""Makes inputs for a library's model: seeded ones for the arguments that it takes, or tokenized prompts.
 
 Rows of token ids have unequal lengths, and are padded on the right.
 """
@@ -16,7 +16,9 @@ from stillsame.errors import UsageError, one_line
 from stillsame.targets.inputs.files import Prompts
 from stillsame.targets.inputs.fit import argument_names
 from stillsame.targets.lfs import is_pointer, preprocessor_files
-from stillsame.targets.pretrained import import_transformers, is_transformers_model
+from stillsame.targets.libraries.diffusion import is_diffusers_model, noisy_inputs
+from stillsame.targets.libraries.timm_models import is_timm_model, pixels
+from stillsame.targets.pretrained import import_transformers, is_sentence_model, is_transformers_model
 from stillsame.targets.target import Target
 
 _TEXT_ROWS = 3
@@ -38,8 +40,23 @@ _PROMPTS_PER_BATCH = 8
 _HEADS_THAT_FEED_THE_DECODER = ("ForSequenceClassification", "ForQuestionAnswering")
 
 
+def can_make_inputs(model: object) -> bool:
+    return any(
+        is_a(model) for is_a in (is_transformers_model, is_sentence_model, is_timm_model, is_diffusers_model)
+    )
+
+
 def made_inputs(target: Target, notes: list[str]) -> dict[str, Any]:
     model = target.model
+    if is_diffusers_model(model):
+        return noisy_inputs(target)
+    if is_timm_model(model):
+        from PIL import Image
+
+        pictures = (_pictures(3, 300, 400) * 255).astype(np.uint8).transpose(0, 2, 3, 1)
+        return {"x": pixels(model, list(map(Image.fromarray, pictures)))}
+    if not is_transformers_model(model):  # sentence-transformers with a table of word vectors
+        return {name: x for name, x in model.preprocess(list(_SENTENCES)).items() if torch.is_tensor(x)}
     names = argument_names(model)
     main = model.main_input_name
     # Where images take the place of special tokens in the text, the text alone is a whole input.
@@ -79,8 +96,8 @@ def _images(target: Target, notes: list[str]) -> dict[str, Any]:
         pictures = np.stack([np.roll(pictures, frame, axis=-1) for frame in range(frames)], axis=1)
     try:
         processor = _preprocessor("AutoImageProcessor", target)
-        pixels = list((pictures * 255).astype(np.uint8))
-        return dict(processor(pixels, input_data_format="channels_first", return_tensors="pt"))
+        images = list((pictures * 255).astype(np.uint8))
+        return dict(processor(images, input_data_format="channels_first", return_tensors="pt"))
     except Exception as error:  # none is saved, or it needs torchvision or Pillow
         notes.append(
             f"The inputs are seeded {height}x{width} images, made with no processor ({one_line(error, 80)})."
@@ -222,7 +239,8 @@ def takes_batches(model: Any) -> bool:
 
 
 def _tokenizer(target: Target) -> Any:
-    tokenizer = _preprocessor("AutoTokenizer", target)
+    model = target.model
+    tokenizer = model.tokenizer if is_sentence_model(model) else _preprocessor("AutoTokenizer", target)
     # Given a folder with no tokenizer, transformers 5 builds one that knows almost no token.
     probe = tokenizer(_SENTENCES[0], add_special_tokens=False)["input_ids"]
     if len(set(probe) - set(tokenizer.all_special_ids)) < 2:
