@@ -12,6 +12,7 @@ from ..errors import NotApplicable, NothingToCheck, UsageError, needs_gradients,
 from ..portable import nested, parcels
 from ..portable.attributes import structure_of
 from ..portable.reachable import held_in, named_modules
+from ..portable.stages.model import ModelStages
 from ..portable.values import Tree, leaf_of, replaced, same_leaf, tensors_in
 from . import attributes, pretrained, sources, training
 from .decoder import WorkerDecoder
@@ -316,6 +317,12 @@ def open_sampler(runner: ModelInState, inputs: dict[str, Any], training: bool) -
 @_step
 def open_decoder(runner: ModelInState, prompt: list[int], settings: str) -> int:
     return runner.stage.hold(WorkerDecoder(runner, prompt, json.loads(settings)))
+
+
+@_step
+def open_stages(runner: ModelInState, name: str | None, options: str) -> int:
+    runner.look()
+    return runner.stage.hold(ModelStages(runner.model, name, json.loads(options)))
 
 
 @_step

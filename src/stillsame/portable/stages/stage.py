@@ -1,0 +1,59 @@
+"""What every stage offers: its settings, answers to questions, and a copy with other settings."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from typing import Any
+
+from ...errors import one_line, raise_if_out_of_resources
+
+
+class Stage:
+    """A question of kind `pad` is answered by the method `ask_pad`."""
+
+    def settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def changed(self, settings: dict[str, Any]) -> Stage:
+        """A copy with these settings put in. This one stays as it is."""
+        raise NotImplementedError
+
+    def answer(self, kind: str, arguments: list[Any]) -> Any:
+        try:
+            return getattr(self, "ask_" + kind)(*arguments)
+        except ImportError:  # says nothing of the model
+            raise
+        except Exception as error:  # to refuse an input is behaviour too
+            raise_if_out_of_resources(error)
+            return {"error": one_line(error, 120)}
+
+
+def plain(value: Any) -> Any:
+    """As JSON would bring it back, so that a live value equals a recorded one."""
+
+    def simpler(item: Any) -> Any:
+        for method in ("tolist", "to_dict"):
+            if hasattr(item, method):
+                return getattr(item, method)()
+        if isinstance(item, (set, frozenset)):
+            return sorted(item, key=str)
+        if hasattr(item, "__dataclass_fields__"):
+            return {name: part for name, part in vars(item).items() if part is not None}
+        # The default text of an object holds its address.
+        return type(item).__name__ if type(item).__repr__ is object.__repr__ else str(item)
+
+    return json.loads(json.dumps(value, default=simpler), parse_constant=str)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def shallow_copy(original: Any) -> Any:
+    """Its own attributes and containers, around the same large parts."""
+    made = object.__new__(type(original))
+    for name, value in vars(original).items():
+        vars(made)[name] = copy.copy(value) if isinstance(value, (dict, list, set)) else value
+    return made
