@@ -1,4 +1,4 @@
-"""What a gap in logits means for the user: changed predictions, and the KL divergence."""
+"""What a gap means for the user: changed predictions and KL divergence, or the cosine of embeddings."""
 
 from __future__ import annotations
 
@@ -46,6 +46,23 @@ def effect_on_predictions(a: Leaf | None, b: Leaf | None, padding: Padding) -> d
             kl += _divergence(x, y)
         spill.note_read(x.nbytes + y.nbytes)
     return {"changed": changed, "total": len(places[0]), "kl": max(kl / len(places[0]), 0.0)}
+
+
+def effect_on_embeddings(a: Leaf, b: Leaf, padding: Padding) -> dict[str, Any] | None:
+    """The cosine of each vector along the last axis, or of each sample if they are feature maps."""
+    if not (isinstance(a, Array) and isinstance(b, Array)) or a.data.shape != b.data.shape:
+        return None
+    if a.data.dtype.kind != "f" or not a.data.ndim or not a.data.size:
+        return None
+    width = a.data[0].size if a.data.ndim > 3 else a.data.shape[-1]
+    keep = padding.keep(a)
+    x, y = (np.where(True if keep is None else keep, side.data, 0).reshape(-1, width) for side in (a, b))
+    xy, xx, yy = (np.einsum("ij,ij->i", p, q, dtype=np.float64) for p, q in ((x, y), (x, x), (y, y)))
+    if width < 2 or not (counted := (xx != 0) | (yy != 0)).any():
+        return None
+    with np.errstate(all="ignore"):
+        cosines = np.nan_to_num(xy / np.sqrt(xx * yy))[counted]
+    return {"mean": float(cosines.mean()), "lowest": float(cosines.min()), "total": len(cosines)}
 
 
 def _divergence(x: NDArray[Any], y: NDArray[Any]) -> float:

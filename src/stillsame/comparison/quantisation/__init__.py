@@ -1,0 +1,1 @@
+"""Tells what a quantiser explains from faults on top of it."""

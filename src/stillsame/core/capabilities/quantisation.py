@@ -1,0 +1,97 @@
+"""A model that holds quantised weights or rounds its activations, and the same model without that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from stillsame.core.capabilities import Capability
+from stillsame.core.runner import Inputs, Runner
+
+Floats = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantisedTensor:
+    values: Floats
+    """Dequantised."""
+    step: Floats | float
+    """The distance between neighbouring levels. It broadcasts to `values`."""
+    scheme: str = "int8"
+    nearest: bool = True
+    """Each value went to its nearest level. False for a quantiser that searches for its scales."""
+    dtype: str = "float32"
+    """The narrowest float that the values or scales passed through."""
+    centre: Floats | None = None
+    """For uneven levels: the middle of the stretch, one step wide, that rounds to each value."""
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """One quantised layer on the input that it really had. Errors are relative distances."""
+
+    where: str
+    cost: float
+    """From the float layer with the source's weights."""
+    tensors: tuple[str, ...] = ()
+    """The quantised ones that it read."""
+
+
+@dataclass(frozen=True)
+class KernelError:
+    """How far real kernels are from float arithmetic on the same quantised weights."""
+
+    where: str
+    found: float
+    due: float
+    """What rounding the activations as they do accounts for."""
+    size: int
+
+
+@dataclass(frozen=True)
+class RangeUse:
+    """How the activations fit a range that was fixed by calibration."""
+
+    where: str
+    limits: tuple[float, float]
+    seen: tuple[float, float]
+    clipped: int
+    size: int
+    error: float
+    """Relative, from rounding and clipping together."""
+
+
+@dataclass(frozen=True)
+class Unquantised:
+    runner: Runner
+    """The model in floating point."""
+    layers: list[LayerError]
+    kernels: list[KernelError]
+    ranges: list[RangeUse]
+
+
+class Quantisers(ABC):
+    tensors: Mapping[str, Callable[[], QuantisedTensor]]
+    """By name. Each is dequantised when asked for."""
+
+    @abstractmethod
+    def taken_out(self, sources: Mapping[str, Floats], inputs: Inputs) -> AbstractContextManager[Unquantised]:
+        """With no activation rounded, these tensors put in, and the others dequantised."""
+
+
+class MayBeQuantised(Capability):
+    @abstractmethod
+    def quantisers(self) -> Quantisers | None:
+        """None if it has none. Raises `NotApplicable` if it has some that cannot be taken out."""
+
+
+class StoresTensors(Capability):
+    """It has no modules to inspect, but holds weights that another file may have been quantised from."""
+
+    @abstractmethod
+    def float_tensors(self) -> dict[str, Floats]: ...
