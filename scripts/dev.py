@@ -9,7 +9,8 @@ usage: python scripts/dev.py demo
 
 The first three use .venv. `bench` runs one benchmark, or all four. `core` runs the tests that need no extra,
 on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
-torchvision, in a layer on .venv. These three keep their environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
+torchvision, in a layer on .venv. These three keep their environments under $STILLSAME_CACHE, or else
+~/.cache/stillsame.
 """
 
 from __future__ import annotations

@@ -102,6 +102,7 @@ def noisy_inputs(target: Target) -> dict[str, Any]:
     needed = (n for n, p in takes.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD)
     if lacking := [name for name in needed if name not in inputs]:
         raise UsageError(
-            f"Inputs cannot be made for {target.spec.label}, which takes {listing(lacking)}. Pass --inputs FILE."
+            f"Inputs cannot be made for {target.spec.label}, which takes {listing(lacking)}. "
+            "Pass --inputs FILE."
         )
     return inputs

@@ -63,9 +63,11 @@ def stop_at_the_same_step(a: Target, b: Target, inputs_a: Any, inputs_b: Any) ->
             ours.model.returns = ("token_embeddings", "sentence_embedding")
         elif 3 in ranks.values() and ours.model.transformers_model is not None:
             ours.model = ours.model.transformers_model
+            if 2 not in ranks.values() and hasattr(ours.model, "pooler"):
+                ours.model.pooler = None  # BERT's own, whose result sentence-transformers never reads
             ours.notes.append(
-                f"{other.spec.label} returns a vector for each token, so it was compared with the transformer "
-                f"of {ours.spec.label}. The pooling was not compared."
+                f"{other.spec.label} returns a vector for each token, so it was compared with the "
+                f"transformer of {ours.spec.label}. The pooling was not compared."
             )
 
 
