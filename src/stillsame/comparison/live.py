@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stillsame.comparison import locate
+from stillsame.comparison import islands, locate
 from stillsame.comparison.by_name.experiment import Experiment, added_errors
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.evidence import SIDES, Evidence, Float64Run, Gaps, Output, SideName
@@ -282,7 +282,7 @@ class LiveEvidence(Evidence):
                 self._add_perturbed(noise, Perturbation(0, results=True), _FLOAT64_SLACK)
             if not noise.differ(self._exact_pair):
                 if self._repeats_in_float64():
-                    return None
+                    return self._beside_islands()
                 noise = NoiseBudget(self._padding)
             elif self._merging_explains():
                 return None
@@ -293,6 +293,15 @@ class LiveEvidence(Evidence):
         return Result(
             "rounding", notes=[f"A near-tie at {place} flips on rounding alone. No layer is at fault."]
         )
+
+    def _beside_islands(self) -> Result | None:
+        runs = [self._exact(side, layers=True) for side in SIDES]
+        if not islands.islands_of(*runs):
+            return None
+        sharp = NoiseBudget(self._padding, floor=PART_FLOOR / 100)
+        faults, notes = islands.change_beside_islands(self._experiment(self._float64, sharp))
+        self.notes += [islands.in_words(*runs), *notes]
+        return self._result(faults) if faults else None
 
     def _merging_explains(self) -> bool:
         """One side has fewer 16-bit weights, as after merging an adapter, and rounding them gives the gap."""
@@ -347,7 +356,8 @@ class LiveEvidence(Evidence):
     def _most_folding_explains(self, path: str) -> float:
         """A perturbation that happens to flip a choice must not excuse everything."""
         rounding = sum(gaps[path].distance for side in SIDES if path in (gaps := self.rounding(side)))
-        return 2 * ROUNDING_SLACK * (rounding + ROUNDING_SLACK * FLOAT32_UNIT * self.gaps[path].scale)
+        unit = islands.island_unit(*map(self._exact, SIDES))
+        return 2 * ROUNDING_SLACK * (rounding + ROUNDING_SLACK * unit * self.gaps[path].scale)
 
     def explained_change(self) -> Result | None:
         """With one side's rounding to hold it against, the size of the gap already tells."""

@@ -27,7 +27,8 @@ class Flip:
 
 def trusted(exact: Run, side: Side) -> Run:
     """The float64 run, or a failed one if native code has derailed it: as noise it would excuse anything."""
-    if exact.failure or not exact.arithmetic.partly_native:
+    unseen = exact.arithmetic.partly_native or any(island.by_address for island in exact.arithmetic.islands)
+    if exact.failure or not unseen:
         return exact
     native = side.native.outputs
     floats = [(x, exact.outputs.get(p)) for p, x in native.items() if isinstance(x, Array) and x.inexact]

@@ -96,6 +96,18 @@ class Choice(NamedTuple):
     operands: tuple[Array, ...]
 
 
+class Island(NamedTuple):
+    """A kernel with no float64 form, which ran natively in a float64 run."""
+
+    name: str
+    dtype: str
+    """The narrowest that it rounds to, of those with 16 bits or more."""
+    where: str = ""
+    """The innermost module that was running, if the run recorded layers."""
+    by_address: bool = False
+    """It was handed memory, so what it read and wrote was not seen."""
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """What a run at another precision learned of the model's arithmetic."""
@@ -113,6 +125,8 @@ class Arithmetic:
     """In a plain run, if the plan asked for them."""
     margin: float | None = None
     """With choices pinned: the largest relative error of an operand that had to be put in to flip one."""
+    islands: frozenset[Island] = frozenset()
+    """A perturbation moves their operands and results by one rounding."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ _MANTISSA_BITS = {
     "complex128": 53,
     "float32": 24,
     "complex64": 24,
+    "tf32": 11,
     "float16": 11,
     "complex32": 11,
     "bfloat16": 8,

@@ -155,6 +155,7 @@ def _of_all(parts: list[Arithmetic]) -> Arithmetic:
         tuple(map(hash, zip(*(part.choices for part in parts), strict=False))),
         any(part.partly_native for part in parts),
         any(part.quantised for part in parts),
+        islands=frozenset().union(*(part.islands for part in parts)),
     )
 
 

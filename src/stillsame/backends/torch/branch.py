@@ -178,6 +178,9 @@ class Branch:
                     stack.enter_context(external.values_restored(self.original._external_tensors()))
                     scramble(self.original.model)
             stack.enter_context(torch.inference_mode(False))
+            # Inside the caller's autocast block, it would answer with casts of weights that have changed.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             stack.enter_context(seeded(self.seed))
             modules = stack.enter_context(self.activated())
             stack.enter_context(_as_current_step(stack))

@@ -46,7 +46,7 @@ from stillsame.core.capabilities.differentiation import Backward, Differentiable
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import Run
-from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
+from stillsame.core.runner import NATIVE, Edits, Inputs, Plan, Runner, RunnerInfo
 from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure, TensorFacts
 from stillsame.core.values import Tree
@@ -116,12 +116,36 @@ class TorchRunner(
             return self._run(inputs, plan, gradients=True)
         return run
 
+    @cached_property
+    def _native_layers(self) -> set[type]:
+        """The classes found to call an extension that takes no float64."""
+        return set()
+
     def _run(self, inputs: Inputs, plan: Plan, *, gradients: bool) -> Run:
+        known, kinds = len(self._native_layers), set(self._native_layers)
+        run = first = self._run_with(inputs, plan, kinds, gradients=gradients)
+        while len(kinds) > known and plan.edits == Edits():
+            known, run = len(kinds), self._run_with(inputs, plan, kinds, gradients=gradients)
+        if run.failure:
+            return first
+        self._native_layers.update(kinds)
+        return run
+
+    def _run_with(self, inputs: Inputs, plan: Plan, native_layers: set[type], *, gradients: bool) -> Run:
         dtype = self.placement.dtype
         with self.restoring() as active:
             for pair in plan.edits.attributes:
                 transplant(pair, active.modules, self._taking)
-            run = run_once(self.model, active.modules, self.prepare(inputs), plan, dtype, gradients=gradients)
+            given = self.prepare(inputs)
+            run = run_once(
+                self.model,
+                active.modules,
+                given,
+                plan,
+                dtype,
+                gradients=gradients,
+                native_layers=native_layers,
+            )
         return replace(run, changed_state=active.changed)
 
     def model_state(self) -> ModelState:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from stillsame.backends.torch.arrays import rounded
+from stillsame.backends.torch.arrays import dtype_name, rounded
 from stillsame.backends.torch.shards import is_sharded, local
 from stillsame.core.run import constant_fingerprint
 from stillsame.core.runner import Perturbation
@@ -16,6 +16,8 @@ from stillsame.core.values import unit_roundoff
 
 FLOAT32_UNIT = unit_roundoff("float32")
 _EXACT_BITS = 2**12
+# A float32 kernel rounds at each step. One for 16 bits adds up in float32, and rounds about once.
+_FLOAT32_KERNEL_ROUNDINGS = 4
 
 
 class Constants:
@@ -31,7 +33,10 @@ class Constants:
 
     def tensor(self, wide: torch.Tensor) -> tuple[torch.Tensor, bool]:
         """A weight, table or input as this run uses it, and whether it was perturbed."""
-        return self.result(self.rounded(wide), self._unit)
+        wide = self.rounded(wide)
+        if not _is_dense(wide) or not self.moves(fingerprint := fingerprint_of([wide])):
+            return wide, False
+        return self._perturbed(wide, self._unit, fingerprint), True
 
     def rounded(self, tensor: torch.Tensor) -> torch.Tensor:
         return rounded(tensor, self.round_to)
@@ -39,12 +44,23 @@ class Constants:
     def perturbed(self, wide: torch.Tensor, seed: int) -> torch.Tensor:
         return self._perturbed(wide, self._unit, seed)
 
-    def result(self, wide: torch.Tensor, unit: float) -> tuple[torch.Tensor, bool]:
-        """Likewise for values that carry an error of `unit` from outside this run."""
-        if not _is_dense(wide):
-            return wide, False
+    def kernel_operand(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """About to be rounded to `dtype`. Where both sides get the same bits from that, it is no noise."""
+        if not _is_dense(wide) or torch.equal(narrow := wide.to(dtype).to(wide.dtype), wide):
+            return wide
+        fingerprint = fingerprint_of([narrow])
+        return self._perturbed(wide, self._unit_of(dtype), fingerprint) if self.moves(fingerprint) else wide
+
+    def kernel_result(self, wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Likewise for what a kernel returned in that dtype, where every large value is a whole number."""
+        if wide.dtype.to_real() != torch.float64 or not _is_dense(wide) or dtype.itemsize == 1:
+            return wide
+        unit = max(self._unit_of(dtype), _FLOAT32_KERNEL_ROUNDINGS * FLOAT32_UNIT)
         fingerprint = fingerprint_of([wide])
-        return (self._perturbed(wide, unit, fingerprint), True) if self.moves(fingerprint) else (wide, False)
+        return self._perturbed(wide, unit, fingerprint, whole=True) if self.moves(fingerprint) else wide
+
+    def _unit_of(self, dtype: torch.dtype) -> float:
+        return FLOAT32_UNIT if self.moves_results else unit_roundoff(dtype_name(dtype.to_real()))
 
     def scalar(self, value: float) -> float:
         if (
@@ -65,18 +81,20 @@ class Constants:
             return wide
         return self._perturbed(wide, FLOAT32_UNIT, self._results)
 
-    def _perturbed(self, wide: torch.Tensor, unit: float, seed: int) -> torch.Tensor:
+    def _perturbed(self, wide: torch.Tensor, unit: float, seed: int, *, whole: bool = False) -> torch.Tensor:
         if self._perturbation is None or not _is_dense(wide):
             return wide
         if is_sharded(wide):
             moved = wide.clone()
-            local(moved).copy_(self._perturbed(local(wide), unit, seed))
+            local(moved).copy_(self._perturbed(local(wide), unit, seed, whole=whole))
             return moved
         generator = torch.Generator().manual_seed(hash((seed, self._perturbation.trial)) % 2**63)
         signs = torch.empty(wide.shape, dtype=torch.int8, device="cpu").random_(2, generator=generator)
         step = wide * signs.mul_(2).sub_(1).to(wide.device) * unit
         # Whole numbers are masks, counts and fills, which rounding leaves alone.
-        return wide + (step if wide.is_complex() else step.masked_fill_(wide == wide.round(), 0))
+        if not wide.is_complex():
+            step.masked_fill_(wide.isinf() if whole else wide == wide.round(), 0)
+        return wide + step
 
     def moves(self, fingerprint: int) -> bool:
         """Notes that this constant was used, and says whether to perturb it."""

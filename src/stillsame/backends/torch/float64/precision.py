@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.torch import private, shards
 from stillsame.backends.torch.float64 import products
 from stillsame.backends.torch.float64.choices import Choices
 from stillsame.backends.torch.float64.constants import Constants
-from stillsame.backends.torch.float64.widening import Widening, each, inexact_tensors
+from stillsame.backends.torch.float64.islands import Islands, is_extension
+from stillsame.backends.torch.float64.narrow_products import PRODUCTS, autocast_dtype, float32_arithmetic
+from stillsame.backends.torch.float64.tensors import WideTensors, each, inexact_tensors, is_wrapper
+from stillsame.backends.torch.float64.widening import Widening
+from stillsame.backends.torch.run.recorder import Recorder
 from stillsame.core.run import Arithmetic
 from stillsame.core.runner import Plan
+from stillsame.errors import raise_if_out_of_resources
 
 _NAMED_CASTS = {
     "half": torch.float16,
@@ -28,7 +32,12 @@ _NAMED_CASTS = {
     "float": torch.float32,
     "double": torch.float64,
 }
-_ESCAPES = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
+_GIVES_VALUES = frozenset({"numpy", "__array__", "__dlpack__"})
+_GIVES_ADDRESS = frozenset(
+    {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"}
+)
+_SIZES = frozenset({"element_size", "itemsize", "nbytes"})
+_ATTENTION = "scaled_dot_product_attention"
 _WEIGHT_AT = {"linear": 1, "matmul": 1, "__matmul__": 1, "mm": 1, "addmm": 2}
 _IN_PLACE = frozenset(
     {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
@@ -45,42 +54,52 @@ class Precision(TorchFunctionMode):
         super().__init__()
         in_float64 = plan.precision == "float64"
         self._constants = Constants(plan.round_to, plan.perturbation) if in_float64 else None
-        self._operators = Widening(own, torch.float64 if in_float64 else own, self._constants, Choices(plan))
-        self._native = WeakIdKeyDictionary()
+        self._tensors = WideTensors(own, torch.float64 if in_float64 else own, self._constants)
+        self._islands = Islands(self._tensors)
+        self._operators = Widening(self._tensors, self._islands, Choices(plan))
+        self._native = self._tensors.native
+        self._products: dict[tuple[str, torch.device], str | None] = {}
         self._default = torch.get_default_dtype()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with warnings.catch_warnings(), self._operators, self:
+        exact_products = private.without_tf32() if self._constants is None else nullcontext()
+        with warnings.catch_warnings(), exact_products, self._operators, self:
             warnings.simplefilter("ignore")  # they would be about our run, not the user's
-            torch.set_default_dtype(self._operators.wide(self._default))
+            torch.set_default_dtype(self._tensors.wide(self._default))
             try:
                 yield
             finally:
                 torch.set_default_dtype(self._default)
 
     def lifted(self, tensor: Any) -> Any:
-        lifted = self._operators.lifted(tensor)
-        if lifted is not tensor:
-            self._native[lifted] = tensor.dtype
-        return lifted
+        return self._tensors.lifted(tensor)
+
+    def follow(self, recorder: Recorder) -> None:
+        self._islands.where = lambda: recorder.running.key.path
+        recorder.note_replacement, recorder.widened = self._note_replacement, self._islands.widened
+
+    def run_natively(self, modules: dict[str, nn.Module], kinds: Collection[type]) -> None:
+        """The own code of these classes. It may round many times, so the model's own rounding is allowed."""
+        self._islands.isolate(modules, kinds)
+        self._operators.partly_native = True
 
     def lifted_input(self, tensor: torch.Tensor) -> torch.Tensor:
         lifted: torch.Tensor = self.lifted(tensor)
-        self._operators.made(lifted)
+        self._tensors.made(lifted)
         return lifted
 
-    def note_replacement(self, new: torch.Tensor, old: torch.Tensor) -> None:
+    def _note_replacement(self, new: torch.Tensor, old: torch.Tensor) -> None:
         """To the model's code, it must have the dtype that the other had."""
         if new.is_floating_point():
             self._native[new] = self._native_dtype(old)
-            self._operators.made(new)
+            self._tensors.made(new)
 
     def widen_in_place(self, modules: Iterable[nn.Module]) -> None:
         """Autograd casts each gradient to its tensor's dtype. The snapshot around the run undoes this."""
         held = (t for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
         for tensor in {id(tensor): tensor for tensor in held if not shards.is_sharded(tensor)}.values():
-            if (wide := self._operators.lifted(data := tensor.data)) is not data:
+            if (wide := self._tensors.lifted(data := tensor.data)) is not data:
                 self._native[tensor], tensor.data = data.dtype, wide
 
     def widen_shards(self, modules: Iterable[nn.Module]) -> None:
@@ -91,7 +110,7 @@ class Precision(TorchFunctionMode):
                 if shards.is_sharded(tensor):
                     if tensor not in wide:
                         wide[tensor] = nn.Parameter(
-                            self._operators.lifted(tensor.detach()), tensor.requires_grad
+                            self._tensors.lifted(tensor.detach()), tensor.requires_grad
                         )
                         self._native[wide[tensor]] = tensor.dtype
                     setattr(module, name, wide[tensor])
@@ -100,31 +119,36 @@ class Precision(TorchFunctionMode):
         operators, used = self._operators, self._constants.used if self._constants else ()
         return Arithmetic(
             frozenset(used),
-            frozenset(operators.narrow_casts),
+            frozenset(operators.narrow_casts).union(filter(None, self._products.values())),
             tuple(operators.choices.fingerprints),
             operators.partly_native,
-            operators.quantised,
+            operators.quantised or self._islands.quantised,
             tuple(operators.choices.kept),
             operators.choices.margin,
+            frozenset(self._islands.found),
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name == "__get__" and getattr(func.__self__, "__name__", "") == "dtype":
+        if self._islands.inside:
+            return func(*args, **kwargs)
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name == "dtype" or name in _SIZES:
             # torch.distributed lays out its tensors and buffers by the dtype, so it gets the truth.
-            asker = sys._getframe(1).f_globals.get("__name__", "")
-            return func(*args) if asker.startswith("torch.distributed.") else self._native_dtype(args[0])
+            if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed."):
+                return func(*args)
+            native = self._native_dtype(args[0])
+            return native if name == "dtype" else func(*args) * native.itemsize // args[0].dtype.itemsize
         operands = inexact_tensors((args, kwargs))
-        native = self._operators.native_dtype = self._result_dtype(name, operands, args, kwargs)
-        if (
-            operands
-            and not operands[0].is_meta
-            and torch.is_autocast_enabled(device := operands[0].device.type)
-        ):
-            self._operators.note_cast(torch.get_autocast_dtype(device))
-        if name in _ESCAPES and operands:
-            self._narrow(operands[0], reads_values=name not in ("data_ptr", "untyped_storage"))
+        native = self._result_dtype(name, operands, args, kwargs)
+        if operands:
+            native = self._with_narrow_arithmetic(name, operands[0], native)
+            if name in _GIVES_VALUES or name in _GIVES_ADDRESS:
+                self._islands.hand_over(operands[0], "native code" if name in _GIVES_ADDRESS else "NumPy")
+                self._operators.partly_native |= name in _GIVES_VALUES
+        self._operators.native_dtype = native
         if name == "view" and operands and any(isinstance(arg, torch.dtype) for arg in args):
             with private.without_modes():  # it reads the bits, so it needs the native ones
                 self._operators.partly_native = True
@@ -132,21 +156,48 @@ class Precision(TorchFunctionMode):
         elif name == "rms_norm" and operands and (args[3] if len(args) > 3 else kwargs.get("eps")) is None:
             eps = torch.finfo(torch.promote_types(native, torch.float32)).eps  # its default follows the dtype
             args, kwargs = args[:3], {**kwargs, "eps": eps}
-        if len({tensor.dtype for tensor in operands}) > 1:
-            args, kwargs = self._lifted_arguments(name, args, kwargs)
-        result = func(*args, **kwargs)
+        result = self._called(func, name, types, operands, args, kwargs)
+        casts = name in ("to", "type_as", "double") and operands and result is operands[0]
+        if casts and result.dtype == self._tensors.target and self._native_dtype(result) != native:
+            result = result.clone()  # natively the dtypes differ, so this is a copy
         for tensor in inexact_tensors(result):
             if not any(tensor is operand for operand in operands) and tensor.is_floating_point():
-                self._native[tensor] = native
+                self._native.setdefault(tensor, native)
         return result
 
-    def _narrow(self, tensor: torch.Tensor, *, reads_values: bool) -> None:
-        """Native code trusts the dtype that it was told. In place, so that what it writes is seen."""
-        native = self._native_dtype(tensor)
-        with private.without_modes():
-            self._operators.partly_native |= reads_values or tensor.dtype != native
-            if tensor.dtype != native:
-                tensor.data = tensor.detach().to(native)
+    def _called(
+        self, func: Any, name: str, types: Any, operands: list[torch.Tensor], args: Any, kwargs: Any
+    ) -> Any:
+        wrappers = [tensor for tensor in operands if is_wrapper(tensor)]
+        if name == _ATTENTION and _drops_out(args, kwargs) and not operands[0].is_cpu:
+            return self._islands.call(name, func, args, kwargs)  # each fused kernel draws in its own way
+        try:
+            if wrappers and len(wrappers) < len(operands) and type(wrappers[0]) in types:
+                with self:  # its own code is the model's too
+                    return type(wrappers[0]).__torch_function__(func, types, args, kwargs)
+            if len({tensor.dtype for tensor in operands}) == 1 or is_extension(
+                getattr(func, "default", func)
+            ):
+                return func(*args, **kwargs)
+            lifted, named = self._lifted_arguments(name, args, kwargs) if operands else (args, kwargs)
+            return func(*lifted, **named)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            raise_if_out_of_resources(error)
+            # These pick a kernel by the real dtype, before any operator is dispatched.
+            if name != _ATTENTION and not 0 < len(wrappers) < len(operands):
+                raise
+        return self._islands.call(name, func, args, kwargs)
+
+    def _with_narrow_arithmetic(self, name: str, operand: torch.Tensor, native: torch.dtype) -> torch.dtype:
+        """Notes autocast and TF32, and gives the dtype that the function then returns."""
+        if (cast := autocast_dtype(operand)) is not None:
+            self._operators.note_cast(cast)
+            return cast if name in PRODUCTS and native != torch.float64 else native
+        kind = PRODUCTS.get(name)
+        if kind and native == torch.float32 and (kind, operand.device) not in self._products:
+            with self._islands.natively():
+                self._products[kind, operand.device] = float32_arithmetic(kind, operand.device)
+        return native
 
     def _lifted_arguments(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         writes_first = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
@@ -165,8 +216,7 @@ class Precision(TorchFunctionMode):
         return [weight] if left else []
 
     def _native_dtype(self, tensor: torch.Tensor) -> torch.dtype:
-        unknown = self._operators.own if self._operators.was_made(tensor) else tensor.dtype
-        return self._native.get(tensor, unknown) if tensor.is_floating_point() else tensor.dtype
+        return self._tensors.native_dtype(tensor)
 
     def _result_dtype(self, name: str, operands: list[torch.Tensor], args: Any, kwargs: Any) -> torch.dtype:
         asked = [v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype) and v.is_floating_point]
@@ -176,5 +226,14 @@ class Precision(TorchFunctionMode):
         if name in ("to", "type_as"):
             floats = floats[-1:]
         floats = [tensor for tensor in floats if tensor.ndim] or floats
-        dtypes = [dtype for dtype in map(self._native_dtype, floats) if dtype.itemsize > 1]
-        return reduce(torch.promote_types, dtypes) if dtypes else self._default
+        dtypes = list(map(self._native_dtype, floats))
+        promoted = [dtype for dtype in dtypes if dtype.itemsize > 1] or dtypes[:1]
+        return (
+            reduce(torch.promote_types, promoted)
+            if len(promoted) > 1
+            else next(iter(promoted), self._default)
+        )
+
+
+def _drops_out(args: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))

@@ -24,7 +24,13 @@ from stillsame.backends.torch.private.compiler import (
     plain_call,
     without_compilation,
 )
-from stillsame.backends.torch.private.devices import SIMULATION, memory_of, without_cudnn, without_tf32
+from stillsame.backends.torch.private.devices import (
+    SIMULATION,
+    memory_of,
+    uses_tf32,
+    without_cudnn,
+    without_tf32,
+)
 from stillsame.backends.torch.private.distributed import (
     BUFFER_SYNC,
     CHECKPOINTED,
@@ -165,6 +171,7 @@ __all__ = [
     "takes_dtype",
     "unsupported",
     "unwrapped",
+    "uses_tf32",
     "without_compilation",
     "without_cudnn",
     "without_functions",

@@ -1,9 +1,9 @@
-"""What only the second device needs."""
+"""What accelerators and the simulated second device need."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -28,24 +28,42 @@ def memory_of(tensor: torch.Tensor) -> tuple[int, object] | None:
         return key, torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
 
 
+def _tf32_switches() -> dict[str, Any]:
+    backends: Any = torch.backends
+    parts = {kind: getattr(backends.cudnn, kind, backends.cudnn) for kind in ("conv", "rnn")}
+    return {"matmul": backends.cuda.matmul, **parts}
+
+
+def uses_tf32(kind: str) -> bool:
+    """On CUDA, for "matmul", "conv" or "rnn"."""
+    switch = _tf32_switches()[kind]
+    return bool(
+        switch.fp32_precision == "tf32" if hasattr(torch.backends.cudnn, "conv") else switch.allow_tf32
+    )
+
+
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Torch has two sets of switches, and refuses to read the old once the new have been used."""
+    """Torch has old and new switches, and refuses to read the old while the two disagree. So both are set."""
     backends: Any = torch.backends
-    new = hasattr(backends.cudnn, "conv")
-    holders = [
-        backends.cuda.matmul,
-        *([backends.cudnn.conv, backends.cudnn.rnn] if new else [backends.cudnn]),
-    ]
-    name, off = ("fp32_precision", "ieee") if new else ("allow_tf32", False)
-    before = [getattr(holder, name) for holder in holders]
-    try:
-        for holder in holders:
-            setattr(holder, name, off)
+    switches = _tf32_switches()
+    with ExitStack() as stack:
+        for old, kinds in ((backends.cuda.matmul, ["matmul"]), (backends.cudnn, ["conv", "rnn"])):
+            if not any(map(uses_tf32, kinds)):
+                continue
+            new = [switches[kind] for kind in kinds] if hasattr(backends.cudnn, "conv") else []
+            for switch in new:
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            with suppress(RuntimeError):  # they disagree already
+                if old is backends.cudnn:
+                    stack.callback(setattr, old, "allow_tf32", old.allow_tf32)
+                    old.allow_tf32 = False
+                else:  # this one has three levels
+                    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                    torch.set_float32_matmul_precision("highest")
+            for switch in new:
+                switch.fp32_precision = "ieee"
         yield
-    finally:
-        for holder, value in zip(holders, before, strict=True):
-            setattr(holder, name, value)
 
 
 @contextmanager

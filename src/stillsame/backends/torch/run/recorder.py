@@ -59,6 +59,7 @@ class Recorder(BaseRecorder):
         self._copier = copier
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.note_replacement: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+        self.widened: Callable[[Any], Any] = lambda result: result
 
     def attach(self, modules: dict[str, nn.Module]) -> None:
         hooks(inner_modules(modules), self._pre_hook, self._hook, outermost=True)
@@ -72,7 +73,7 @@ class Recorder(BaseRecorder):
     def record(self, forward: Callable[[], Any]) -> Any:
         self._frame = sys._getframe()
         try:
-            output = forward()
+            output = self.widened(forward())
             with without_modes():
                 self.finish(output)
             return output
@@ -90,7 +91,7 @@ class Recorder(BaseRecorder):
 
     def _hook(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         with without_modes():
-            return self.leave(path, args, kwargs, output)
+            return self.leave(path, args, kwargs, self.widened(output))
 
     def _new_call(self, key: Key, module: nn.Module, inputs: Tree) -> Call:
         return new_call(key, module, inputs, self._frame)

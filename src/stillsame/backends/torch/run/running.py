@@ -11,6 +11,7 @@ from torch import nn
 
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import Copier
+from stillsame.backends.torch.float64.islands import raised_by_extension
 from stillsame.backends.torch.float64.precision import Precision
 from stillsame.backends.torch.run import calling, sources
 from stillsame.backends.torch.run.lookups import BoundsCheck
@@ -30,8 +31,9 @@ def run_once(
     dtype: torch.dtype | None,
     *,
     gradients: bool,
+    native_layers: set[type],
 ) -> Run:
-    """The model may write into `inputs`."""
+    """The model may write into `inputs`. A class whose extension refuses wide tensors joins `native_layers`."""
     copier, top = Copier(), modules.get("")
     kind = layer_type(top) if top is not None else "function"
     source = sources.definition(top if isinstance(model, nn.Module) else model)
@@ -45,23 +47,29 @@ def run_once(
         stack.enter_context(torch.set_grad_enabled(gradients or any(t.requires_grad for t in given)))
         if plan.bounds:
             stack.enter_context(BoundsCheck(mend=plan.bounds == "mend"))
-        if plan.layers:
-            recorder.attach(modules)
         if plan.layers or plan.precision != "native":
             stack.enter_context(private.without_compilation())
         if plan.precision != "native":
             input_dtypes = (tensor.dtype for tensor in given if tensor.is_floating_point())
             precision = Precision(plan, dtype or next(input_dtypes, torch.get_default_dtype()))
-            inputs = calling.copied(inputs, precision.lifted_input)
-            recorder.note_replacement = precision.note_replacement
-            stack.enter_context(precision.active())
-        if plan.operators:  # entered last, so that it sees each operator as the model wrote it
-            stack.enter_context(log).add_inputs((inputs.args, inputs.kwargs))
+            precision.follow(recorder)
+            if native_layers:
+                precision.run_natively(modules, native_layers)
+        if plan.layers:
+            recorder.attach(modules)
         try:
+            if precision:
+                inputs = calling.copied(inputs, precision.lifted_input)
+                stack.enter_context(precision.active())
+            if plan.operators:  # entered last, so that it sees each operator as the model wrote it
+                stack.enter_context(log).add_inputs((inputs.args, inputs.kwargs))
             output = recorder.record(lambda: model(*inputs.args, **inputs.kwargs))
             if plan.backward:
                 backward_only(output, modules.values())
         except Exception as error:  # whatever the model raises is a finding about the model
-            return Run(root, sources.failure_of(error, modules))
+            failure = sources.failure_of(error, modules)
+            if precision and failure.where is not None and raised_by_extension(error):
+                native_layers.add(type(modules[failure.where]))
+            return Run(root, failure)
     arithmetic = precision.arithmetic() if precision else Arithmetic()
     return Run(root, arithmetic=arithmetic, operators=log.operators, written_inputs=recorder.written_inputs)
