@@ -5,12 +5,13 @@ usage: python scripts/dev.py demo
        python scripts/dev.py lint
        python scripts/dev.py bench [false_alarms | planted | speed | scaling [ARGUMENTS]]
        python scripts/dev.py timm [PYTEST ARGUMENTS]
+       python scripts/dev.py edge [PYTEST ARGUMENTS]
        python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
 The first three use .venv. `bench` runs one benchmark, or all four. `core` runs the tests that need no extra,
 on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
-torchvision, in a layer on .venv. These three keep their environments under $STILLSAME_CACHE, or else
-~/.cache/stillsame.
+torchvision, in a layer on .venv. `edge` runs the tests of LiteRT and ExecuTorch. These four keep their
+environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
 """
 
 from __future__ import annotations
@@ -78,6 +79,15 @@ FULL = Environment(ROOT / ".venv", ("--constraint", "constraints.txt", "--editab
 OTHERS = Path(os.environ.get("STILLSAME_CACHE") or Path.home() / ".cache" / "stillsame").absolute()
 # Apart from .venv: one of the tools that it is compared with is a pytest plugin.
 BENCH = Environment(OTHERS / "bench", ("--constraint", "constraints.txt", "--editable", ".[bench]"))
+# Not constraints.txt: LiteRT's converter needs older releases of some packages in it.
+EDGE = Environment(
+    OTHERS / "edge",
+    (
+        *("torch==2.13.0", "ai-edge-litert==2.3.0", "litert-torch==0.10.0", "executorch==1.4.1"),
+        *("transformers==5.27.1", "pytest", "pytest-xdist", "--editable", ".[hf,litert,executorch]"),
+    ),
+)
+EDGE_TESTS = ("tests/backends/test_runtimes_contract.py", "tests/exported")
 BENCHMARKS = ("false_alarms", "planted", "speed", "scaling")
 
 
@@ -87,6 +97,9 @@ def main(arguments: list[str]) -> int:
     command, *rest = arguments or [""]
     if command == "core" and rest and re.fullmatch(r"\d+\.\d+\.\d+", rest[0]):
         return core(*rest)
+    if command == "edge":
+        EDGE.install()
+        return test(EDGE, "--numprocesses=0", "-m", "edge and not slow", *EDGE_TESTS, *rest)
     if command == "timm":
         FULL.install()
         return test(timm_layer(FULL, OTHERS / "timm"), "-m", "timm", *rest)

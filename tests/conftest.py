@@ -1,7 +1,13 @@
 import gc
+import os
+import sys
 
 import pytest
 import torch
+
+# Tests import these two runtimes themselves, and both send telemetry as they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
 
 
 @pytest.fixture(autouse=True)

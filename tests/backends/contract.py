@@ -243,14 +243,19 @@ class ShowsLayers(Backend):
         assert (finding.where, finding.confirmed) == (f"norm.{self.epsilon_name}", True)
 
 
-@given("operators", "float64")
+@given("operators")
 class ShowsOperators(Backend):
     def test_operators_hold_what_the_layers_return(self):
         runner = self.runner()
-        operators = self.run(runner.info.visible(OPERATORS), runner).operators
+        plan, most = (OPERATORS, 1e-12) if runner.info.float64 else (Plan(operators=True), 1e-6)
+        operators = self.run(runner.info.visible(plan), runner).operators
         for name in ("fc1", "norm", "fc2"):
-            values = [op.value for op in operators if op.key.path == name and op.value]
-            assert min(measure(value, Array(expected()[name], "")).relative for value in values) < 1e-12
+            values = [
+                Array(op.value.data.ravel(), "") for op in operators if op.key.path == name and op.value
+            ]
+            assert (
+                min(measure(value, Array(expected()[name].ravel(), "")).relative for value in values) < most
+            )
         assert all(parent < index for index, op in enumerate(operators) for parent in op.parents)
 
 

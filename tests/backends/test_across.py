@@ -69,9 +69,9 @@ def test_the_side_whose_channels_were_moved_says_so():
     original, port = runner_for(CONV_NET, "a"), runner_for(ports.linen_conv_net(), "b")
     sides = {"a": original.fitted_to(port), "b": port.fitted_to(original)}
     assert not any(side.run(Inputs((IMAGES,))).failure for side in sides.values())
-    assert [side.conversion_note(name) for name, side in sides.items()] == [
-        None,
-        "Channels were moved between first and last for b, in the inputs and output.",
+    assert [side.notes(name) for name, side in sides.items()] == [
+        [],
+        ["Channels were moved between first and last for b, in the inputs and output."],
     ]
 
 

@@ -59,3 +59,27 @@ def write_graph(path, nodes, inputs, outputs, weights=None, domains=()):
     graph = helper.make_graph(nodes, "graph", *declared, stored)
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
     return path
+
+
+def to_openvino(model, args, path, *, float16=True, kwargs=None):
+    openvino = pytest.importorskip("openvino")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        converted = openvino.convert_model(model, example_input=kwargs or args)
+    openvino.save_model(converted, path, compress_to_fp16=float16)
+    return path
+
+
+def to_litert(model, args, path, *, kwargs=None):
+    pytest.importorskip("litert_torch").convert(model, args, sample_kwargs=kwargs).export(str(path))
+    return path
+
+
+def to_executorch(model, args, path, *, kwargs=None):
+    exir = pytest.importorskip("executorch.exir")
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    program = torch.export.export(model, args, kwargs)
+    lowered = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    path.write_bytes(lowered.to_executorch().buffer)
+    return path

@@ -73,8 +73,8 @@ def test_mistakes(text, message):
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "M.ONNX", "a,b.onnx", "model"])
-def test_an_exported_file_is_a_target_with_no_arguments(name):
+def test_an_exported_file_is_a_target_that_takes_only_its_own_arguments(name):
     write(name, "\x08\x09")
     assert (parse_target(name).kind, parse_target(name).location) == ("exported", name)
-    with pytest.raises(UsageError, match="takes no arguments"):
+    with pytest.raises(UsageError, match="takes no argument named depth"):
         parse_target(f"{name},depth=2")

@@ -16,7 +16,7 @@ from stillsame.checks.context import CheckContext, Options, attempted
 from stillsame.checks.exports.variants import declared_axes
 from stillsame.comparison.result import Result, all_skipped, report_of
 from stillsame.comparison.side import Side
-from stillsame.core.capabilities import Trainable, environment_of, state_of
+from stillsame.core.capabilities import Trainable, environment_of, notes_of, state_of
 from stillsame.core.capabilities.decoding import Request
 from stillsame.core.progress import announce
 from stillsame.core.runner import Inputs, Runner
@@ -116,7 +116,8 @@ def _run_checks(
     if by_default:
         context.results[OPT_IN[0]] = _LEFT_OUT
     report = report_of(context.results, state_of(runner).layer_types)
-    return replace(report, environments={"the model": environment_of(runner)})
+    notes = [*report.notes, *notes_of(runner, "the model")]
+    return replace(report, notes=notes, environments={"the model": environment_of(runner)})
 
 
 @reporting("generation")

@@ -49,7 +49,7 @@ def compare(
     arguments.require_budget(timing_budget)
     options = Options(rules, tolerance, names, gradients, timing, timing_budget)
     specs = spec_of(a, "a"), spec_of(b, "b")
-    if all(spec.kind in ("object", "exported") for spec in specs):
+    if all(spec.kind in ("object", "exported") and not spec.arguments for spec in specs):
         return compare_models(a, b, inputs, options, batches=batches, inputs_b=inputs_b, reset=reset)
     from stillsame.api.compare_targets import Comparison, compare_targets
 

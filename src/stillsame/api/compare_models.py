@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from stillsame.api import arguments, sharded
@@ -19,13 +20,14 @@ from stillsame.checks.timing import timed
 from stillsame.comparison.causes.labels import A_AND_B, SideLabels
 from stillsame.comparison.pipeline import compare_sides
 from stillsame.comparison.result import Result, report_of
+from stillsame.comparison.settings import compare_with_settings
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import (
-    AcrossFrameworks,
     Renamable,
     environment_of,
     fitted_to,
     needs,
+    notes_of,
 )
 from stillsame.core.gap import measure
 from stillsame.core.progress import announce
@@ -105,9 +107,7 @@ def _report(first: Runner, second: Runner, batches: list[tuple[Inputs, Inputs]],
             f"The outputs are unequal in {count(alike, 'more batch', 'more batches')}, which went "
             "unexplained: the cause was already confirmed twice. Mend it, and compare again."
         )
-    for name, runner in (("a", first), ("b", second)):
-        if isinstance(runner, AcrossFrameworks) and (note := runner.conversion_note(name)):
-            outputs.notes.append(note)
+    outputs.notes += [*notes_of(first, "a"), *notes_of(second, "b")]
     if unsteady := [finding for finding in outputs.findings if finding.check == "repeat"]:
         outputs.findings = [finding for finding in outputs.findings if finding.check != "repeat"]
         results = {"repeat": Result("differs", findings=unsteady), **results}
@@ -123,7 +123,8 @@ def _outputs(a: Side, b: Side, tolerance: float | None) -> Result:
     one_runs = a.native.failure is None or b.native.failure is None
     for name, side in (("a", a), ("b", b)):
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and a.inputs is b.inputs)
-    return narrow_compiled(a, b, compare_sides(a, b, A_AND_B, tolerance))
+    compare = partial(compare_sides, labels=A_AND_B, tolerance=tolerance)
+    return narrow_compiled(a, b, compare_with_settings(a, b, compare))
 
 
 def _adds_nothing(result: Result, earlier: list[Result], accept: AcceptRules) -> bool:

@@ -1,14 +1,15 @@
 """Which back end runs a model or opens a file. A new one is an entry in `MODELS` or `FILES`.
 
-A file format needs one line, as in `FileBackend.for_suffix(".net", "package.module:NetRunner")`, and a
-runner, of which `adapters.OutputsOnly` is the smallest.
+A runtime is a folder in `runtimes/`, with a line in `FILES` and one in `RUNTIME_OBJECTS`. For a format with
+no signature, `FileBackend.for_suffix(".net", "package.module:NetRunner")` takes any runner, of which
+`adapters.OutputsOnly` is the smallest.
 """
 
 from __future__ import annotations
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -19,6 +20,7 @@ from stillsame.backends.formats import ModelFile
 from stillsame.core.capabilities.decoding import Decoder, Request
 from stillsame.core.runner import Runner
 from stillsame.errors import UsageError, users_mistake
+from stillsame.wording import listing
 
 Reset = Callable[[Any], object] | None
 
@@ -43,10 +45,22 @@ class RemoteModel:
 class FileBackend(NamedTuple):
     recognises: Callable[[ModelFile], bool]
     """With no framework loaded."""
-    open: Callable[[Path, bool], Opened]
-    """Given the path, and whether the user allows unpickling."""
+    open: Callable[..., Opened]
+    """Given the path, whether the user allows unpickling, and the target's arguments by name."""
     suffixes: tuple[str, ...] = ()
     """Those that its files usually have."""
+    arguments: tuple[str, ...] = ()
+    """The names of those that it takes."""
+
+    @classmethod
+    def for_runtime(
+        cls, folder: str, recognises: Callable[[ModelFile], bool], suffix: str, *arguments: str
+    ) -> FileBackend:
+        def open_graph(path: Path, trust_pickle: bool, **given: object) -> Opened:
+            graph = _runtime(folder).open_file(path, **{name: str(value) for name, value in given.items()})
+            return Opened(graph, graph.input_shapes)
+
+        return cls(recognises, open_graph, (suffix,), arguments)
 
     @classmethod
     def for_suffix(cls, suffix: str, runner: str) -> FileBackend:
@@ -57,6 +71,24 @@ class FileBackend(NamedTuple):
                 return Opened(pkgutil.resolve_name(runner)(path))
 
         return cls(lambda file: file.path.suffix.lower() == suffix, open_runner, (suffix,))
+
+
+def _runtime(folder: str) -> Any:
+    return pkgutil.resolve_name(f"stillsame.backends.runtimes.{folder}")
+
+
+def runtime_of(model: object) -> str | None:
+    """The folder of the runtime whose object it is. Classes go by name, so that nothing is imported."""
+    names = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(model).__mro__}
+    return next((folder for folder, known in RUNTIME_OBJECTS.items() if not names.isdisjoint(known)), None)
+
+
+def open_object(model: object) -> Opened | None:
+    """None unless it is a runtime's own object, such as a session."""
+    if (folder := runtime_of(model)) is None:
+        return None
+    graph = _runtime(folder).of_object(model)
+    return Opened(graph, graph.input_shapes)
 
 
 def _exported_program(model: object, reset: Reset) -> Runner | None:
@@ -79,13 +111,6 @@ def _torch(model: object, reset: Reset) -> Runner | None:
     from stillsame.backends.torch.runner import TorchRunner
 
     return TorchRunner.of(model, reset) if callable(model) else None
-
-
-def _open_onnx(path: Path, trust_pickle: bool) -> Opened:
-    from stillsame.backends.runtimes.onnx import open_onnx
-
-    graph = open_onnx(path)
-    return Opened(graph, graph.input_shapes)
 
 
 def _open_keras(path: Path, trust_pickle: bool) -> Opened:
@@ -116,8 +141,17 @@ FILES = [
     FileBackend(formats.is_program, _open_program, (".pt2",)),
     FileBackend(formats.is_keras, _open_keras, (".keras",)),
     FileBackend(formats.is_torchscript, _open_script, (".pt", ".pth", ".ts", ".torchscript", ".jit")),
-    FileBackend(formats.is_onnx, _open_onnx, (".onnx",)),
+    FileBackend.for_runtime("onnx", formats.is_onnx, ".onnx", "provider"),
+    FileBackend.for_runtime("openvino", formats.is_openvino, ".xml", "execution_mode"),
+    FileBackend.for_runtime("litert", formats.is_litert, ".tflite"),
+    FileBackend.for_runtime("executorch", formats.is_executorch, ".pte", "method"),
 ]
+RUNTIME_OBJECTS = {
+    "onnx": ("onnxruntime.InferenceSession",),
+    "openvino": ("openvino.Model", "openvino.CompiledModel"),
+    "litert": ("ai_edge_litert.Interpreter", "ai_edge_litert.CompiledModel", "litert_torch.LiteRTModel"),
+    "executorch": ("executorch.Program", "executorch.Method", "executorch.ExecutorchProgramManager"),
+}
 
 
 def runner_for(model: object, name: str, reset: Reset = None) -> Runner:
@@ -127,7 +161,7 @@ def runner_for(model: object, name: str, reset: Reset = None) -> Runner:
     require_torch_basics()  # the other frameworks' back ends use them too
     if isinstance(model, str | PurePath):
         model = open_file(Path(model))
-    if isinstance(model, Opened):
+    if isinstance(model := open_object(model) or model, Opened):
         return model.runner
     if isinstance(model, type):
         raise UsageError(f"{name} is the class {model.__name__}. Pass an instance: {model.__name__}(...).")
@@ -175,8 +209,21 @@ def has_model_suffix(name: str) -> bool:
     return any(name.lower().endswith(backend.suffixes) for backend in FILES)
 
 
-def open_file(path: Path, *, trust_pickle: bool = False) -> Opened:
-    return backend_for(path).open(path, trust_pickle)
+def require_arguments(path: Path, names: Iterable[str]) -> None:
+    known = backend_for(path).arguments
+    for name in (name for name in names if name not in known):
+        if not known:
+            raise UsageError(
+                f"{path} is an exported file, which takes no arguments but precision=. Leave out {name}."
+            )
+        raise UsageError(f"{path} takes no argument named {name}. It takes {listing([*known, 'precision'])}.")
+
+
+def open_file(
+    path: Path, *, trust_pickle: bool = False, arguments: Mapping[str, object] | None = None
+) -> Opened:
+    require_arguments(path, arguments or {})
+    return backend_for(path).open(path, trust_pickle, **(arguments or {}))
 
 
 def require_torch_basics() -> None:

@@ -32,7 +32,7 @@ def summarise_target(
     require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     if isinstance(target.model, Opened) and target.model.module is None:
-        raise UsageError(f"summary cannot list the ONNX file {spec.label}. Give the model that it came from.")
+        raise UsageError(f"summary cannot list the graph in {spec.label}. Give the model that it came from.")
     inputs = _inputs(target, inputs_file, trust)
     if target.reset is not None and inputs.first is not None:
         with running_user_code(f"The reset of {spec.label}"):

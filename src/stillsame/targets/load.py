@@ -9,7 +9,7 @@ from typing import Any
 import optree
 import torch
 
-from stillsame.backends.registry import Opened, open_file
+from stillsame.backends.registry import Opened, open_file, open_object
 from stillsame.core import progress
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.lfs import refuse_pointers
@@ -37,7 +37,7 @@ def load_target(
                 f"--device {device} cannot move the exported file {spec.label}. "
                 "Give --device cpu for its side."
             )
-        return Target(spec, _opened(Path(spec.location), trust))
+        return Target(spec, _opened(Path(spec.location), trust, spec.arguments))
     if spec.kind == "pretrained":
         target = load_saved(spec, trust)
     else:
@@ -50,12 +50,13 @@ def load_target(
         load_weights(target, spec.weights, trust)
     if place is not None:
         move_target(target, place)
+    target.model = open_object(target.model) or target.model
     return target
 
 
-def _opened(path: Path, trust: Trust) -> Opened:
+def _opened(path: Path, trust: Trust, arguments: dict[str, Any]) -> Opened:
     try:
-        return open_file(path, trust_pickle=trust.pickle)
+        return open_file(path, trust_pickle=trust.pickle, arguments=arguments)
     except UsageError:
         # Large weights lie beside the graph, as model.onnx.data or model.onnx_data.
         refuse_pointers(*(other for other in path.parent.iterdir() if other.name.startswith(path.name)))

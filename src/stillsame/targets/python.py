@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from stillsame.backends.registry import runtime_of
 from stillsame.errors import UsageError
 from stillsame.targets.seeding import BUILD_SEED, seeded
 from stillsame.targets.spec import TargetSpec
@@ -122,7 +123,7 @@ def _parts(built: Any, spec: TargetSpec) -> dict[str, Any]:
             f"The 'settings' that {spec.label} returned are no dict. Give one like {{'top_k': 40}}."
         )
     model = parts.get("model")
-    if not callable(model):
+    if not callable(model) and runtime_of(model) is None:
         what = "no model" if model is None else f"a {type(model).__name__} in place of a model"
         raise UsageError(f"{spec.label} returned {what}. {_SHAPES}")
     return parts

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from stillsame.backends.registry import backend_for, has_model_suffix
+from stillsame.backends.registry import backend_for, has_model_suffix, require_arguments
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.errors import UsageError
 from stillsame.targets.lfs import model_files, refuse_pointers
@@ -18,7 +18,7 @@ Kind = Literal["file", "module", "pretrained", "exported", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
-    "or an .onnx, .pt2 or TorchScript file."
+    "or an exported file such as model.onnx."
 )
 _MODEL_FILES = (
     "config.json",
@@ -71,7 +71,7 @@ def parse_target(text: str) -> TargetSpec:
     kind, location, function = _locate(head)
     arguments = _parse_arguments(text[len(head) + 1 :])
     if kind == "exported" and arguments:
-        raise UsageError(f"{location} is an exported file, which takes no arguments. Leave them out.")
+        require_arguments(Path(location), arguments)
     weights = arguments.pop("weights", None)
     if weights is not None:
         weights = _expanded(weights)

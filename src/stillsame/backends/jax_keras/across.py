@@ -7,29 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from stillsame.backends.adapters import Wrapper
+from stillsame.backends.channels import CLEARLY_CLOSER, TO_FIRST, TO_LAST, Move, moved, output_moves
 from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.recognition import model_for
 from stillsame.backends.jax_keras.runner import LayeredRunner
 from stillsame.backends.torch.runner import TorchRunner
 from stillsame.core.capabilities import AcrossFrameworks, BindsInputs, Timed, fitted_to, needs
-from stillsame.core.gap import measure
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner
 from stillsame.core.state import AttributePair, ModelState
-from stillsame.core.values import Array, Leaf, Tree, output_name, paired_paths
+from stillsame.core.values import Array, Leaf, Tree, output_name
 from stillsame.wording import listing
-
-# Channels first, as torch has them, against channels last.
-Move = tuple[int, int]
-"""An axis, and where it goes."""
-TO_LAST, TO_FIRST = (1, -1), (-1, 1)
-
-# Where both orders have the right shape, the other one must bring the values this much closer.
-CLEARLY_CLOSER = 0.5
 
 
 def _has_channels(leaf: Any) -> bool:
@@ -46,27 +37,6 @@ def moved_inputs(inputs: Inputs, move: Move) -> Inputs | None:
         lambda array: trees.as_tensor(array).movedim(*move).contiguous() if _has_channels(array) else array,
         inputs,
     )
-
-
-def moved(array: Array, move: Move) -> Array:
-    return Array(np.moveaxis(array.data, *move), array.dtype)
-
-
-def output_moves(outputs: Tree, reference: Tree) -> tuple[dict[str, Move], float]:
-    """By path, the moves that give outputs the reference's order; and the largest gap that is left."""
-    moves, gaps = {}, []
-    partners = dict(paired_paths(outputs, reference))
-    spare = [leaf for path, leaf in reference.items() if path not in partners.values()]
-    for path, leaf in outputs.items():
-        others = [reference[partners[path]]] if path in partners else spare
-        gap = min((measure(leaf, other).relative for other in others), default=math.inf)
-        for move in (TO_FIRST, TO_LAST) if isinstance(leaf, Array) and leaf.data.ndim > 2 else ():
-            assert isinstance(leaf, Array)
-            turned = min((measure(moved(leaf, move), other).relative for other in others), default=math.inf)
-            if turned < CLEARLY_CLOSER * gap:
-                moves[path], gap = move, turned
-        gaps += [gap] if path in partners or path in moves else []
-    return moves, max(gaps, default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -135,13 +105,11 @@ class Ported(Wrapper, BindsInputs, Timed, AcrossFrameworks):
     def inner_inputs(self, inputs: Inputs) -> Inputs:
         return self._layout(inputs).inputs
 
-    def conversion_note(self, name: str) -> str | None:
+    def notes(self, name: str) -> list[str]:
         layouts = self._layouts.values()
         outputs = dict.fromkeys(output_name(path) for layout in layouts for path in layout.moves)
         moved = ["the inputs"] * any(layout.moved for layout in layouts) + list(outputs)
-        return (
-            f"Channels were moved between first and last for {name}, in {listing(moved)}." if moved else None
-        )
+        return [f"Channels were moved between first and last for {name}, in {listing(moved)}."] * bool(moved)
 
     def _layout(self, given: Inputs) -> _Layout:
         if id(given) not in self._layouts:  # the layout keeps the inputs alive, so their id stays theirs

@@ -64,6 +64,12 @@ class DescribesEnvironment(Capability):
         """What its results may depend on: library versions, the device and numeric flags."""
 
 
+class HasNotes(Capability):
+    @abstractmethod
+    def notes(self, name: str) -> list[str]:
+        """What the report should say of how this side ran, in the runs so far."""
+
+
 class Stateful(Capability):
     """It has modes, draws random numbers, or keeps something between calls."""
 
@@ -214,12 +220,8 @@ class Movable(Capability):
         """On another device; false if that is only simulated."""
 
 
-class AcrossFrameworks(Capability):
+class AcrossFrameworks(HasNotes):
     """It is compared with a model of another framework."""
-
-    @abstractmethod
-    def conversion_note(self, name: str) -> str | None:
-        """What had to be reordered for this side, in the runs so far."""
 
 
 C = TypeVar("C", bound=Capability)
@@ -248,6 +250,10 @@ def this_python(*libraries: str) -> dict[str, str]:
         "platform": f"{platform.system()} {platform.machine()}",
         **{name: str(version) for name, version in versions.items() if version is not None},
     }
+
+
+def notes_of(runner: Runner, name: str) -> list[str]:
+    return runner.notes(name) if isinstance(runner, HasNotes) else []
 
 
 def modes_of(runner: Runner) -> dict[str, bool]:

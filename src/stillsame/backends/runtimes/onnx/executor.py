@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from onnx import ModelProto
 
+from stillsame.backends.runtimes.graph import Values
 from stillsame.backends.runtimes.onnx.graph import editable, main_dtype, read_model, stored_tensors
 from stillsame.backends.runtimes.onnx.rewriting import Instrument, narrow_casts, retyped
 from stillsame.backends.runtimes.onnx.sessions import Session, refusal
 from stillsame.backends.torch.arrays import rounded
 from stillsame.core.run import Arithmetic, Operator
 from stillsame.core.runner import Plan
-
-Values = dict[str, Any]
 
 # The reference evaluator holds each weight about 20 bytes wide, counting its copies.
 _MOST_REFERENCE_WEIGHTS = 300_000_000

@@ -13,6 +13,7 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from stillsame.backends.runtimes.graph import Port, scoped_path
 from stillsame.errors import UsageError, one_line
 
 FLOATS: dict[int, str] = {
@@ -100,11 +101,11 @@ def needed_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
-def declared_shape(value: onnx.ValueInfoProto) -> list[int | None] | None:
+def port_of(value: onnx.ValueInfoProto) -> Port:
     tensor = value.type.tensor_type
-    if not tensor.HasField("shape"):
-        return None
-    return [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    shape = [axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim]
+    return Port(value.name, dtype, shape if tensor.HasField("shape") else None)
 
 
 def main_dtype(graph: GraphProto) -> str | None:
@@ -124,10 +125,4 @@ def module_path(node: NodeProto) -> str:
                 return str(ast.literal_eval(entry.value)[-2])  # the last is the node's own name
             except (ValueError, SyntaxError, LookupError, TypeError):
                 return ""
-    path: list[str] = []
-    for scope in node.name.split("/")[1:-1] if node.name.startswith("/") else ():
-        # A numbered child repeats its container's name, as in /layer1/layer1.0/conv.
-        parts = scope.split(".")
-        shared = next((n for n in range(len(parts) - 1, 0, -1) if path[-n:] == parts[:n]), 0)
-        path += parts[shared:]
-    return ".".join(path)
+    return scoped_path(node.name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -20,6 +19,7 @@ from onnx import (
     numpy_helper,
 )
 
+from stillsame.backends.runtimes.graph import OperatorLog
 from stillsame.backends.runtimes.onnx.graph import (
     FLOAT_CODES,
     FLOATS,
@@ -30,8 +30,8 @@ from stillsame.backends.runtimes.onnx.graph import (
     operands,
 )
 from stillsame.backends.torch.arrays import view_of
-from stillsame.core.run import INPUT, LARGEST_VALUE, Operand, Operator, OperatorKey
-from stillsame.core.values import Array, unit_roundoff
+from stillsame.core.run import Operand, Operator
+from stillsame.core.values import unit_roundoff
 
 _DTYPE_ATTRIBUTES = ("to", "dtype")
 ADDED = "stillsame::"
@@ -162,36 +162,26 @@ class Instrument:
 
     def operators(self, values: dict[str, Any]) -> list[Operator]:
         """`values` holds the feeds and the results."""
-        listed = [
-            Operator(OperatorKey("", INPUT, nth), _value(values[name]))
-            for nth, name in enumerate(self._inputs)
-        ]
-        places = {name: place for place, name in enumerate(self._inputs)}
-        seen: Counter[tuple[str, str]] = Counter()
+        log = OperatorLog({name: view_of(values[name]) for name in self._inputs})
         for node in self._nodes:
             if node.name.startswith(ADDED):  # the list is the same at every precision
-                places[node.output[0]] = places[node.input[0]]
+                log.places[node.output[0]] = log.places[node.input[0]]
                 continue
-            parents = tuple(dict.fromkeys(places[name] for name in operands(node) if name in places))
-            arguments = dict(self._arguments(node, places, values))
-            kind = module_path(node), node.op_type
-            for name in filter(None, node.output):
-                places[name] = len(listed)
-                key, view = OperatorKey(*kind, seen[kind]), node.op_type in _VIEWS
-                listed.append(Operator(key, _value(values[name]), parents, arguments, view=view))
-                seen[kind] += 1
-        return listed
+            results = {name: view_of(values[name]) for name in node.output if name}
+            arguments, view = dict(self._arguments(node, log, values)), node.op_type in _VIEWS
+            log.add(module_path(node), node.op_type, operands(node), results, arguments, view=view)
+        return log.operators
 
     def _arguments(
-        self, node: NodeProto, places: dict[str, int], values: dict[str, Any]
+        self, node: NodeProto, log: OperatorLog, values: dict[str, Any]
     ) -> Iterator[tuple[str, Any]]:
         version = self._opsets.get(node.domain, 1)
         known = defs.has(node.op_type, version, node.domain)
         formals = defs.get_schema(node.op_type, version, node.domain).inputs if known else []
         for place, name in enumerate(node.input):
             role = formals[place].name if place < len(formals) else f"input_{place}"
-            if name in places:
-                yield role, Operand(places[name], tuple(getattr(values[name], "shape", ())))
+            if name in log.places:
+                yield role, log.operand(name, getattr(values[name], "shape", ()))
             elif name in self._constants:
                 yield role, self._constants[name]
             elif name:
@@ -215,8 +205,3 @@ def _described(tensor: TensorProto) -> Any:
         if not tensor.dims or array.dtype.kind == "i":
             return array.tolist()
     return Operand(None, tuple(tensor.dims))
-
-
-def _value(result: Any) -> Array | None:
-    leaf = view_of(result)
-    return leaf if isinstance(leaf, Array) and leaf.data.size <= LARGEST_VALUE else None

@@ -2,40 +2,60 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from stillsame.backends.remote.hosted import Hosted
+from stillsame.backends.runtimes.graph import Port, Values
+from stillsame.backends.runtimes.onnx import NO_TELEMETRY
 from stillsame.backends.runtimes.onnx.executor import Executor
-from stillsame.backends.runtimes.onnx.feeds import Binding
-from stillsame.backends.runtimes.onnx.graph import declared_shape, module_path, needed_inputs
-from stillsame.backends.runtimes.onnx.sessions import error_text
-from stillsame.backends.torch import private
-from stillsame.backends.torch.arrays import Copier
-from stillsame.backends.torch.files import ExportedRunner
-from stillsame.backends.torch.runner import TorchRunner
-from stillsame.core.capabilities import BindsInputs, DescribesEnvironment, this_python
-from stillsame.core.run import ROOT, Call, Failure, Run
-from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo
-from stillsame.core.values import Tree
-from stillsame.errors import raise_if_out_of_resources
+from stillsame.backends.runtimes.onnx.graph import module_path, needed_inputs, port_of
+from stillsame.backends.runtimes.onnx.providers import CPU, provider_named
+from stillsame.backends.runtimes.onnx.sessions import Session, error_text
+from stillsame.backends.runtimes.runner import GraphRunner
+from stillsame.core.capabilities import this_python
+from stillsame.core.capabilities.settings import HasSetting, Setting
+from stillsame.core.run import Arithmetic, Failure, Operator
+from stillsame.core.runner import Plan, Runner, RunnerInfo
+from stillsame.errors import StepFailed, UsageError
 
-LAYER_TYPE = "ONNX graph"
 _FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'([^']*)'")
 _BAD_INDICES = re.compile(r"indices element out of data bounds|invalid index found")
 
 
 @dataclass(frozen=True)
-class OnnxRunner(BindsInputs, DescribesEnvironment):
+class _Provider:
+    """The untouched file on another provider than the CPU. Drivers crash, so it is in a child process."""
+
+    name: str
+    session: Hosted
+    note: str | None
+
+    @classmethod
+    def started(cls, name: str, path: Path) -> _Provider:
+        build = partial(Session, path.absolute(), path.absolute().parent, optimised=True, provider=name)
+        try:
+            session = Hosted(name, build, {NO_TELEMETRY: "1"})
+        except StepFailed as error:
+            raise UsageError(f"{name} cannot load {path} ({error}). Try it without provider=.") from None
+        try:
+            return cls(name, session, session.call("fallback_note", name, path))
+        except BaseException:
+            session.close()
+            raise
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxRunner(GraphRunner, HasSetting):
     executor: Executor
-    parameters: tuple[str, ...] = ()
-    """Those of the model that it is compared with."""
-    supply: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
-    """From the given keywords, makes inputs that only the graph needs."""
+    provider: _Provider | None = None
+
+    @classmethod
+    def of(cls, path: Path, provider: str | None = None) -> OnnxRunner:
+        name = CPU if provider is None else provider_named(provider)
+        return cls(Executor(path), None if name == CPU else _Provider.started(name, path))
 
     @property
     def info(self) -> RunnerInfo:
@@ -43,67 +63,61 @@ class OnnxRunner(BindsInputs, DescribesEnvironment):
             "onnx", "an ONNX file", self.executor.dtype, float64=True, operators=True, exported=True
         )
 
-    def environment(self) -> dict[str, str]:
-        return {**this_python("onnx", "onnxruntime"), "device": "cpu"}
-
-    @classmethod
-    def of(cls, path: Path) -> OnnxRunner:
-        return cls(Executor(path))
+    @property
+    def ports(self) -> list[Port]:
+        return [port_of(value) for value in needed_inputs(self.executor.model.graph)]
 
     @property
-    def input_shapes(self) -> dict[str, list[int | None] | None]:
-        return {value.name: declared_shape(value) for value in needed_inputs(self.executor.model.graph)}
+    def layer_type(self) -> str:
+        return "ONNX graph"
 
-    def _bound(self, inputs: Inputs) -> Binding:
-        if self.supply is not None:
-            inputs = Inputs(inputs.args, {**self.supply(inputs.kwargs), **inputs.kwargs})
-        return Binding.of(inputs, needed_inputs(self.executor.model.graph), self.parameters)
+    def environment(self) -> dict[str, str]:
+        return {
+            **this_python("onnx", "onnxruntime"),
+            "device": self.provider.name if self.provider else "cpu",
+        }
 
-    def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
-        self.info.require(plan)
-        binding = self._bound(inputs)
-        root = Call(ROOT, LAYER_TYPE, None, None, binding.recorded())
-        feeds = binding.feeds(self.executor.float_type(plan))
-        try:
-            outputs, operators = self.executor.run(feeds, plan)
-        except Exception as error:  # whatever the graph raises is a finding about the graph
-            raise_if_out_of_resources(error)
-            return Run(root, self._failure(error))
-        root.outputs = Copier().tree(OrderedDict(outputs))  # a plain dict would be sorted
-        return Run(root, arithmetic=self.executor.arithmetic(plan), operators=operators)
+    def notes(self, name: str) -> list[str]:
+        return [*super().notes(name), *filter(None, [self.provider.note if self.provider else None])]
 
-    def _failure(self, error: Exception) -> Failure:
+    def float_type(self, plan: Plan) -> str | None:
+        return self.executor.float_type(plan)
+
+    def arithmetic(self, plan: Plan) -> Arithmetic:
+        return self.executor.arithmetic(plan)
+
+    def execute(self, feeds: Values, plan: Plan) -> tuple[Values, list[Operator]]:
+        if self.provider and plan.precision == "native" and not plan.operators:
+            return self.provider.session.call("run", feeds), []
+        return self.executor.run(feeds, plan)
+
+    def failure(self, error: Exception) -> Failure:
         named = _FAILED_NODE.search(str(error))
         nodes = (node for node in self.executor.model.graph.node if named and node.name == named[2])
         where = next(map(module_path, nodes), "")
         return Failure(
             error_text(error),
             where,
-            named[1] if named and where else LAYER_TYPE,
+            named[1] if named and where else self.layer_type,
             None,
             [],
             is_about_indices=bool(_BAD_INDICES.search(str(error))),
         )
 
-    def call_mistake(self, inputs: Inputs, error: str, *, rank: bool) -> str | None:
-        binding = self._bound(inputs)
-        return binding.missing() or (binding.wrong_rank() if rank else None)
+    @property
+    def setting(self) -> Setting | None:
+        if self.provider is None:
+            return None
+        return Setting(
+            f"ONNX Runtime runs it on {self.provider.name}",
+            "on the CPU provider",
+            "Look at the provider's precision options, such as use_tf32 or trt_fp16_enable. If a lower "
+            "precision is meant, say so with precision=.",
+        )
 
-    def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
-        return self._bound(inputs).edited(values)
+    def without_setting(self) -> Runner:
+        return replace(self, provider=None)
 
-    def fitted_to(self, other: Runner) -> Runner:
-        return replace(self, parameters=_parameters(other))
-
-
-def _parameters(runner: Runner) -> tuple[str, ...]:
-    if isinstance(runner, ExportedRunner):
-        return runner.arguments
-    if not isinstance(runner, TorchRunner):
-        return ()
-    model = private.unwrapped(runner.model).forward if runner.info.is_module else runner.model
-    try:
-        parameters = inspect.signature(model).parameters.values()
-    except (TypeError, ValueError):  # TorchScript and C functions have no signature
-        return ()
-    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    def close(self) -> None:
+        if self.provider:
+            self.provider.session.close()

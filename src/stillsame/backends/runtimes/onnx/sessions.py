@@ -12,6 +12,7 @@ import onnxruntime
 import torch
 from onnx import ModelProto, TensorProto
 
+from stillsame.backends.runtimes.onnx.providers import CPU, RECORD_ASSIGNMENT, fallback_note
 from stillsame.errors import UsageError
 
 _FATAL_ONLY = 4
@@ -24,7 +25,9 @@ _UNSUPPORTED = re.compile(
 
 
 class Session:
-    def __init__(self, model: Path | ModelProto, folder: Path, *, optimised: bool) -> None:
+    def __init__(
+        self, model: Path | ModelProto, folder: Path, *, optimised: bool, provider: str = CPU
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY  # errors are raised too
         options.intra_op_num_threads = torch.get_num_threads()
@@ -37,8 +40,14 @@ class Session:
                 "session.model_external_initializers_file_folder_path", str(folder)
             )
         source = str(model) if isinstance(model, Path) else model.SerializeToString()
-        self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        if provider != CPU:
+            options.add_session_config_entry(RECORD_ASSIGNMENT, "1")
+        providers = list(dict.fromkeys([provider, CPU]))
+        self._session = onnxruntime.InferenceSession(source, options, providers=providers)
         self._session.disable_fallback()
+
+    def fallback_note(self, provider: str, path: Path) -> str | None:
+        return fallback_note(self._session, provider, path)
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         outputs = self._session.get_outputs()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto, helper
 
-from stillsame.backends.runtimes.onnx.graph import FLOATS, declared_shape
+from stillsame.backends.channels import TO_FIRST, TO_LAST, Move
+from stillsame.backends.runtimes.graph import Port
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.arrays import Copier, replaced, view_of
 from stillsame.core.runner import Inputs
@@ -23,12 +23,12 @@ class Binding:
     inputs: Inputs
     named: dict[Any, Any]
     """The arguments, positional ones first."""
-    wanted: list[ValueInfoProto]
+    wanted: list[Port]
     paths: dict[str, str]
     """By graph input: the path in `named` of the value that it gets."""
 
     @classmethod
-    def of(cls, inputs: Inputs, wanted: list[ValueInfoProto], parameters: tuple[str, ...]) -> Binding:
+    def of(cls, inputs: Inputs, wanted: list[Port], parameters: tuple[str, ...]) -> Binding:
         """`parameters`: the other side's, which name positional arguments and give keywords an order."""
         if inputs.args and len(inputs.args) <= len(parameters):
             named = {**dict(zip(parameters, inputs.args, strict=False)), **inputs.kwargs}
@@ -62,6 +62,11 @@ class Binding:
             if value.name in self.paths
         }
 
+    def reordered(self) -> list[str]:
+        """The inputs whose channels are moved on the way in."""
+        leaves = dict(nested.leaves(self.named))
+        return [port.name for port in self.wanted if _channel_move(leaves[self.paths[port.name]], port)]
+
     def edited(self, values: Tree) -> Inputs:
         new = replaced(self.named, values)
         positional = [new[name] for name in list(self.named)[: len(self.inputs.args)]]
@@ -76,7 +81,7 @@ class Binding:
     def wrong_rank(self) -> str | None:
         feeds = self.feeds()
         for value in self.wanted:
-            shape, given = declared_shape(value), np.shape(feeds[value.name])
+            shape, given = value.shape, np.shape(feeds[value.name])
             if shape is not None and len(shape) != len(given):
                 return (
                     f"the input {value.name!r} has shape {list(given)}, "
@@ -111,7 +116,7 @@ def _spelling(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_").lower()
 
 
-def _by_name(named: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, str]:
+def _by_name(named: dict[Any, Any], wanted: list[Port]) -> dict[str, str]:
     given = _candidates({name: value for name, value in named.items() if isinstance(name, str)})
     spelt = {_spelling(path): path for path in given}
     paths: dict[str, str] = {}
@@ -123,7 +128,7 @@ def _by_name(named: dict[Any, Any], wanted: list[ValueInfoProto]) -> dict[str, s
     return paths
 
 
-def _by_order(spare: dict[Any, Any], wanted: list[ValueInfoProto], taken: set[str]) -> dict[str, str]:
+def _by_order(spare: dict[Any, Any], wanted: list[Port], taken: set[str]) -> dict[str, str]:
     given = {path: leaf for path, leaf in _candidates(spare).items() if path not in taken}
     arrays = {path: leaf for path, leaf in given.items() if not isinstance(leaf, int | float)}
     left = list((arrays if len(arrays) >= len(wanted) else given).items())
@@ -136,22 +141,34 @@ def _by_order(spare: dict[Any, Any], wanted: list[ValueInfoProto], taken: set[st
     return paths
 
 
-def _fits(leaf: Any, value: ValueInfoProto) -> bool:
-    array, shape = view_of(leaf), declared_shape(value)
-    if not isinstance(array, Array) or array.inexact != (value.type.tensor_type.elem_type in FLOATS):
+def _fits(leaf: Any, port: Port) -> bool:
+    array = view_of(leaf)
+    if not isinstance(array, Array) or array.inexact != port.is_float:
         return False
-    return shape is None or (
-        len(shape) == array.data.ndim
-        and all(size in (None, given) for size, given in zip(shape, array.data.shape, strict=True))
-    )
+    return port.admits(array.data.shape) or _channel_move(leaf, port) is not None
 
 
-def _converted(leaf: Any, value: ValueInfoProto, floats: str | None) -> Any:
-    array, code = view_of(leaf), value.type.tensor_type.elem_type
-    if not isinstance(array, Array) or not code:
+def _channel_move(leaf: Any, port: Port) -> Move | None:
+    """Only where the sizes that the graph fixes rule out the given order, whatever the batch size."""
+    array = view_of(leaf)
+    if not isinstance(array, Array) or not port.shape or array.data.ndim < 3:
+        return None
+    if not (array.inexact or array.dtype == "uint8"):
+        return None
+    any_batch = replace(port, shape=[None, *port.shape[1:]])
+    if any_batch.admits(array.data.shape):
+        return None
+    return next((m for m in (TO_LAST, TO_FIRST) if any_batch.admits(np.moveaxis(array.data, *m).shape)), None)
+
+
+def _converted(leaf: Any, port: Port, floats: str | None) -> Any:
+    array = view_of(leaf)
+    if not isinstance(array, Array):
         return leaf
-    dtype = np.dtype(floats) if floats and code in FLOATS else helper.tensor_dtype_to_np_dtype(code)
+    data = np.moveaxis(array.data, *move) if (move := _channel_move(leaf, port)) else array.data
+    if port.dtype is None:
+        return data.copy()
     with np.errstate(all="ignore"):
-        cast = array.data.astype(dtype, order="C")
+        cast = data.astype(floats if floats and port.is_float else port.dtype, order="C")
     # A cast that changed whole numbers would hide the mismatch. The runtime reports it instead.
-    return cast if code in FLOATS or np.array_equal(cast, array.data) else array.data.copy()
+    return cast if port.is_float or np.array_equal(cast, data) else data.copy()

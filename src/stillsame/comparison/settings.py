@@ -1,0 +1,90 @@
+"""Tells a fault in a file from the effect of its runtime's setting, by comparing with that off too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stillsame.comparison.result import Result
+from stillsame.comparison.side import Side
+from stillsame.core.capabilities.settings import HasSetting, Setting
+from stillsame.core.values import paired_paths
+from stillsame.report import Finding
+from stillsame.wording import scientific
+
+_FIGURES = ("output", "gap", "rounding", "predictions")
+
+
+def compare_with_settings(a: Side, b: Side, compare: Callable[[Side, Side], Result]) -> Result:
+    settings = {name: setting for name, side in (("a", a), ("b", b)) if (setting := _setting(side))}
+    if not settings or a.native.failure or b.native.failure:
+        return compare(a, b)
+    plain = _without_setting(a), _without_setting(b)
+    if any(setting.narrows for setting in settings.values()) and _gap(*plain) is not None:
+        return _finer_first(a, b, plain, settings, compare)
+    result = compare(a, b)
+    if result.findings and (left := _gap(*plain)) is not None and left < (_gap(a, b) or 0.0) / 2:
+        return _blamed(result, settings, left) if compare(*plain).agrees else result
+    return result
+
+
+def _finer_first(
+    a: Side,
+    b: Side,
+    plain: tuple[Side, Side],
+    settings: dict[str, Setting],
+    compare: Callable[[Side, Side], Result],
+) -> Result:
+    """A fault in the file is there at any precision, and is best seen at the higher one."""
+    finer = compare(*plain)
+    gap, left = _gap(a, b) or 0.0, _gap(*plain) or 0.0
+    notes = [
+        f"{setting.fact}. As {name} runs, the gap is {scientific(gap)}; {setting.without} it is "
+        f"{scientific(left)}, and faults in the file were looked for there. {setting.switch}"
+        for name, setting in settings.items()
+    ]
+    if finer.findings:
+        return replace(finer, notes=[*finer.notes, *notes])
+    result = compare(a, b)
+    if result.findings and finer.agrees:
+        return _blamed(result, settings, left)
+    result = Result.worst([result, finer])
+    return replace(result, notes=[*finer.notes, *notes]) if gap or left else result
+
+
+def _blamed(result: Result, settings: dict[str, Setting], left: float) -> Result:
+    first = result.findings[0]
+    name, setting = list(settings.items())[-1]
+    figures = {key: first.evidence[key] for key in _FIGURES if key in first.evidence}
+    proof = f"{setting.without}, the outputs agree to rounding ({scientific(left)})"
+    finding = Finding(
+        check=first.check,
+        kind="precision-cast" if setting.narrows else "fused-path",
+        where=first.where,
+        message=f"the file is right, but {setting.fact}, and that changes the results of {name}",
+        confirmed=True,
+        evidence={**figures, "proof": proof},
+        fix=setting.switch,
+    )
+    return Result("differs", findings=[finding])
+
+
+def _setting(side: Side) -> Setting | None:
+    return side.runner.setting if isinstance(side.runner, HasSetting) else None
+
+
+def _without_setting(side: Side) -> Side:
+    runner = side.runner
+    return (
+        Side(runner.without_setting(), side.inputs)
+        if isinstance(runner, HasSetting) and runner.setting
+        else side
+    )
+
+
+def _gap(a: Side, b: Side) -> float | None:
+    """The largest relative gap among the outputs. None if a side does not run."""
+    if a.native.failure or b.native.failure:
+        return None
+    x, y = a.native.outputs, b.native.outputs
+    return max((a.padding.gap(x[p], y[q]).relative for p, q in paired_paths(x, y)), default=0.0)
