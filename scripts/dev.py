@@ -3,12 +3,12 @@
 usage: python scripts/dev.py demo
        python scripts/dev.py test [PYTEST ARGUMENTS]
        python scripts/dev.py lint
-       python scripts/dev.py bench [false_alarms | planted | speed | scaling [ARGUMENTS]]
+       python scripts/dev.py bench [false_alarms | planted | speed | scaling | checkpoints [ARGUMENTS]]
        python scripts/dev.py timm [PYTEST ARGUMENTS]
        python scripts/dev.py edge [PYTEST ARGUMENTS]
        python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
-The first three use .venv. `bench` runs one benchmark, or all four. `core` runs the tests that need no extra,
+The first three use .venv. `bench` runs one benchmark, or all. `core` runs the tests that need no extra,
 on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
 torchvision, in a layer on .venv. `edge` runs the tests of LiteRT and ExecuTorch. These four keep their
 environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
@@ -88,7 +88,7 @@ EDGE = Environment(
     ),
 )
 EDGE_TESTS = ("tests/backends/test_runtimes_contract.py", "tests/exported")
-BENCHMARKS = ("false_alarms", "planted", "speed", "scaling")
+BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "checkpoints")
 
 
 def main(arguments: list[str]) -> int:

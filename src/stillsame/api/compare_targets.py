@@ -21,7 +21,9 @@ from stillsame.targets.target import Target, Trust
 
 # Kinds of target that are no network to run on tensors, each with "module:function" from a `Comparison` to a
 # `Report`. The first that either side is takes the pair.
-_BY_KIND: dict[Kind, str] = {}
+_BY_KIND: dict[Kind, str] = {
+    "weights": "stillsame.api.compare_weights:compare_weights",
+}
 
 
 @dataclass(frozen=True)

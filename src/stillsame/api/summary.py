@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded
@@ -12,6 +14,9 @@ from stillsame.core.runner import Runner
 from stillsame.errors import UsageError
 from stillsame.report.summary import Summary
 from stillsame.report.summary_builder import build_summary
+from stillsame.targets.spec import TargetSpec, spec_of
+from stillsame.targets.target import Trust
+from stillsame.weights.outline import summary_of_weights
 
 
 @guarded
@@ -19,14 +24,26 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     """What is in this model? Nothing about it changes, and without inputs it does not run.
 
     Args:
+        model: a model, or weights alone: a state dict or the path of a checkpoint.
         inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
             They give each layer's output shapes, with no real arithmetic where that can be avoided.
         depth: how many levels of the tree the text shows; by default, as many as keep it short.
     """
     if depth is not None and (type(depth) is not int or depth < 0):
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
+    if isinstance(model, str | PurePath | Mapping) and (spec := spec_of(model, "model")).kind == "weights":
+        return summary_of_checkpoint(spec, Trust(), depth, has_inputs=inputs is not None)
     with running(model, "model") as runner:
         return summary_of(runner, inputs, depth)
+
+
+def summary_of_checkpoint(spec: TargetSpec, trust: Trust, depth: int | None, *, has_inputs: bool) -> Summary:
+    from stillsame.targets.checkpoints import load_state_dicts, whole
+
+    if has_inputs:
+        raise UsageError(f"{spec.label} is a checkpoint, which has no code to run. Leave out the inputs.")
+    found, _ = load_state_dicts(spec, trust)
+    return replace(summary_of_weights(whole(found, spec.label)), depth=depth)
 
 
 def summary_of(runner: Runner, inputs: object, depth: int | None) -> Summary:

@@ -76,7 +76,7 @@ def is_onnx(file: ModelFile) -> bool:
         return False
     if file.path.suffix.lower() == ".onnx":
         return not file.head.startswith((_ZIP, _HDF5))
-    return file.head.startswith(_ONNX) and not _is_checkpoint(file) and not _is_openvino_weights(file)
+    return file.head.startswith(_ONNX) and not holds_weights(file) and not _is_openvino_weights(file)
 
 
 def is_openvino(file: ModelFile) -> bool:
@@ -118,7 +118,7 @@ def refusal(file: ModelFile) -> UsageError:
             f"{path} is an HDF5 file, which holds weights alone or a Keras 2 model. "
             "Load it in Keras 3, and pass the model or save it as a .keras file."
         )
-    if _is_checkpoint(file):
+    if holds_weights(file):
         return UsageError(
             f"{path} is a checkpoint or a pickle, not an exported model. Load it into its model and pass "
             f"that; on the command line, write model.py:build,weights={path}."
@@ -128,10 +128,10 @@ def refusal(file: ModelFile) -> UsageError:
     return UsageError(f"{path} is damaged or is not an exported model. {_SUPPORTED}")
 
 
-def _is_checkpoint(file: ModelFile) -> bool:
+def holds_weights(file: ModelFile) -> bool:
     if file.members:
         return "data.pkl" in file.members
-    return file.head.startswith(_PICKLE) or file.head[8:9] == b"{"
+    return (file.head.startswith(_PICKLE) or file.head[8:9] == b"{") and not _is_openvino_weights(file)
 
 
 def _head(path: Path) -> bytes:

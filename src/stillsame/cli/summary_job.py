@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import stillsame
-from stillsame.api.summary import summary_of
+from stillsame.api.summary import summary_of, summary_of_checkpoint
 from stillsame.backends.registry import Opened
 from stillsame.core import progress
 from stillsame.errors import UsageError
@@ -29,6 +29,8 @@ def summarise_target(
     inputs_file: Path | None,
     trust: Trust,
 ) -> Summary:
+    if spec.kind == "weights":
+        return summary_of_checkpoint(spec, trust, depth, has_inputs=inputs_file is not None)
     require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     if isinstance(target.model, Opened) and target.model.module is None:

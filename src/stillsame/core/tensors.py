@@ -63,10 +63,18 @@ class LazyTensor:
             yield start, self.rows(start, min(start + step, self.shape[0]))
 
     @cached_property
+    def first(self) -> Values:
+        """Its first value, if it has any, which no transposition changes."""
+        return self.read(0, min(self.size, 1)).copy()
+
+    @cached_property
     def extremes(self) -> Values:
         """The least and the largest value, which no reordering changes."""
         found = np.array([(block.min(), block.max()) for block in self.blocks()] or [(0, 0)])
         return np.array([found.min(), found.max()])
+
+    def is_constant(self) -> bool:
+        return all((block == self.first).all() for block in self.blocks())
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -83,5 +91,9 @@ class Checkpoint:
     unreadable: list[str] = field(default_factory=list)
     """The keys of those tensors that have a shape but no values, as on the meta device."""
     notes: list[str] = field(default_factory=list)
+    unsaved: frozenset[str] = frozenset()
+    """Of a model: the buffers that it leaves out of its state dict, and an older file may hold."""
+    ignores: tuple[str, ...] = ()
+    """Of a model: patterns for keys that it has no use for, and skips when it loads."""
     widened: bool = False
     """Its loader chose the dtype, so the file may hold a narrower one."""

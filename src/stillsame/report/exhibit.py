@@ -35,3 +35,5 @@ class Exhibit:
     model: LayerGap | None
     sample: Sample | None
     in_float64: bool
+    weights: dict[str, float] | None = None
+    """Of two checkpoints: the relative gap of each tensor."""

@@ -80,6 +80,8 @@ def _section(entry: Entry) -> dict[str, Any]:
             first = next((i for i, layer in enumerate(drawn) if layer.path == place), None)
             section["plot"] = Markup(plots.gaps_by_layer(drawn, first))
         section["tree"] = _branch(model, "", set(faults), also)
+    if shown.exhibit.weights:
+        section["moved"] = Markup(plots.gaps_by_tensor(shown.exhibit.weights))
     if _can_be_mapped(sample := shown.exhibit.sample) and sample:
         section["heat"] = Markup(plots.error_map(sample))
     return section

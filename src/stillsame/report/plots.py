@@ -1,28 +1,28 @@
-"""The two pictures of the HTML report, as SVG that takes its colours from the page's style sheet.
-
-No name from a model is drawn, so nothing here can be read as markup.
-"""
+"""The pictures of the HTML report, as SVG that takes its colours from the page's style sheet."""
 
 from __future__ import annotations
 
 import base64
 import math
+import re
 import struct
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from markupsafe import escape
 from numpy.typing import NDArray
 
 from stillsame.report.exhibit import LayerGap, Sample
-from stillsame.wording import scientific
+from stillsame.wording import count, printable, scientific
 
 _WIDTH, _HEIGHT = 960, 330
 _EQUAL, _LARGEST = 1e-17, 10.0
 _GAP_TICKS = {_EQUAL: "equal", 1e-12: "1e-12", 1e-9: "1e-9", 1e-6: "1e-6", 1e-3: "1e-3", 1.0: "1"}
 _MOST_MARKERS = 200
 _MOST_CELLS = (96, 192)
+_MOST_KINDS, _LONGEST_NAME, _ROW = 60, 52, 22
 # From dark blue to yellow, ever brighter, so that it can be read without telling red from green.
 _COLOURS = np.array([(0, 34, 78), (66, 78, 108), (125, 124, 120), (188, 174, 108), (254, 232, 56)])
 
@@ -107,8 +107,47 @@ def error_map(sample: Sample) -> str:
     )
 
 
-def _svg(*parts: str) -> str:
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
+def gaps_by_tensor(gaps: dict[str, float]) -> str:
+    """A row for each kind of tensor, and a column for each numbered layer. Some gap is above zero."""
+    rows: dict[str, dict[int, tuple[float, str]]] = {}
+    for key, gap in gaps.items():
+        number = re.search(r"(?<![^.])\d{1,4}(?![^.])", key)
+        name = re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
+        cells, layer = rows.setdefault(name, {}), int(number[0]) if number else -1
+        cells[layer] = max(cells.get(layer, (0.0, "")), (gap if math.isfinite(gap) else 1.0, key))
+    shown = sorted(rows, key=lambda name: -max(rows[name].values())[0])[:_MOST_KINDS]
+    sizes = [math.log10(gap) for name in shown for gap, _ in rows[name].values() if gap] or [0.0]
+    shade = _Scale(min(min(sizes), max(sizes) - 1), max(sizes), 0, 255)
+    last = max(0, *(layer for name in shown for layer in rows[name]))
+    x = _Scale(-0.5, last + 0.5, 440, _WIDTH - 140)
+    parts, palette = [], _palette()
+    for row, name in enumerate(name for name in rows if name in shown):
+        top, label = 10 + row * _ROW, name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+        parts.append(_text(x.start - 8, top + _ROW / 2, escape(printable(label)), "end"))
+        for layer, (gap, key) in rows[name].items():
+            left, right = (x.start, x.end) if layer < 0 else (x(layer - 0.5), x(layer + 0.5))
+            colour = bytes(palette[int(shade(math.log10(gap)))]).hex() if gap else None
+            fill = f'fill="#{colour}"' if colour else 'class="band"'
+            width = max(right - left - 1, 1)
+            parts.append(
+                f'<rect x="{left}" y="{top}" width="{width:.1f}" height="{_ROW - 1}" {fill}>'
+                f"<title>{escape(printable(key))}: {scientific(gap) if gap else 'equal'}</title></rect>"
+            )
+    bottom = 10 + len(shown) * _ROW
+    bar = _Scale(shade.low, shade.high, 160, 10)
+    ticks = {bar(size): scientific(10**size) for size in (bar.low, (bar.low + bar.high) / 2, bar.high)}
+    rest = f"; {count(len(rows) - len(shown), 'row')} that moved less left out" if rows.keys() - shown else ""
+    return _svg(
+        *parts,
+        _x_axis(x, bottom, f"layer number{rest}") if last or rest else "",
+        _image(np.linspace(1, 0, 256)[:, None], x.end + 20, x.end + 34, _Scale(0, 1, bar.end, bar.start)),
+        _y_axis(bar, x.end + 34, ticks, "relative gap", on_the_right=True),
+        height=max(bottom + 50, 170),
+    )
+
+
+def _svg(*parts: str, height: int = _HEIGHT) -> str:
+    return f'<svg viewBox="0 0 {_WIDTH} {height}">{"".join(parts)}</svg>'
 
 
 def _path(style: str, outline: str) -> str:
@@ -146,12 +185,15 @@ def _image(shades: NDArray[Any], left: float, right: float, y: _Scale) -> str:
     )
 
 
-def _png(pixels: NDArray[np.uint8]) -> bytes:
+def _palette() -> NDArray[np.uint8]:
     stops = np.linspace(0, 255, len(_COLOURS))
-    palette = np.stack([np.interp(np.arange(256), stops, channel) for channel in _COLOURS.T], axis=1)
+    return np.stack([np.interp(np.arange(256), stops, part) for part in _COLOURS.T], axis=1).astype(np.uint8)
+
+
+def _png(pixels: NDArray[np.uint8]) -> bytes:
     chunks = [
         (b"IHDR", struct.pack(">II5B", *pixels.shape[::-1], 8, 3, 0, 0, 0)),  # 8-bit indices into a palette
-        (b"PLTE", palette.astype(np.uint8).tobytes()),
+        (b"PLTE", _palette().tobytes()),
         (b"IDAT", zlib.compress(np.pad(pixels, ((0, 0), (1, 0))).tobytes())),  # each row starts "no filter"
         (b"IEND", b""),
     ]

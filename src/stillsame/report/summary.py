@@ -76,6 +76,8 @@ class Summary:
     layers: list[Layer]
     flags: list[Flag] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    weights_only: bool = False
+    """It is of a checkpoint: a layer's `type` lists its tensors, and modes and `trainable` are not known."""
     depth: int | None = None
     """How many levels the text shows. None shows as many as keep it short."""
 

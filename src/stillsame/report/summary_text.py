@@ -143,9 +143,9 @@ def _usual(summary: Summary) -> _Usual:
 def _rows(node: _Node, usual: _Usual, depth: int, guide: str = "", indent: str = "") -> Iterator[list[str]]:
     layer, copies = node.layer, len(node.labels)
     label = node.labels[0] if copies == 1 else f"{node.labels[0]}..{node.labels[-1]}"
-    kind = layer.type if copies == 1 else f"{copies} x {layer.type}"
+    kind = layer.type if copies == 1 else f"{copies} x {layer.type or 'layer'}"
     yield [
-        guide + (f"{label} ({kind})" if label else kind),
+        guide + (f"{label} ({kind})" if label and kind else label or kind or "(all)"),
         _outputs(layer.outputs, usual.dtype),
         f"{layer.parameters:,}" if layer.parameters else "",
         _size(layer.bytes) if layer.bytes else "",
@@ -216,7 +216,7 @@ def _totals(summary: Summary, usual: _Usual) -> Iterator[tuple[str, str]]:
     parameters = f"{summary.parameters:,}"
     if summary.trainable and summary.frozen:
         parameters += f": {summary.trainable:,} trainable, {summary.frozen:,} frozen"
-    elif summary.parameters:
+    elif summary.parameters and not summary.weights_only:
         parameters += ", all trainable" if summary.trainable else ", all frozen"
     yield "Parameters", parameters
     ties = [f"{layer.name or 'the model'} uses {path}" for layer in summary.layers for path in layer.tied_to]
@@ -226,6 +226,9 @@ def _totals(summary: Summary, usual: _Usual) -> Iterator[tuple[str, str]]:
     sizes = {"parameters": memory.parameters, "buffers": memory.buffers, "layer outputs": memory.outputs}
     if held := [f"{_size(size)} of {what}" for what, size in sizes.items() if size]:
         yield "Memory", ", ".join(held)
+    if summary.weights_only:
+        yield "Checkpoint", ", ".join(filter(None, [usual.dtype, "weights with no code"]))
+        return
     if usual.mode:
         state = [usual.dtype, usual.device and f"on {usual.device}", f"{usual.mode} mode"]
         yield "Model", ", ".join(filter(None, [count(len(summary.layers), "module"), *state]))

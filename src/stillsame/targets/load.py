@@ -25,6 +25,11 @@ from stillsame.targets.weights import load_weights
 def load_target(
     spec: TargetSpec, trust: Trust, device: str | None = None, python: str | Path | None = None
 ) -> Target:
+    if spec.kind == "weights":
+        raise UsageError(
+            f"{spec.label} is a checkpoint, which has no code to run. Load it into its model and pass that; "
+            f"on the command line, write model.py:build,weights={spec.label}."
+        )
     progress.announce(f"loading {spec.label}")
     if python is not None:
         plain, notes = for_another_interpreter(spec)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
+from stillsame.backends import checkpoints
 from stillsame.backends.registry import backend_for, has_model_suffix, require_arguments
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.errors import UsageError
 from stillsame.targets.lfs import model_files, refuse_pointers
 
-Kind = Literal["file", "module", "pretrained", "exported", "object"]
+Kind = Literal["file", "module", "pretrained", "exported", "weights", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
@@ -40,7 +42,7 @@ class TargetSpec:
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: str | None = None
     model: Any = field(default=None, repr=False, compare=False)
-    """For an `object`: what the library was given in place of a target."""
+    """For an `object` or a state dict: what the library was given in place of a target."""
 
     @property
     def label(self) -> str:
@@ -54,7 +56,8 @@ def spec_of(model: object, name: str) -> TargetSpec:
         return TargetSpec("exported", str(model))  # opening it says what is wrong
     if isinstance(model, str | PurePath):
         return parse_target(str(model))
-    return TargetSpec("object", name, model=model)
+    is_state_dict = isinstance(model, Mapping) and not callable(model)
+    return TargetSpec("weights" if is_state_dict else "object", name, model=model)
 
 
 def parse_target(text: str) -> TargetSpec:
@@ -93,13 +96,15 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
         return "pretrained", name, None
     head = _expanded(head)
     if Path(head).suffix.lower() != ".py" and _is_file(head):
+        if checkpoints.is_checkpoint(Path(head)):
+            return "weights", head, None
         backend_for(Path(head))  # refuses an unknown file before any model is loaded
         return "exported", head, None
     if _exists(head):
         return "pretrained", _saved_folder(head), None
 
     location, colon, function = head.rpartition(":")
-    if not colon and has_model_suffix(head):
+    if not colon and (has_model_suffix(head) or head.lower().endswith(checkpoints.SUFFIXES)):
         raise UsageError(f"There is no file {head}. Check the path, which starts at {Path.cwd()}.")
     if not colon or not _is_dotted_name(function):
         hint = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from stillsame.backends.checkpoints.files import is_safetensors, not_a_checkpoint, unpickled
 from stillsame.errors import UsageError, one_line
 from stillsame.report import Finding
 from stillsame.targets.target import Target, Trust
@@ -48,23 +48,12 @@ def load_weights(target: Target, path: str, trust: Trust) -> None:
 
 
 def _read(path: Path, trust: Trust) -> Any:
+    if not is_safetensors(path):
+        return unpickled(path, trust_pickle=trust.pickle)
     try:
-        with path.open("rb") as file:
-            # After its length, a safetensors header is a JSON object.
-            is_safetensors = file.read(9)[8:] == b"{"
-        if is_safetensors or path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=not trust.pickle)
+        return safetensors.torch.load_file(path)
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and not trust.pickle:
-            raise UsageError(
-                f"{path} is not a plain file of tensors, and unpickling it could run code. "
-                "Save the state_dict alone, or pass --trust-pickle if you trust the file."
-            ) from None
-        raise UsageError(
-            f"{path} is damaged or is not a checkpoint ({one_line(error, 120)}). "
-            "Give a safetensors file, or a state_dict written by torch.save."
-        ) from None
+        raise not_a_checkpoint(path, error) from None
 
 
 def _state_in(content: Any, expected: Mapping[str, Any], path: str) -> tuple[str | None, dict[str, Any]]:

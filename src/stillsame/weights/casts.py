@@ -51,7 +51,8 @@ def rounded_alike(values: Values, a: LazyTensor, b: LazyTensor) -> Values:
 
 def passed_through(original: LazyTensor, other: LazyTensor) -> str | None:
     """The narrower dtype, if `other` is what is left of `original` after a cast to it and back."""
-    if not {original.dtype, other.dtype} <= _FORMATS.keys():
+    # A norm's ones are also what a cast leaves of the same weights after a little training.
+    if not {original.dtype, other.dtype} <= _FORMATS.keys() or (other.size > 1 and other.is_constant()):
         return None
     for dtype, through in NARROW_DTYPES.items():
         start = 0, min(original.size, 64)  # most changes show at once
