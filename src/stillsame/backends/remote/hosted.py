@@ -87,7 +87,7 @@ def _packed(value: object) -> _Packet:
     """Arrays travel beside the pickle, which saves two copies of each."""
     buffers: list[pickle.PickleBuffer] = []
     body = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return [np.frombuffer(part, np.uint8) for part in (body, *(buffer.raw() for buffer in buffers))]
+    return [np.frombuffer(part, np.uint8) for part in (memoryview(body), *(b.raw() for b in buffers))]
 
 
 def _unpacked(packet: _Packet) -> Any:

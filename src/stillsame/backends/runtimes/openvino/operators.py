@@ -68,7 +68,8 @@ def _module_paths(nodes: list[Any]) -> dict[str, str]:
 
     One that was folded has no such name, and is put beside the module that reads its result.
     """
-    named, paths = {}, {}
+    named: dict[str, str] = {}
+    paths: dict[str, str] = {}
     for node in nodes:
         name = node.get_friendly_name()
         if name.startswith("__module."):
