@@ -220,6 +220,8 @@ def test_a_merged_adapter_is_told_from_a_dense_update(dtype, shape, rank):
 
     assert (finding(update).evidence["ranks"], finding(update).confirmed) == ({"w": rank}, True)
     assert finding(0.1 * torch.randn(shape)).kind == "weights-changed"
+    just_above_rounding = max(0.75 * torch.finfo(dtype).eps, 1e-6) * torch.randn(shape)
+    assert finding(update + just_above_rounding).kind == "weights-changed"
     if shape[0] > 160:  # rows that the rank is not read from
         update[20:60] += 0.1 * torch.randn(40, shape[1])
         assert finding(update).kind == "weights-changed"

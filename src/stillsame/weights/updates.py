@@ -15,6 +15,8 @@ HIGHEST_RANK = 128
 # The rank is read from this many rows, so that it costs far less than reading the tensor.
 _STRETCHES, _STRETCH = 10, 16
 _FIRST_COLUMNS = 256
+# Rounding a tensor moves it by about 0.43 of the unit roundoff, and both sides may be rounded.
+_TWO_ROUNDINGS = 0.7
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def low_rank(a: LazyTensor, b: LazyTensor, found: Difference) -> LowRank | None:
         return None
     if not 0 < (rank := _rank(x, y, roundoff)) <= most:
         return None
-    update = y.astype(np.float64) - x
+    update, sampled = y.astype(np.float64) - x, len(x)
     basis = np.linalg.qr(update.T @ np.linalg.eigh(update @ update.T)[1][:, -rank:])[0].astype(np.float32)
     squares = 0.0
     for (_, x), (_, y) in zip(a.row_blocks(), b.row_blocks(), strict=True):
@@ -59,7 +61,8 @@ def low_rank(a: LazyTensor, b: LazyTensor, found: Difference) -> LowRank | None:
         squares += float(np.vdot(update, update))
     left = math.sqrt(squares / max(found.squares_a, found.squares_b))
     # The basis has the sample's rounding in it, and the products here add float32's own.
-    allowed = 2 * roundoff + 16 * unit_roundoff("float32") * found.relative
+    allowed = _TWO_ROUNDINGS * roundoff * math.sqrt(sampled / (sampled - rank))
+    allowed += unit_roundoff("float32") * (2 + 16 * found.relative)
     return LowRank(rank, left) if left <= min(allowed, found.relative / 3) else None
 
 

@@ -105,7 +105,7 @@ def _checkpoint(items: dict[str, Any], label: str, notes: list[str]) -> Checkpoi
             tensors[key] = LazyTensor.of(np.empty(0, np.float32))
         else:
             tensors[key] = _of_tensor(item.detach())
-            if item.is_meta or not (_is_plain(item) or isinstance(view_of(item), Array)):
+            if item.is_meta or not (_is_plain(item) or _can_be_made_dense(item)):
                 unreadable.append(key)
     if others:
         notes = [*notes, f"These entries of {label} are no tensors, and were left out: {listing(others, 3)}."]
@@ -122,6 +122,12 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not special
 
 
+def _can_be_made_dense(tensor: torch.Tensor) -> bool:
+    """Not a shard of a larger tensor, nor a sparse one that is too large."""
+    leaf = view_of(tensor)
+    return isinstance(leaf, Array) and leaf.data.shape == tensor.shape
+
+
 def _of_tensor(tensor: torch.Tensor) -> LazyTensor:
     shape, dtype, plain = tuple(tensor.shape), dtype_name(tensor.dtype), _is_plain(tensor)
     width = tensor[0].numel() if plain and tensor.ndim and len(tensor) else 1
@@ -132,7 +138,10 @@ def _of_tensor(tensor: torch.Tensor) -> LazyTensor:
 
     def read(start: int, stop: int) -> Values:
         if not plain:
-            return dense()[start:stop]
+            values = dense()
+            if stop == len(values):  # or a whole model would end up dequantised in memory
+                dense.cache_clear()
+            return values[start:stop]
         if tensor.is_contiguous():
             return numpy_values(tensor.view(-1)[start:stop])
         first = start // width  # only the rows that are asked for are copied
