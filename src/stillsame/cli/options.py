@@ -18,6 +18,7 @@ A TARGET is one of:
   model.py:build, package.module:build   a function that returns (model, inputs)
   hf:distilbert/distilgpt2, FOLDER       a transformers model
   model.onnx, model.pt2, model.pt        an ONNX, torch.export or TorchScript file
+  model.safetensors, weights.pt          a checkpoint with no code, for compare and summary
 Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
 """
 EPILOG = f"""{_TARGETS}

@@ -20,7 +20,7 @@ Kind = Literal["file", "module", "pretrained", "exported", "weights", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
-    "or an exported file such as model.onnx."
+    "an exported file such as model.onnx, or a checkpoint such as model.safetensors."
 )
 _MODEL_FILES = (
     "config.json",
