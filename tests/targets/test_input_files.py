@@ -96,7 +96,7 @@ def test_an_encoder_decoder_gets_decoder_tokens_and_a_note(save_tiny):
         ("x.npy", b"1,2,3", "not a NumPy file"),
         ("x.npz", b"PK\x03\x04cut", "could not be read"),
         ("x.safetensors", b"cut", "could not be read"),
-        ("x.csv", b"1,2", "not a kind of file"),
+        ("x.xlsx", b"1,2", "not a kind of file"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )

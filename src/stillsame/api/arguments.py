@@ -57,6 +57,11 @@ def require_budget(budget: object) -> None:
         )
 
 
+def require_length(length: object) -> None:
+    if length is not None and not (type(length) is int and length > 0):
+        raise UsageError(f"max_length is {length!r}. Give a number of tokens, such as 4096.")
+
+
 def require_fitting_inputs(side: Side, name: str, *, known_to_fit: bool = False) -> None:
     """`known_to_fit`: another model runs on these inputs, so their rank is not the mistake."""
     if (failure := side.native.failure) and isinstance(side.runner, BindsInputs):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stillsame.api import arguments
 from stillsame.api.compare_models import Options, compare_models
 from stillsame.report import AcceptRules, Report
+from stillsame.targets.inputs.paths import input_file
 from stillsame.targets.spec import spec_of
 
 
@@ -25,6 +27,9 @@ def compare(
     tolerance: float | None = None,
     timing: bool = False,
     timing_budget: float | None = None,
+    search: bool = False,
+    max_length: int | None = None,
+    column: str | None = None,
 ) -> Report:
     """Are these two the same model? If not: where they part, why, and how to mend it.
 
@@ -32,7 +37,7 @@ def compare(
         a, b: modules, other callables, or targets as the command takes them, such as "model.onnx" or
             "hf:distilbert/distilgpt2". Places are named as in `a`, or as in `b` if only that has modules.
         inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
-            They may be left out where the command would make them.
+            With targets, they may be left out, or be the path of a file as for --inputs.
         batches: more inputs to judge.
         inputs_b: the same inputs as `b` takes them, where the sides take different layouts.
         names: module paths of `a` with those of `b`. Layers are aligned by their values without it.
@@ -42,16 +47,23 @@ def compare(
         tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
         timing: also time the two on `inputs`, and name the layer that slowed most.
         timing_budget: how much longer `b` may take, such as 0.1 for 10%. It implies `timing`.
+        search: if the two agree, spend up to a minute on other lengths, batch sizes and image sizes.
+        max_length: the longest input to make. Lengths that a config names are run up to it at any cost.
+        column: the column to read, where `inputs` is the path of a table.
     """
     rules = AcceptRules(accept)
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
     arguments.require_budget(timing_budget)
+    arguments.require_length(max_length)
     options = Options(rules, tolerance, names, gradients, timing, timing_budget)
+    options = replace(options, search=search, max_length=max_length)
     specs = spec_of(a, "a"), spec_of(b, "b")
-    if all(spec.kind in ("object", "exported") and not spec.arguments for spec in specs):
+    files = input_file(inputs, column, specs)
+    loaded = all(spec.kind in ("object", "exported") and not spec.arguments for spec in specs)
+    if loaded and not (files or search or max_length):
         return compare_models(a, b, inputs, options, batches=batches, inputs_b=inputs_b, reset=reset)
     from stillsame.api.compare_targets import Comparison, compare_targets
 
     given = Comparison(specs, options, inputs=inputs, batches=batches, inputs_b=inputs_b, reset=reset)
-    return compare_targets(given)
+    return compare_targets(replace(given, input_files=files, inputs=None) if files else given)

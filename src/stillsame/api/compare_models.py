@@ -50,6 +50,8 @@ class Options:
     gradients: bool = False
     timing: bool = False
     timing_budget: float | None = None
+    search: bool = False
+    max_length: int | None = None
 
 
 @reporting("outputs")

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stillsame.api.compare_models import Options, compare_models
+from stillsame.api.compare_models import Options
+from stillsame.api.compare_on import compare_on
 from stillsame.api.guards import reporting
+from stillsame.api.pair import Pair
 from stillsame.errors import UsageError
 from stillsame.report import CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
@@ -55,15 +57,8 @@ def _compare_networks(asked: Comparison) -> Report:
     a, b = load_pair(asked.specs, asked.trust, asked.devices, asked.pythons)
     inputs, inputs_b = _inputs(asked, a, b)
     stop_at_the_same_step(a, b, inputs.first, inputs.first if inputs_b is None else inputs_b)
-    report = compare_models(
-        a.model,
-        b.model,
-        inputs.first,
-        asked.options,
-        batches=asked.batches or inputs.more or None,
-        inputs_b=inputs_b,
-        reset=asked.reset or _reset(a, b),
-    )
+    pair = Pair(a, b, asked.options, asked.reset or _reset(a, b))
+    report, _reached = compare_on(pair, inputs, inputs_b, asked.batches)
     return with_loading(report, (a, b), inputs.notes)
 
 
@@ -72,7 +67,8 @@ def _inputs(asked: Comparison, a: Target, b: Target) -> tuple[ChosenInputs, obje
     if asked.inputs is not None:
         return ChosenInputs(asked.inputs), asked.inputs_b
     if len(asked.input_files) < 2:
-        return choose_inputs((a, b), next(iter(asked.input_files), None), asked.trust), asked.inputs_b
+        file = next(iter(asked.input_files), None)
+        return choose_inputs((a, b), file, asked.trust, streamed=asked.inputs_b is None), asked.inputs_b
     for_a, for_b = (
         choose_inputs((target,), file, asked.trust)
         for target, file in zip((a, b), asked.input_files, strict=True)

@@ -62,6 +62,10 @@ def commands() -> None:
     help="The slowdown to allow, such as 0.1.",
 )
 @click.option(
+    "--search", is_flag=True, help="If they agree, try other lengths, batch and image sizes for a minute."
+)
+@click.option("--max-length", type=click.IntRange(min=1), metavar="N", help="The longest input to make.")
+@click.option(
     "--map",
     "map_file",
     type=click.Path(path_type=Path),
@@ -98,6 +102,8 @@ def compare(
         gradients=options["gradients"] or "gradients" in checks,
         timing=options["timing"] or "cost" in checks,
         timing_budget=options["timing_budget"],
+        search=options["search"],
+        max_length=options["max_length"],
     )
 
     def work() -> Report:

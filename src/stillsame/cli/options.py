@@ -11,12 +11,13 @@ import click
 from stillsame.backends.remote.process import find_interpreter
 from stillsame.cli.outputs import OUTPUT_OPTIONS
 from stillsame.errors import UsageError
+from stillsame.targets.inputs.paths import with_column
 from stillsame.targets.target import Trust
 
 _TARGETS = """\b
 A TARGET is one of:
   model.py:build, package.module:build   a function that returns (model, inputs)
-  hf:distilbert/distilgpt2, FOLDER       a transformers model
+  hf:distilbert/distilgpt2, FOLDER       a transformers, sentence-transformers, PEFT, timm or diffusers model
   model.onnx, model.pt2, model.pt        an ONNX, torch.export or TorchScript file
   model.safetensors, weights.pt          a checkpoint with no code, for compare and summary
 Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
@@ -51,8 +52,10 @@ COMMON_OPTIONS = (
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Run on this .npy, .npz, .safetensors or .json file, .txt with a prompt a line, or a trace.",
+        help="Run on arrays (.npy, .npz, .safetensors, .json), texts or chats (.txt, .jsonl, .csv, .tsv, "
+        ".parquet), images or audio (a file or a folder), or a trace.",
     ),
+    click.option("--column", metavar="NAME", help="The column of --inputs to read."),
     click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
     click.option(
         "--python",
@@ -102,8 +105,9 @@ def trust_of(options: dict[str, Any]) -> Trust:
 def input_files(options: dict[str, Any]) -> tuple[Path, ...]:
     files: tuple[Path, ...] = options["input_files"]
     for file in files:
-        if not file.is_file():
+        if not (file.is_file() or file.is_dir()):
             raise UsageError(f"--inputs {file} is not a file. Check the path, which starts at {Path.cwd()}.")
+    files = with_column(files, options.get("column"))
     return files[:1] if all(file.samefile(files[0]) for file in files) else files
 
 

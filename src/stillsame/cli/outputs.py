@@ -13,7 +13,7 @@ from stillsame.core.drafts import drafted
 from stillsame.errors import UsageError
 from stillsame.report import junit
 from stillsame.report.project import Entry
-from stillsame.wording import printable
+from stillsame.wording import listing, printable
 
 _PATH = click.Path(path_type=Path)
 OUTPUT_OPTIONS = (
@@ -73,7 +73,7 @@ def _write_repro(folder: Path, entries: Sequence[Entry]) -> None:
         for name, content in files.items():
             _write(own / name, content)
         done = (
-            f"wrote {own / 'repro.py'}"
+            f"wrote {listing(own / name for name in files if name in ('repro.py', 'inputs.npz'))}"
             if files
             else "--repro wrote nothing, as no layer has two results to show"
         )

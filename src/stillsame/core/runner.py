@@ -22,6 +22,8 @@ class Inputs:
 
     @classmethod
     def of(cls, given: object) -> Inputs:
+        if isinstance(given, Inputs):
+            return given
         if type(given) is tuple:  # not a named tuple: a PackedSequence is one argument
             return cls(given)
         return cls(kwargs=dict(given)) if isinstance(given, Mapping) else cls((given,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,3 +37,5 @@ class Exhibit:
     in_float64: bool
     weights: dict[str, float] | None = None
     """Of two checkpoints: the relative gap of each tensor."""
+    inputs: dict[str, NDArray[Any]] | None = field(default=None, compare=False)
+    """The model's, where a search made them: by name, or as arr_0 and so on."""

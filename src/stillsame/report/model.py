@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from stillsame.errors import Changed
+from stillsame.report.data import DataTotals
 from stillsame.report.exhibit import Exhibit
 
 SCHEMA = 1
@@ -45,6 +46,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     environments: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
     """By side: library versions, device and numeric flags."""
+    data: DataTotals | None = None
+    """Over a file of examples, where the models ran on one."""
 
     @property
     def verdict(self) -> Verdict:
@@ -61,6 +64,7 @@ class Report:
             "checks": [asdict(check) for check in self.checks],
             "findings": [_as_data(finding) for finding in self.findings],
             "notes": list(self.notes),
+            **({"data": _strict_json(asdict(self.data))} if self.data else {}),
         }
 
     def to_html(self) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from importlib.resources import files
+from typing import Any
 
 import numpy as np
 
@@ -11,22 +13,25 @@ from stillsame.report.model import Report
 
 
 def repro_files(report: Report) -> dict[str, bytes]:
-    """By file name. Empty if no finding has a layer's results to show."""
-    samples = (f.exhibit.sample for f in report.findings if f.exhibit and not f.accepted)
-    sample = next(filter(None, samples), None)
-    if sample is None:
-        return {}
-    arrays = io.BytesIO()
-    inputs = {f"input_{number}": array for number, array in enumerate(sample.inputs.values())}
-    np.savez_compressed(arrays, a=sample.a, b=sample.b, **inputs)  # type: ignore[arg-type]
-    precision = "Both sides ran in float64, so this gap is not rounding." if sample.in_float64 else ""
-    environments = [
+    """By file name. Empty if no finding has a layer's results or an input to show."""
+    exhibits = [f.exhibit for f in report.findings if f.exhibit and not f.accepted]
+    written, lines = {}, [str(report)]
+    if sample := next((exhibit.sample for exhibit in exhibits if exhibit.sample), None):
+        inputs = {f"input_{number}": array for number, array in enumerate(sample.inputs.values())}
+        # Names and messages are kept out of the script, so that none of them can become code.
+        written["repro.py"] = files(__package__).joinpath("templates/repro.py").read_bytes()
+        written["arrays.npz"] = _npz({"a": sample.a, "b": sample.b, **inputs})
+        lines += ["Both sides ran in float64, so this gap is not rounding."] * sample.in_float64
+    if found := next((exhibit.inputs for exhibit in exhibits if exhibit.inputs), None):
+        written["inputs.npz"] = _npz(found)
+        lines.append("inputs.npz holds the input that shows it. Pass it to --inputs.")
+    lines += [
         f"{side}: {', '.join(map(' '.join, facts.items()))}" for side, facts in report.environments.items()
     ]
-    text = "\n".join(filter(None, [str(report), precision, *environments]))
-    return {
-        # Names and messages are kept out of the script, so that none of them can become code.
-        "repro.py": files(__package__).joinpath("templates/repro.py").read_bytes(),
-        "arrays.npz": arrays.getvalue(),
-        "finding.txt": f"{text}\n".encode(),
-    }
+    return {**written, "finding.txt": "\n".join([*lines, ""]).encode()} if written else {}
+
+
+def _npz(arrays: Mapping[str, Any]) -> bytes:
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()

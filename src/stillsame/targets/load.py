@@ -80,7 +80,9 @@ def load_pair(
     a, b = loaded[0], loaded[1]
     # Setting up the second side has then changed the first, and any two settings would be `same`.
     set_in_place = specs[0].weights != specs[1].weights or devices[0] != devices[1]
-    if (a.model is b.model and specs[0] != specs[1]) or (set_in_place and _share_weights(a.model, b.model)):
+    if (a.model is b.model and specs[0] != specs[1] and specs[0].kind != "object") or (
+        set_in_place and _share_weights(a.model, b.model)
+    ):
         raise UsageError(
             f"Both targets gave the same model or layers in memory, so loading one changed the other. "
             f"Build the model inside {b.spec.label}, anew on each call."

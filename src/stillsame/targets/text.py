@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stillsame.core.limits import DEEPEST, MIB, is_too_deep
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.lfs import refuse_pointers
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: Path, largest: int, remedy: str) -> str:
@@ -34,7 +38,18 @@ def read_text(path: Path, largest: int, remedy: str) -> str:
     return text.replace("\ufeff", "").rstrip("\x1a")
 
 
-def parsed_json(text: str, path: Path, remedy: str) -> Any:
+def text_lines(path: Path) -> Iterator[str]:
+    """One at a time, with any line end as a newline. Form feeds and Unicode separators end no line."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding, errors="surrogateescape" if "8" in encoding else "strict") as lines:
+        for number, line in enumerate(lines, 1):
+            if _UNDECODED.search(line):
+                raise UsageError(f"{path} is not UTF-8 text (see line {number}). Save it as UTF-8.")
+            yield line.replace("\ufeff", "").rstrip("\x1a")
+
+
+def parsed_json(text: str, path: Path | str, remedy: str) -> Any:
     """`remedy` says what the file should hold."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -48,8 +63,9 @@ def parsed_json(text: str, path: Path, remedy: str) -> Any:
         if not is_too_deep(data):
             return data
     except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " * isinstance(path, Path)  # otherwise `path` names the line
         raise UsageError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. {remedy}"
+            f"{path} is not valid JSON: {error.msg} at {line}column {error.colno}. {remedy}"
         ) from None
     except UsageError:
         raise

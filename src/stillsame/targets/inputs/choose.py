@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from stillsame.backends.registry import Opened
 from stillsame.core import progress
 from stillsame.errors import UsageError
-from stillsame.targets.inputs.files import Prompts, Replay, read_inputs
+from stillsame.stages.probes import Probes
+from stillsame.targets.inputs.encoding import Encoder, encoder_for
+from stillsame.targets.inputs.examples import Example, Examples
+from stillsame.targets.inputs.files import Replay, read_inputs
 from stillsame.targets.inputs.fit import argument_names, check_names, fitted
-from stillsame.targets.inputs.made import can_make_inputs, made_inputs, prompt_batches, with_decoder_tokens
+from stillsame.targets.inputs.made import SENTENCES, can_make_inputs, made_inputs, with_decoder_tokens
+from stillsame.targets.inputs.media import image_of, sound_of
 from stillsame.targets.libraries.timm_models import is_timm_model
 from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.target import Target, Trust
 from stillsame.wording import listing
 
 Shapes = Mapping[str, list[int | None] | None]
+
+
+_ROWS = 8
+# Where every batch is kept in memory, as by `check` and `record`.
+_MOST_MEDIA = 64
+_MOST_PROBES = 200
+
+
+@dataclass(frozen=True)
+class Stream:
+    examples: Examples
+    encoder: Encoder
+    batch: Callable[[Sequence[Example]], Any]
+    """Some of the examples, as the targets take them."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +51,28 @@ class ChosenInputs:
     notes: list[str] = field(default_factory=list)
     made_for: Target | None = None
     """The target whose config and tokenizer they come from, if they were made."""
+    stream: Stream | None = None
+    """All of a file's examples, of which `first` holds the first few."""
+    probes: Probes = field(default_factory=Probes)
+    """What they were before any tokenizer or processor, for each side's own to be tried on."""
 
 
-def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) -> ChosenInputs:
-    """The file if there is one, else the first target's own inputs, else made ones."""
+def choose_inputs(
+    targets: Sequence[Target], file: Path | None, trust: Trust, *, streamed: bool = False
+) -> ChosenInputs:
+    """The file if there is one, else the first target's own inputs, else made ones.
+
+    `streamed`: the caller takes a file's examples from `stream`, so `more` stays empty.
+    """
     progress.announce("preparing inputs")
     if file is not None:
-        return _from_file(targets, file, trust)
+        content = read_inputs(file, trust)
+        if isinstance(content, Examples):
+            return _from_examples(targets, content, streamed)
+        notes: list[str] = []
+        batches = content.batches if isinstance(content, Replay) else [content]
+        first, *more = (_as_taken(batch, targets, file, notes) for batch in batches)
+        return ChosenInputs(first, more, notes)
     if givers := [target for target in targets if target.inputs is not None]:
         labels = list(dict.fromkeys(target.spec.label for target in givers))
         notes = [f"Both sides ran on the inputs of {labels[0]}."] if len(labels) > 1 else []
@@ -46,7 +81,7 @@ def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) ->
         if can_make_inputs(target.model):
             notes = []
             made = suited(made_inputs(target, notes), target, targets, notes)
-            return ChosenInputs(made, notes=notes, made_for=target)
+            return ChosenInputs(made, notes=notes, made_for=target, probes=Probes(texts=SENTENCES))
     if all(target.spec.kind == "exported" for target in targets):
         files = " and ".join(dict.fromkeys(target.spec.label for target in targets))
         raise UsageError(f"No inputs can be made for {files}, as for any exported file. Pass --inputs FILE.")
@@ -56,29 +91,48 @@ def choose_inputs(targets: Sequence[Target], file: Path | None, trust: Trust) ->
     )
 
 
-def _from_file(targets: Sequence[Target], file: Path, trust: Trust) -> ChosenInputs:
-    content = read_inputs(file, trust)
-    target = next((side for side in targets if side.spec.kind != "exported"), targets[0])
-    notes: list[str] = []
-    if isinstance(content, Prompts):
-        reader = next((side for side in targets if is_transformers_model(side.model)), target)
-        batches: list[Any] = prompt_batches(content, reader, file)
-    else:
-        batches = list(content.batches) if isinstance(content, Replay) else [content]
-        if is_transformers_model(target.model) and isinstance(batches[0], tuple) and len(batches[0]) == 1:
-            batches = [{target.model.main_input_name: only} for (only,) in batches]
+def _from_examples(targets: Sequence[Target], examples: Examples, streamed: bool) -> ChosenInputs:
+    encoder, notes = encoder_for(examples, targets), list(examples.notes)
 
-    if isinstance(batches[0], dict):
+    def batch(some: Sequence[Example], notes: list[str] | None = None) -> Any:
+        encoded = encoder.encode(some)
+        return _as_taken(encoded, targets, examples.path, [] if notes is None else notes)
+
+    rest, size = iter(examples), min(_ROWS, encoder.most_rows)
+    if not streamed and examples.kind in ("image", "audio") and len(examples) > _MOST_MEDIA:
+        rest = islice(rest, _MOST_MEDIA)
+        notes.append(f"The first {_MOST_MEDIA} of the {len(examples):,} in {examples.path} were used.")
+    groups = iter(lambda: list(islice(rest, size)), [])
+    first = batch(next(groups), notes)
+    if streamed:
+        return ChosenInputs(
+            first, [], notes, stream=Stream(examples, encoder, batch), probes=_probes(examples)
+        )
+    return ChosenInputs(first, list(map(batch, groups)), notes, probes=_probes(examples))
+
+
+def _probes(examples: Examples) -> Probes:
+    if examples.kind == "image":
+        return Probes(images={x.name: np.asarray(image_of(x)) for x in islice(examples, _ROWS)})
+    if examples.kind == "audio":
+        return Probes(audio={x.name: sound_of(x) for x in islice(examples, _ROWS)})
+    values = [example.value for example in islice(examples, _MOST_PROBES)]
+    return Probes(texts=values * (examples.kind == "text"), chats=values * (examples.kind == "chat"))
+
+
+def _as_taken(batch: Any, targets: Sequence[Target], file: Path, notes: list[str]) -> Any:
+    target = next((side for side in targets if side.spec.kind != "exported"), targets[0])
+    if is_transformers_model(target.model) and isinstance(batch, tuple) and len(batch) == 1:
+        batch = {target.model.main_input_name: batch[0]}
+    if isinstance(batch, dict):
         for side in targets:
-            check_names(batches[0], side, file)
+            check_names(batch, side, file)
         if is_transformers_model(target.model):
-            given = len(batches[0])
-            batches = [with_decoder_tokens(batch, target.model) for batch in batches]
-            if len(batches[0]) > given:
+            given, batch = len(batch), with_decoder_tokens(batch, target.model)
+            if len(batch) > given:
                 notes.append(f"{file} holds no decoder_input_ids, so seeded ones were made.")
-            batches = [completed(batch, targets, notes) for batch in batches]
-    first, *more = (fitted(batch, target, file) for batch in batches)
-    return ChosenInputs(first, more, notes)
+            batch = completed(batch, targets, notes)
+    return fitted(batch, target, file)
 
 
 def suited(made: dict[str, Any], target: Target, targets: Sequence[Target], notes: list[str]) -> Any:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,22 +21,17 @@ import torch
 from stillsame.core.limits import LARGEST_ARRAYS, LARGEST_TEXT, MIB
 from stillsame.core.values import Array
 from stillsame.errors import UsageError, one_line, raise_if_out_of_resources
+from stillsame.targets.inputs.examples import Examples
+from stillsame.targets.inputs.media import MEDIA, read_media, verify
+from stillsame.targets.inputs.tables import TABLES, is_chat, read_records, read_table
 from stillsame.targets.lfs import refuse_pointers
 from stillsame.targets.target import Trust
 from stillsame.targets.text import parsed_json, read_text
 from stillsame.traces.file import is_trace, read_trace
 from stillsame.traces.replay import rebuilt
-from stillsame.wording import listing
 
 _BEYOND_TORCH = {"g": np.dtype("float64"), "G": np.dtype("complex128")}  # long doubles
 _WRITE_IT = "Write it with numpy.save or numpy.savez."
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """Text that still needs a tokenizer, by its line or place in the file."""
-
-    lines: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -46,22 +41,26 @@ class Replay:
     batches: list[tuple[Any, ...] | dict[str, Any]]
 
 
-Content = tuple[Any, ...] | dict[str, Any] | Prompts | Replay
+Content = tuple[Any, ...] | dict[str, Any] | Examples | Replay
 
 
 def require_readable(paths: Iterable[Path | None], trust: Trust) -> None:
     """Asked before a model is loaded, which may take minutes."""
     for path in filter(None, paths):
-        read_inputs(path, trust)
+        if isinstance(content := read_inputs(path, trust), Examples):
+            verify(content)
 
 
 def read_inputs(path: Path, trust: Trust) -> Content:
-    """Positional arguments, keyword arguments, prompts, or the batches of a trace under any name."""
+    """Positional arguments, keyword arguments, examples, or the batches of a trace under any name."""
     refuse_pointers(path)
+    if path.is_dir() or path.suffix.lower() in MEDIA:
+        return read_media(path)
     reader = _read_trace if is_trace(path) else _READERS.get(path.suffix.lower())
     if reader is None:
         raise UsageError(
-            f"{path} is not a kind of file that --inputs reads. Those are {listing(_READERS)}, or a trace."
+            f"{path} is not a kind of file that --inputs reads. Those are {', '.join(_READERS)}, "
+            "images, audio, a folder of either, or a trace."
         )
     try:
         content = reader(path, trust) if path.stat().st_size else ()
@@ -73,7 +72,7 @@ def read_inputs(path: Path, trust: Trust) -> Content:
         raise UsageError(
             f"{path} could not be read as {path.suffix} ({one_line(error, 120)}). Save it again."
         ) from None
-    if not (content.lines if isinstance(content, Prompts) else content):
+    if not content:
         raise UsageError(f"{path} holds no inputs. Save it again, or leave out --inputs.")
     return content
 
@@ -114,6 +113,10 @@ def _read_trace(path: Path, trust: Trust) -> Content:
 
 def _read_json(path: Path, trust: Trust) -> Content:
     data = parsed_json(_text(path), path, "Give one array, or one object of arrays by argument name.")
+    if isinstance(data, dict) and is_chat(data.get("messages")):
+        data = [data]
+    if isinstance(data, list) and any(isinstance(item, dict) or is_chat(item) for item in data):
+        return read_records(path, "item", partial(enumerate, [data] if is_chat(data) else data, 1))
     if isinstance(data, dict):
         return {
             name: _tensor(value, f"{name!r} in {path}") if isinstance(value, list) else value
@@ -122,14 +125,8 @@ def _read_json(path: Path, trust: Trust) -> Content:
     if not isinstance(data, list):
         raise UsageError(f"{path} holds a single value. Give an array, or an object of arrays by name.")
     if all(isinstance(item, str) for item in data):
-        return Prompts({number: item for number, item in enumerate(data, start=1) if item.strip()})
+        return read_records(path, "item", partial(enumerate, data, 1))
     return (_tensor(data, str(path)),)
-
-
-def _read_prompts(path: Path, trust: Trust) -> Content:
-    # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
-    lines = (line.strip() for line in re.split(r"\r*\n|\r", _text(path)))
-    return Prompts({number: line for number, line in enumerate(lines, start=1) if line})
 
 
 def _text(path: Path) -> str:
@@ -185,7 +182,7 @@ _READERS: dict[str, Callable[[Path, Trust], Content]] = {
     ".npz": _read_numpy,
     ".safetensors": _read_safetensors,
     ".json": _read_json,
-    ".txt": _read_prompts,
+    **dict.fromkeys(TABLES, lambda path, _: read_table(path)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Makes inputs for a library's model: seeded ones for the arguments that it takes, or tokenized prompts.
+"""Makes inputs for a library's model: seeded ones for the arguments that it takes.
 
 Rows of token ids have unequal lengths, and are padded on the right.
 """
@@ -13,7 +13,6 @@ import torch
 from numpy.typing import NDArray
 
 from stillsame.errors import UsageError, one_line
-from stillsame.targets.inputs.files import Prompts
 from stillsame.targets.inputs.fit import argument_names
 from stillsame.targets.lfs import is_pointer, preprocessor_files
 from stillsame.targets.libraries.diffusion import is_diffusers_model, noisy_inputs
@@ -26,7 +25,7 @@ _IMAGES = 2
 _IMAGE_SIZE = 224
 _CLIP_SECONDS = (1.5, 0.9)
 _SAMPLING_RATE = 16_000
-_SENTENCES = (
+SENTENCES = (
     "The lighthouse keeper counted 147 ships in March, and wrote each name down twice: once in ink, "
     "and once, years later, from memory.",
     "Why does bread rise? Yeast turns sugar into gas, which the dough then traps like a balloon.",
@@ -35,7 +34,6 @@ _SENTENCES = (
 _LENGTHS = (24, 15, 7)
 # Unlike the encoder's, so that a mask's shape tells which side it belongs to.
 _DECODER_LENGTHS = (9, 6, 4)
-_PROMPTS_PER_BATCH = 8
 # These give the decoder the encoder's tokens, and rely on the two lengths being equal.
 _HEADS_THAT_FEED_THE_DECODER = ("ForSequenceClassification", "ForQuestionAnswering")
 
@@ -56,12 +54,10 @@ def made_inputs(target: Target, notes: list[str]) -> dict[str, Any]:
         pictures = (_pictures(3, 300, 400) * 255).astype(np.uint8).transpose(0, 2, 3, 1)
         return {"x": pixels(model, list(map(Image.fromarray, pictures)))}
     if not is_transformers_model(model):  # sentence-transformers with a table of word vectors
-        return {name: x for name, x in model.preprocess(list(_SENTENCES)).items() if torch.is_tensor(x)}
+        return {name: x for name, x in model.preprocess(list(SENTENCES)).items() if torch.is_tensor(x)}
     names = argument_names(model)
     main = model.main_input_name
-    # Where images take the place of special tokens in the text, the text alone is a whole input.
-    embeds_images = any(hasattr(model.config, name) for name in ("image_token_id", "image_token_index"))
-    wants_images = "pixel_values" in names and (main == "pixel_values" or not embeds_images)
+    wants_images = main == "pixel_values" or takes_text_and_images(model)
 
     inputs: dict[str, Any] = {}
     if main in ("input_features", "input_values"):
@@ -77,6 +73,13 @@ def made_inputs(target: Target, notes: list[str]) -> dict[str, Any]:
     if main not in inputs:
         raise _cannot_make(target)
     return with_decoder_tokens({name: value for name, value in inputs.items() if name in names}, model)
+
+
+def takes_text_and_images(model: Any) -> bool:
+    # Where images take the place of special tokens in the text, the text alone is a whole input.
+    embeds_images = any(hasattr(model.config, name) for name in ("image_token_id", "image_token_index"))
+    needs_images = model.main_input_name == "pixel_values" or not embeds_images
+    return needs_images and {"pixel_values", "input_ids"} <= set(argument_names(model))
 
 
 def _cannot_make(target: Target) -> UsageError:
@@ -95,7 +98,7 @@ def _images(target: Target, notes: list[str]) -> dict[str, Any]:
     if frames := getattr(config, "num_frames", None):
         pictures = np.stack([np.roll(pictures, frame, axis=-1) for frame in range(frames)], axis=1)
     try:
-        processor = _preprocessor("AutoImageProcessor", target)
+        processor = image_processor_of(target)
         images = list((pictures * 255).astype(np.uint8))
         return dict(processor(images, input_data_format="channels_first", return_tensors="pt"))
     except Exception as error:  # none is saved, or it needs torchvision or Pillow
@@ -115,11 +118,8 @@ def _pictures(channels: int, height: int, width: int) -> NDArray[np.float64]:
 
 def _speech(target: Target, notes: list[str]) -> dict[str, Any]:
     try:
-        extractor = _preprocessor("AutoFeatureExtractor", target)
-        rate = extractor.sampling_rate
-        # An extractor with a fixed window pads to it; the others have to be asked.
-        padding = {} if hasattr(extractor, "n_samples") else {"padding": True}
-        return dict(extractor(_clips(rate), sampling_rate=rate, return_tensors="pt", **padding))
+        extractor = extractor_of(target)
+        return features(extractor, _clips(extractor.sampling_rate))
     except Exception as error:  # none is saved, or it needs an audio library
         notes.append(
             f"The inputs are seeded signals, made with no feature extractor ({one_line(error, 80)})."
@@ -151,6 +151,20 @@ def _clips(rate: int) -> list[NDArray[np.float32]]:
     return clips
 
 
+def features(extractor: Any, clips: list[NDArray[np.float32]]) -> dict[str, Any]:
+    # An extractor with a fixed window pads to it; the others have to be asked.
+    padding = {} if hasattr(extractor, "n_samples") else {"padding": True}
+    return dict(extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding))
+
+
+def image_processor_of(target: Target) -> Any:
+    return _preprocessor("AutoImageProcessor", target)
+
+
+def extractor_of(target: Target) -> Any:
+    return _preprocessor("AutoFeatureExtractor", target)
+
+
 def _preprocessor(auto_class: str, target: Target) -> Any:
     if target.repository is None:
         raise ValueError("the model was not loaded from a folder or the hub")
@@ -167,48 +181,21 @@ def _preprocessor(auto_class: str, target: Target) -> Any:
 
 
 def made_tokens(target: Target, rows: int, notes: list[str]) -> dict[str, torch.Tensor]:
-    config = _text_config(target.model)
+    config = text_config(target.model)
     longest = min(_LENGTHS[0], _usable_positions(config))
     lengths = [max(1, length * longest // _LENGTHS[0]) for length in _LENGTHS[:rows]]
     try:
-        tokenizer = _tokenizer(target)
+        tokenizer = tokenizer_of(target)
         ids = [
             tokenizer(sentence, truncation=True, max_length=length)["input_ids"]
-            for sentence, length in zip(_SENTENCES, lengths, strict=False)
+            for sentence, length in zip(SENTENCES, lengths, strict=False)
         ]
         if max(map(max, ids)) >= _vocabulary(config):
             raise ValueError("its ids exceed the model's vocabulary")
     except Exception as error:  # any tokenizer is optional here, and the report says what was done
-        notes.append(f"The inputs are seeded random tokens, for want of a tokenizer ({_reason(error)}).")
-        return _padded(_random_rows(config, lengths), _pad_id(config), target.model)
-    return _padded(ids, _pad_id(config, tokenizer), target.model)
-
-
-def prompt_batches(prompts: Prompts, target: Target, file: Path) -> list[dict[str, torch.Tensor]]:
-    model = target.model
-    if not is_transformers_model(model) or model.main_input_name != "input_ids":
-        raise UsageError(
-            f"{file} holds text, but {target.spec.label} is not a transformers text model. "
-            "Give its inputs as arrays, in a .npy, .npz, .safetensors or .json file."
-        )
-    try:
-        tokenizer = _tokenizer(target)
-        rows = [tokenizer(line)["input_ids"] for line in prompts.lines.values()]
-    except Exception as error:
-        raise UsageError(
-            f"{file} holds text, but {target.spec.label} has no usable tokenizer ({_reason(error)}). "
-            "Save one beside the model, or give token ids in a .npz or .json file."
-        ) from None
-    config = _text_config(model)
-    limit = _positions(config)
-    for number, row in zip(prompts.lines, rows, strict=True):
-        if limit is not None and len(row) > limit:
-            raise UsageError(
-                f"Line {number} of {file} has {len(row):,} tokens, but the model takes {limit:,}. Shorten it."
-            )
-    size = _PROMPTS_PER_BATCH if takes_batches(model) else 1
-    pad = _pad_id(config, tokenizer)
-    return [_padded(rows[start : start + size], pad, model) for start in range(0, len(rows), size)]
+        notes.append(f"The inputs are seeded random tokens, for want of a tokenizer ({reason_of(error)}).")
+        return padded_rows(_random_rows(config, lengths), pad_id(config), target.model)
+    return padded_rows(ids, pad_id(config, tokenizer), target.model)
 
 
 def with_decoder_tokens(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
@@ -222,33 +209,33 @@ def with_decoder_tokens(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
         or main.ndim < 2
     ):
         return inputs
-    config = _text_config(model, "decoder")
+    config = text_config(model, "decoder")
     limit = _usable_positions(config)
     lengths = [min(limit, _DECODER_LENGTHS[row % len(_DECODER_LENGTHS)]) for row in range(len(main))]
     rows = _random_rows(config, lengths)
     start = getattr(model.config, "decoder_start_token_id", None)
     if _is_token(start, config):
         rows = [[start, *row[1:]] for row in rows]
-    return {**inputs, **_padded(rows, _pad_id(config), model, prefix="decoder_")}
+    return {**inputs, **padded_rows(rows, pad_id(config), model, prefix="decoder_")}
 
 
 def takes_batches(model: Any) -> bool:
     # This head finds each row's end by the padding token, and without one refuses a second row.
     pools_by_padding = type(model).__name__.endswith("ForSequenceClassification")
-    return not pools_by_padding or getattr(_text_config(model), "pad_token_id", None) is not None
+    return not pools_by_padding or getattr(text_config(model), "pad_token_id", None) is not None
 
 
-def _tokenizer(target: Target) -> Any:
+def tokenizer_of(target: Target) -> Any:
     model = target.model
     tokenizer = model.tokenizer if is_sentence_model(model) else _preprocessor("AutoTokenizer", target)
     # Given a folder with no tokenizer, transformers 5 builds one that knows almost no token.
-    probe = tokenizer(_SENTENCES[0], add_special_tokens=False)["input_ids"]
+    probe = tokenizer(SENTENCES[0], add_special_tokens=False)["input_ids"]
     if len(set(probe) - set(tokenizer.all_special_ids)) < 2:
         raise ValueError("none that knows any words is saved with the model")
     return tokenizer
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return one_line(error, 100).removeprefix("ValueError: ")
 
 
@@ -263,7 +250,7 @@ def _random_rows(config: Any, lengths: list[int]) -> list[list[Any]]:
     return [[*row[:-1], end] if len(row) > 1 else row for row in rows] if _is_token(end, config) else rows
 
 
-def _padded(rows: list[list[int]], pad: int, model: Any, prefix: str = "") -> dict[str, torch.Tensor]:
+def padded_rows(rows: list[list[int]], pad: int, model: Any, prefix: str = "") -> dict[str, torch.Tensor]:
     width = max(map(len, rows))
     inputs = {f"{prefix}input_ids": torch.tensor([row + [pad] * (width - len(row)) for row in rows])}
     if f"{prefix}attention_mask" in argument_names(model):
@@ -272,7 +259,7 @@ def _padded(rows: list[list[int]], pad: int, model: Any, prefix: str = "") -> di
     return inputs
 
 
-def _pad_id(config: Any, tokenizer: Any = None) -> int:
+def pad_id(config: Any, tokenizer: Any = None) -> int:
     for name in ("pad_token_id", "eos_token_id"):
         for holder in (config, tokenizer):
             if _is_token(token := getattr(holder, name, None), config):
@@ -284,7 +271,7 @@ def _is_token(value: Any, config: Any) -> bool:
     return isinstance(value, int) and 0 <= value < _vocabulary(config)
 
 
-def _text_config(model: Any, side: str = "encoder") -> Any:
+def text_config(model: Any, side: str = "encoder") -> Any:
     for name in (side, "text_config"):
         if hasattr(part := getattr(model.config, name, None), "vocab_size"):
             return part
@@ -298,7 +285,7 @@ def _vocabulary(config: Any) -> int:
     return size
 
 
-def _positions(config: Any) -> int | None:
+def positions_of(config: Any) -> int | None:
     for name in ("max_position_embeddings", "max_target_positions"):
         if isinstance(limit := getattr(config, name, None), int) and limit > 0:
             return limit
@@ -306,6 +293,6 @@ def _positions(config: Any) -> int | None:
 
 
 def _usable_positions(config: Any) -> int:
-    limit = _positions(config)
+    limit = positions_of(config)
     # Some models start counting positions at 2.
     return _LENGTHS[0] if limit is None else max(1, limit - 2)

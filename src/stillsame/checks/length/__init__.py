@@ -1,0 +1,1 @@
+"""`length`: two models that agree on one batch are tried on other lengths, batch sizes and padding."""
