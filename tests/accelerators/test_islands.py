@@ -111,7 +111,7 @@ def test_a_custom_operator_that_writes_its_result_sees_only_native_tensors():
 def norms(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     pytest.importorskip("triton")
-    return importlib.import_module("accelerators.triton_norm")
+    return importlib.reload(importlib.import_module("accelerators.triton_norm"))
 
 
 def normed(norm, last=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
@@ -14,7 +15,6 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import Movable, OnSecondDevice, Trainable, in_eval_mode, needs, with_seed
 from stillsame.core.runner import Runner
 from stillsame.core.structure import Diagnosis, Stray
-from stillsame.core.values import same_tree
 from stillsame.errors import NotApplicable, StepFailed
 from stillsame.report import Finding
 
@@ -28,6 +28,10 @@ _ELSEWHERE = SideLabels(
 _TF32 = "The CPU and the GPU were compared with TF32 off. Where it is on, expect gaps of about 1e-3."
 _RANDOM = (
     "The model draws random numbers in eval mode, and each device draws others, so they were not compared."
+)
+
+_MIXED_DEVICES = re.compile(
+    r"same device|should be the same|Placeholder storage|two devices|device type tensor to numpy"
 )
 
 _MEETS = "so on a GPU it meets a device tensor in {operation} and raises"
@@ -95,6 +99,7 @@ def _on_second_device(context: CheckContext) -> Iterator[Result]:
         yield Result.skipped(reason)
         return
     reported: set[tuple[str, str | None]] = set()
+    runs = True
     try:
         for mode, home, there in _modes(context.runner, elsewhere):
             for side in context.sides:
@@ -102,11 +107,12 @@ def _on_second_device(context: CheckContext) -> Iterator[Result]:
                 if mode is not None:  # what the present modes showed is not news in another
                     result.findings = [f for f in result.findings if (f.kind, f.where) not in reported]
                 reported.update((finding.kind, finding.where) for finding in result.findings)
+                runs &= result.status != "skipped"
                 yield result
     except StepFailed as failure:
         yield Result("inconclusive", f"the model's mode could not be changed: {failure}")
         return
-    if real and not reported:
+    if real and not reported and runs:
         there = in_eval_mode(elsewhere)
         for side in context.in_eval_mode:
             yield _agreement(side, Side(there, side.inputs), context.tolerance)
@@ -132,6 +138,10 @@ def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Res
         return Result("identical")  # the mode is at fault, not the device
     if found.strays:
         return Result("differs", findings=[_finding(stray, found, mode) for stray in found.strays])
+    if real and (failure := there.native.failure) and not _MIXED_DEVICES.search(failure.error):
+        # A kernel for GPUs alone, or an operator that MPS lacks, is no fault of the model's.
+        place = f" in {failure.where}" if failure.where else ""
+        return Result.skipped(NotApplicable(f"the other device cannot run it{place}: {failure.error}"))
     if real:
         return compare_steady_sides(home, there, _ELSEWHERE)
     if found.failure:
@@ -144,7 +154,8 @@ def _runs_there(home: Side, there: Side, mode: str | None, *, real: bool) -> Res
 def _agreement(home: Side, there: Side, tolerance: float | None) -> Result:
     if home.native.failure:
         return Result("identical")
-    if not same_tree(home.native.outputs, with_seed(home.runner, 1).run(home.inputs).outputs):
+    # Not by the bits: a GPU adds up in another order each time, and that is rounding.
+    if compare_steady_sides(home, Side(with_seed(home.runner, 1), home.inputs)).findings:
         return Result("identical", notes=[_RANDOM])
     result = compare_sides(home, there, _ELSEWHERE, tolerance)
     result.notes.append(_TF32)

@@ -16,13 +16,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from stillsame.backends.torch import nested
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.run.stopwatch import time_call
 from stillsame.backends.torch.state import external
 from stillsame.backends.torch.state.fresh import scramble
 from stillsame.backends.torch.state.generators import seeded
-from stillsame.backends.torch.state.isolation import isolate, isolate_native_objects
-from stillsame.backends.torch.state.placement import Placement
+from stillsame.backends.torch.state.isolation import isolate, isolate_native_objects, move_to_cpu
+from stillsame.backends.torch.state.placement import Placement, has_float64
 from stillsame.backends.torch.state.reachable import named_modules
 from stillsame.backends.torch.state.snapshot import (
     KeptValues,
@@ -76,6 +77,8 @@ class Branch:
     """Its holder drops it after the next step, which may therefore work in `own_memory`."""
     external_values: tuple[external.ExternalValues, ...] = ()
     """The part of the branch that its snapshot does not reach."""
+    stands_in_for: torch.device | None = None
+    """It is on the CPU because this device, which the model and its inputs are on, has no float64."""
 
     def _roots(self) -> list[object]:
         return [self.model, *named_modules(self.model).values(), *self._wrapping()]
@@ -154,6 +157,20 @@ class Branch:
                     return self._as_it_is_now(held)
         return self.after(work)
 
+    def in_float64(self: B, inputs: Inputs) -> B:
+        """The branch that can be widened: this one, or a copy on the CPU."""
+        given = (tensor.device for tensor in nested.tensors((inputs.args, inputs.kwargs)).values())
+        device = self.placement.device or next((d for d in given if d.type != "cpu"), None)
+        if device is None or self.stands_in_for or has_float64(device):
+            return self
+        return replace(self, branch=self._on_cpu, stands_in_for=device, own_memory=frozenset())
+
+    @cached_property
+    def _on_cpu(self) -> Snapshot:
+        with self._surroundings(), restored(self._roots()) as found:
+            attempt(move_to_cpu, found)
+            return Snapshot(self._roots())
+
     def _as_it_is_now(self: B, held_by_others: frozenset[int | None]) -> B:
         branch = Snapshot(self._roots())
         own = costly_storages(branch) - held_by_others
@@ -197,6 +214,7 @@ class Branch:
             return modes_of(modules)
 
     def _taking(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.cpu() if self.stands_in_for else tensor
         return self.placement.taking(tensor, self.inputs_made_for) if self.inputs_made_for else tensor
 
     def prepare(self, inputs: Inputs) -> Inputs:

@@ -16,7 +16,9 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch.arrays import dtype_name
-from stillsame.backends.torch.private import storage_key
+from stillsame.backends.torch.private import has_own_state_dict, storage_key
+from stillsame.backends.torch.quiet import quiet
+from stillsame.backends.torch.state import device_maps
 from stillsame.backends.torch.state.fresh import is_pretrained_model, saved_tensors
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.errors import NotApplicable, NothingToCheck, refusal_skips
@@ -55,7 +57,9 @@ def _unpickled(path: Path) -> Any:
 
 
 def _load_torch(model: nn.Module, path: Path) -> Misfits:
-    return _load_state(model, torch.load(path, weights_only=False, mmap=_MAPS_FILES))
+    # So that it takes no room on an accelerator. A model with its own way to load may keep what it is given.
+    device = None if any(map(has_own_state_dict, model.modules())) else "cpu"
+    return _load_state(model, torch.load(path, device, weights_only=False, mmap=_MAPS_FILES))
 
 
 def _write_safetensors(model: nn.Module, path: Path) -> None:
@@ -137,8 +141,15 @@ def _write_pretrained(model: Any, path: Path) -> None:
 def _open_pretrained(model: Any, path: Path) -> Any:
     placement = Placement.of(model.modules())
     attention = model.config._attn_implementation  # chosen at loading, never saved
+    options: dict[str, Any] = {"dtype": placement.dtype, "attn_implementation": attention}
+    if device_maps.is_dispatched(model.modules()) and hasattr(model, "hf_device_map"):
+        # It may go on reading from the checkpoint, so it is of use only while that is there.
+        with _quiet_transformers(), quiet():
+            return type(model).from_pretrained(
+                path, device_map=model.hf_device_map, offload_folder=path.with_name("offload"), **options
+            )
     with _quiet_transformers():
-        loaded = type(model).from_pretrained(path, dtype=placement.dtype, attn_implementation=attention)
+        loaded = type(model).from_pretrained(path, **options)
     copies: set[int | None] = set()
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:

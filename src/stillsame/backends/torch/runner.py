@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from stillsame.backends.torch import checkpoints, nested, training
+from stillsame.backends.torch import checkpoints, nested, private, training
 from stillsame.backends.torch.arrays import dtype_name
 from stillsame.backends.torch.backward import backward_of
 from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
@@ -22,9 +22,9 @@ from stillsame.backends.torch.environment import environment_for
 from stillsame.backends.torch.rng import watcher
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.run.running import run_once
-from stillsame.backends.torch.state import casting, fresh, structure
+from stillsame.backends.torch.state import casting, device_maps, fresh, structure
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
-from stillsame.backends.torch.state.reachable import named_modules
+from stillsame.backends.torch.state.reachable import named_modules, outermost_modules
 from stillsame.backends.torch.state.snapshot import Snapshot, costly_storages, storage_keys
 from stillsame.backends.torch.summary import outline_of
 from stillsame.core.capabilities import (
@@ -45,7 +45,7 @@ from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.capabilities.summary import Outline, Summarisable
-from stillsame.core.run import Run
+from stillsame.core.run import Failure, Run
 from stillsame.core.runner import NATIVE, Edits, Inputs, Plan, Runner, RunnerInfo
 from stillsame.core.state import Attribute, ModelState
 from stillsame.core.structure import ModelStructure, TensorFacts
@@ -108,13 +108,33 @@ class TorchRunner(
         return environment_for(self.model, self.placement.device)
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
+        if plan.precision == "float64" and (wide := self.in_float64(inputs)) is not self:
+            return wide.run(inputs, plan)
         device = self.placement.device
         if plan.bounds is None and device is not None and device.type != "cpu":
-            plan = replace(plan, bounds="check")
+            checked = replace(plan, bounds="check")
+            if plan.layers or plan.precision != "native" or not self._may_be_compiled():
+                plan = checked
+            else:  # no mode sees inside compiled code, and an older torch gives it up for good under one
+                with private.without_compilation():
+                    eager = self._run(inputs, checked, gradients=plan.backward)
+                if eager.failure and eager.failure.is_about_indices:
+                    return eager
         run = self._run(inputs, plan, gradients=plan.backward)
         if run.failure and needs_gradients(run.failure.error):
             return self._run(inputs, plan, gradients=True)
         return run
+
+    def _may_be_compiled(self) -> bool:
+        if not private.compiler_is_loaded():
+            return False
+        with self.activated() as modules:
+            compiled = any(
+                map(private.is_compiled, [*outermost_modules(self.model).values(), *modules.values()])
+            )
+        return (
+            compiled or private.compiled_with(self.model) is not None or not private.MODES_KEEP_COMPILED_CODE
+        )
 
     @cached_property
     def _native_layers(self) -> set[type]:
@@ -136,7 +156,7 @@ class TorchRunner(
         with self.restoring() as active:
             for pair in plan.edits.attributes:
                 transplant(pair, active.modules, self._taking)
-            given = self.prepare(inputs)
+            given, draws = self.prepare(inputs), torch.get_rng_state()
             run = run_once(
                 self.model,
                 active.modules,
@@ -146,6 +166,9 @@ class TorchRunner(
                 gradients=gradients,
                 native_layers=native_layers,
             )
+            if self.stands_in_for and not run.failure and not torch.equal(draws, torch.get_rng_state()):
+                why = f"{self.stands_in_for.type} has no float64, and the CPU draws other random numbers"
+                run = replace(run, failure=Failure(why, None, None, None, []))
         return replace(run, changed_state=active.changed)
 
     def model_state(self) -> ModelState:
@@ -200,6 +223,7 @@ class TorchRunner(
     def moved(self, how: Literal["device", "dtype"]) -> Runner:
         if how == "device":
             return self.after_moving(moves.there_and_back)
+        device_maps.require_in_memory(self.model, "a cast")
         try:
             return self.after_moving(casting.through_wider_dtype_deferred)
         except casting.ValuesNeeded:
@@ -228,12 +252,14 @@ class TorchRunner(
                 yield calls
 
     def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Runner:
+        device_maps.require_in_memory(self.model, "training")
         modes = self.modes
 
         def train(model: nn.Module) -> None:
             set_mode(model, training=True)
             set_mode(model, training=train_mode)
-            training.train(model, partial(self.call, inputs), steps, gradients=gradients)
+            with training.differentiable(model.modules()):
+                training.train(model, partial(self.call, inputs), steps, gradients=gradients)
             set_mode(model, training=True)  # as real training ends: caches of eval mode may hang on it
             set_modes(model, modes)
 
@@ -249,9 +275,13 @@ class TorchRunner(
         return self.after(disturb)
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
+        if device_maps.is_offloaded(
+            self.model
+        ):  # another instance would not fit, and nothing is loaded into it
+            return self, False
         builder = replace(self, seed=BUILD_SEED)
         with builder.restoring() as active:
-            given = None if build is None else fresh.built(build, self.placement)
+            given = None if build is None else fresh.built(build, self.model, self.placement)
             if given is not None and not fresh.same_weights(self.model, given):
                 return self._other(given), True
             if (new := attempt(fresh.from_config, self.model)) is not None:
@@ -266,6 +296,8 @@ class TorchRunner(
 
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
         if isinstance(how, str):
+            if how != "pretrained":  # which alone reads offloaded weights
+                device_maps.require_in_memory(self.model, "saving this way")
             return self.after_adjusting(lambda model: checkpoints.WRITERS[how](model, path))
         return self.after(lambda model: how(model, path))
 
@@ -301,6 +333,7 @@ class TorchRunner(
         return self._other(opened[0]), True
 
     def deep_copies(self) -> tuple[Runner, Runner]:
+        device_maps.require_in_memory(self.model, "a deep copy")
         with self.restoring(), refusal_skips("deepcopy"):
             copied = replace(self._other(copy.deepcopy(self.model)), original=self)
         return copied, replace(copied, scrambles_original=True)
@@ -311,4 +344,5 @@ class TorchRunner(
         return TorchConverter(self)
 
     def backward(self, wanted: Wanted) -> Backward:
+        device_maps.require_in_memory(self.model, "a backward pass")
         return backward_of(self, wanted, self.info, self.model_state())

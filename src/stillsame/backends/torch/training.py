@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from stillsame.backends.torch import nested
+from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.errors import NothingToCheck
 
@@ -31,6 +31,12 @@ def projection_loss(outputs: Any) -> torch.Tensor | None:
             direction = torch.randn(values.shape[-2:], generator=generator, dtype=torch.float32, device="cpu")
             terms.append((values.nan_to_num(0, 0, 0) * direction.to(values.device)).sum().cpu())
     return torch.stack(terms).sum() if terms else None
+
+
+def differentiable(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Around a forward and backward pass: cuDNN's recurrent layers refuse the latter in eval mode."""
+    refuses = any(isinstance(module, nn.RNNBase) and not module.training for module in modules)
+    return private.without_cudnn() if refuses else nullcontext()
 
 
 def backward_only(outputs: Any, modules: Iterable[nn.Module]) -> None:

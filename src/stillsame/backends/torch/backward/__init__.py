@@ -16,6 +16,7 @@ from stillsame.backends.torch.branch import Branch
 from stillsame.backends.torch.float64.precision import Precision
 from stillsame.backends.torch.run import calling, sources
 from stillsame.backends.torch.state.attributes import layer_type, transplant
+from stillsame.backends.torch.training import differentiable
 from stillsame.core.capabilities import Inspectable
 from stillsame.core.capabilities.differentiation import Backward, BackwardFacts, Wanted
 from stillsame.core.padding import Padding
@@ -45,6 +46,8 @@ class TorchBackward(Backward, Inspectable):
         return self._pass(inputs, NATIVE, watch_draws=True)[1]
 
     def _pass(self, inputs: Inputs, plan: Plan, *, watch_draws: bool) -> tuple[Run, BackwardFacts]:
+        if plan.precision == "float64" and (wide := self.forward.in_float64(inputs)) is not self.forward:
+            return replace(self, forward=wide)._pass(inputs, plan, watch_draws=watch_draws)
         model = self.forward.model
         with self.forward.restoring() as active, ExitStack() as stack:
             modules = active.modules
@@ -62,6 +65,7 @@ class TorchBackward(Backward, Inspectable):
             )
             precision = None
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(differentiable(modules.values()))
             if plan.layers or watch_draws or plan.precision != "native":
                 stack.enter_context(private.without_compilation())
             if plan.precision != "native":

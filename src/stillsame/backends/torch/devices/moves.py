@@ -10,6 +10,7 @@ from torch import nn
 from stillsame.backends.torch.devices.operations import DEVICE
 from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import Tag, Tags
+from stillsame.backends.torch.state.device_maps import is_dispatched
 from stillsame.backends.torch.state.reachable import everything, named_modules
 from stillsame.core.structure import Origin
 from stillsame.errors import NotApplicable, NothingToCheck
@@ -23,6 +24,8 @@ def home_of(model: object) -> torch.device:
     if not isinstance(model, nn.Module):
         raise NothingToCheck("a plain function cannot be moved; pass the module itself")
     devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    if is_dispatched(model.modules()):
+        raise NothingToCheck("a device_map has placed the model, and such a model must not be moved")
     if len(devices) > 1:
         spread = listing(sorted(map(str, devices)))
         raise NothingToCheck(f"the model is spread over {spread}, and a move would put it all on one")

@@ -18,6 +18,7 @@ from stillsame.backends.torch.devices.simulation import Simulation
 from stillsame.backends.torch.devices.tags import ON_DEVICE, Tag, Tags, assignment, held_tensors, left_behind
 from stillsame.backends.torch.private import without_modes, without_tf32
 from stillsame.backends.torch.runner import TorchRunner
+from stillsame.backends.torch.state.placement import has_float64
 from stillsame.backends.torch.state.reachable import named_modules
 from stillsame.backends.torch.state.snapshot import Snapshot, storage_keys
 from stillsame.core.capabilities import OnSecondDevice
@@ -166,7 +167,7 @@ class Real(_Moved):
         return replace(self.home, seed=self.seed).after(lambda model: [step(model) for step in self.steps])
 
     def run(self, inputs: Inputs, plan: Plan = NATIVE) -> Run:
-        if plan.precision == "float64" and self.device.type == "mps":  # which has no float64
+        if plan.precision == "float64" and not has_float64(self.device):
             return self._at_home().run(inputs, plan)
         with without_tf32():
             return _first_that_works(

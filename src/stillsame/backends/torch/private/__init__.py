@@ -4,6 +4,7 @@ A topic that can break has a `Need`, which tries its APIs out. Code that uses th
 first, and where that raises `Unsupported`, the check is skipped.
 """
 
+from stillsame.backends.torch.private.accelerate import device_hooks, forward_slot, without_device_map
 from stillsame.backends.torch.private.compiler import (
     BACKENDS,
     COMPILATIONS,
@@ -66,6 +67,7 @@ from stillsame.backends.torch.private.modules import (
 )
 from stillsame.backends.torch.private.needs import unsupported
 from stillsame.backends.torch.private.operators import (
+    MODES_KEEP_COMPILED_CODE,
     OPERATORS,
     OperatorMode,
     UncompiledMode,
@@ -111,6 +113,7 @@ __all__ = [
     "FORWARD_HOOKS",
     "FSDP_INTERNALS",
     "LOADER_LOGS",
+    "MODES_KEEP_COMPILED_CODE",
     "MODULE_INTERNALS",
     "SIMULATION",
     "VALUELESS",
@@ -130,7 +133,9 @@ __all__ = [
     "compiler_is_loaded",
     "copy_of_script_object",
     "default_store",
+    "device_hooks",
     "forgotten_afterwards",
+    "forward_slot",
     "generator_key",
     "graph_is_open",
     "has_guard_function",
@@ -174,6 +179,7 @@ __all__ = [
     "uses_tf32",
     "without_compilation",
     "without_cudnn",
+    "without_device_map",
     "without_functions",
     "without_modes",
     "without_tf32",

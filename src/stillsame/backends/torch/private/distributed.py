@@ -29,7 +29,9 @@ def default_store() -> Any:
 def _timed_backends() -> list[tuple[Any, timedelta]]:
     groups: Any = list(dist.distributed_c10d._world.pg_map)
     backends = (group._get_backend(device) for group in groups for device in group._device_types)
-    return [(b, b.options._timeout) for b in backends if hasattr(b, "_set_default_timeout")]
+    # Gloo raises when its time is up. NCCL's watchdog ends the process, so it keeps the user's own limit.
+    gloo = (backend for backend in backends if isinstance(backend, getattr(dist, "ProcessGroupGloo", ())))
+    return [(b, b.options._timeout) for b in gloo if hasattr(b, "_set_default_timeout")]
 
 
 @contextmanager

@@ -33,6 +33,10 @@ class WatchingMode(OperatorMode):
         return True  # otherwise torch.compile would quietly run eager code under this mode
 
 
+MODES_KEEP_COMPILED_CODE = torch.__version__ >= "2.9"
+"""Before that, `ignore_compile_internals` does not keep a mode from turning compiled code eager."""
+
+
 class UncompiledMode(OperatorMode):
     """For runs with compilation turned off."""
 

@@ -18,7 +18,7 @@ from stillsame.backends.torch.run.lookups import BoundsCheck
 from stillsame.backends.torch.run.operator_log import OperatorLog
 from stillsame.backends.torch.run.recorder import Recorder
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.backends.torch.training import backward_only
+from stillsame.backends.torch.training import backward_only, differentiable
 from stillsame.core.run import ROOT, Arithmetic, Call, Run
 from stillsame.core.runner import Inputs, Plan
 
@@ -45,6 +45,8 @@ def run_once(
     precision, log = None, OperatorLog(lambda: recorder.running, plan.edits.rewrites)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(gradients or any(t.requires_grad for t in given)))
+        if gradients:
+            stack.enter_context(differentiable(modules.values()))
         if plan.bounds:
             stack.enter_context(BoundsCheck(mend=plan.bounds == "mend"))
         if plan.layers or plan.precision != "native":

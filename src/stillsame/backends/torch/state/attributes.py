@@ -15,7 +15,7 @@ from torch import nn
 
 from stillsame.backends.torch import nested, private, shards
 from stillsame.backends.torch.arrays import rounded, view_of
-from stillsame.backends.torch.state import generators
+from stillsame.backends.torch.state import device_maps, generators
 from stillsame.backends.torch.state.reachable import TORCH, inner_tensors
 from stillsame.core.state import Attribute, AttributePair, ModelState
 from stillsame.core.values import Label, Opaque, Tree, join
@@ -25,8 +25,10 @@ layer_type = TORCH.layer_type
 
 
 def take_model_state(modules: dict[str, nn.Module]) -> ModelState:
-    found = []
+    found, offloaded = [], device_maps.offloaded(modules.values())
     for value, facts in attributes.attributes_in(TORCH, modules):
+        if slot := offloaded.get((id(modules[facts["module"]]), facts["name"])):
+            value = device_maps.Stored.of(value, slot)
         # The model moves on, so the attribute keeps its own containers and generator states.
         frozen = nested.mapped(_frozen, value, into_callables=False)
         found.append(Attribute(**facts, read=functools.partial(_read, frozen), handle=frozen))
@@ -54,7 +56,7 @@ def _read(value: Any, round_to: str | None) -> Tree:
         if kind != "value":
             tree[path] = Label(leaf) if kind == "label" else Opaque(leaf)
         elif isinstance(leaf, torch.Tensor) and not nn.parameter.is_lazy(leaf):
-            for inner, part in _readable(leaf).items():
+            for inner, part in _readable(device_maps.loaded(leaf)).items():
                 tree[join(path, inner)] = view_of(rounded(part.detach(), round_to))
         else:
             tree[path] = view_of(leaf)
@@ -77,6 +79,9 @@ def transplant(
     """Give a module the other model's value, converted to suit this one."""
     *route, name = pair.attribute.name.split(".")
     holder = functools.reduce(getattr, route, modules[pair.attribute.module])
+    if name == "forward" and (name := private.forward_slot(holder)) != "forward" and pair.a is None:
+        vars(holder)[name] = MethodType(type(holder).forward, holder)
+        return
     if pair.a is None:
         vars(holder).pop(name, None)
         return
@@ -96,6 +101,10 @@ def transplant(
     value = nested.mapped(own, pair.a.handle, into_callables=False)
     if isinstance(value, np.ndarray) and isinstance(present, torch.Tensor):  # made by the core
         value = torch.from_numpy(value).to(present)
+    if isinstance(value, torch.Tensor) and isinstance(present, torch.Tensor):
+        if present.is_meta and (slot := device_maps.offloaded(modules.values()).get((id(holder), name))):
+            slot.overlay(value)
+        value = value.to(present.device)
     if pair.a.role == "hook":
         present.clear()
         present.update({-1 - number: hook for number, hook in enumerate(value)})

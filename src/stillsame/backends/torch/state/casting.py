@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stillsame.backends.torch import nested, private
-from stillsame.backends.torch.state.placement import Placement
+from stillsame.backends.torch.state.placement import Placement, has_float64
 from stillsame.backends.torch.state.reachable import everything
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.errors import NotApplicable, NothingToCheck
@@ -125,7 +125,7 @@ def _there_and_back(model: nn.Module, cast: _Cast) -> None:
     has_complex = any(dtype.is_complex for dtype in before.values())
     if own.dtype is None or (own.dtype == torch.float64 and not has_complex):
         raise NothingToCheck("the model has no weights that a wider dtype would hold")
-    cast(model, torch.float32 if own.device and own.device.type == "mps" else torch.float64)
+    cast(model, torch.float32 if own.device and not has_float64(own.device) else torch.float64)
     # Tensors that were kept in another dtype than the rest go back to theirs, unrounded.
     others = {
         name: tensor.data.to(before[name])

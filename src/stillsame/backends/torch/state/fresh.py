@@ -11,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from stillsame.backends.torch.private import built_from_config, is_freed, storage_key
 from stillsame.backends.torch.shards import local
+from stillsame.backends.torch.state.device_maps import is_spread, spread_like
 from stillsame.backends.torch.state.placement import Placement
 from stillsame.backends.torch.state.reachable import everything, inner_tensors
 from stillsame.backends.torch.state.snapshot import is_large_and_plain
 from stillsame.errors import UsageError, users_mistake
 from stillsame.portable.pretrained import is_pretrained_model as is_pretrained_model
-from stillsame.portable.pretrained import placed_like
 
 # By name, since transformers puts wrappers of its own in the place of torch's.
 _DRAWS = ("normal_", "uniform_", "kaiming_uniform_")
@@ -61,7 +61,7 @@ def from_config(model: Any) -> nn.Module | None:
     if built is None:
         return None
     ours, theirs = ({key: t.shape for key, t in saved_tensors(m).items()} for m in (model, built))
-    return placed_like(model, built) if ours == theirs else None
+    return spread_like(model, built) if ours == theirs else None
 
 
 def same_weights(a: nn.Module, b: nn.Module) -> bool:
@@ -81,11 +81,13 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
 
 
-def built(build: Callable[[], object], placement: Placement) -> nn.Module:
+def built(build: Callable[[], object], like: object, placement: Placement) -> nn.Module:
     with users_mistake("fresh()", "It must build a model with no arguments."):
         model = build()
     if not isinstance(model, nn.Module):
         raise UsageError(f"fresh() returned a {type(model).__name__}. It must return a new torch.nn.Module.")
+    if isinstance(like, nn.Module) and is_spread(like):
+        return spread_like(like, model)
     elsewhere = placement.device not in (None, Placement.of(model.modules()).device)
     return model.to(placement.device) if elsewhere else model
 

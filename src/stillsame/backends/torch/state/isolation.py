@@ -29,6 +29,16 @@ def isolate(snapshot: Snapshot, uncopied: Collection[int | None] = ()) -> None:
     isolate_native_objects(snapshot)
 
 
+def move_to_cpu(snapshot: Snapshot) -> None:
+    """Unlike `model.cpu()`, it takes plain attributes along, and leaves the model's own tensors alone."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        data = tensor.detach().cpu()
+        return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+    _swap_in(snapshot, {id(t): moved(t) for t in snapshot.tensors if not (t.is_cpu or t.is_meta)})
+
+
 def isolate_native_objects(snapshot: Snapshot) -> None:
     """Such as a quantised layer's packed weights, whose bias a state dict and `deepcopy` hand on uncopied."""
     native = [value for value in snapshot.objects if type(value) is torch.ScriptObject]

@@ -74,7 +74,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
         found = private.script_attributes(module)
         skipped = private.MODULE_INTERNALS | parameters.keys() | buffers.keys()
     else:
-        found, skipped = vars(module), private.MODULE_INTERNALS
+        found, skipped = private.without_device_map(module), private.MODULE_INTERNALS
     return {
         name: value
         for name, value in found.items()

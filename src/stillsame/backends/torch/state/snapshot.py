@@ -168,9 +168,10 @@ def _with_memory(snapshot: Snapshot) -> list[torch.Tensor]:
 
 
 def _worth_watching(snapshot: Snapshot, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    watched: list[torch.Tensor] = [
-        t for t in tensors if isinstance(t, nn.Parameter) and private.storage_key(t)
-    ]
+    # Weights that are offloaded to the CPU are plain tensors.
+    offloads = any(isinstance(value, nn.Module) and private.device_hooks(value) for value in snapshot.objects)
+    weights = (t for t in tensors if isinstance(t, nn.Parameter) or (offloads and is_large_and_plain(t)))
+    watched = [t for t in weights if private.storage_key(t)]
     if sum(shards.local(t).nbytes for t in watched) <= LARGEST_COPY:
         return []
     # Compiled kernels write behind the dispatcher's back, as batch norm does to its buffers.

@@ -7,12 +7,13 @@ import torch
 from stillsame.backends.torch import nested
 from stillsame.backends.torch.branch import Branch
 from stillsame.backends.torch.run import calling
+from stillsame.backends.torch.state import device_maps
 from stillsame.backends.torch.state.reachable import TORCH
 from stillsame.backends.torch.summary.shapes import find_shapes
 from stillsame.backends.torch.summary.specs import layer_specs, placed_spec
 from stillsame.core.capabilities.summary import ObservedShapes, Outline, TensorSpec
 from stillsame.core.runner import Inputs
-from stillsame.wording import listing
+from stillsame.wording import count, listing
 
 NO_MODULES = "No torch.nn.Module was found behind this callable. Pass the module itself."
 
@@ -24,6 +25,10 @@ def outline_of(runner: Branch, inputs: Inputs | None) -> Outline:
         if packed := [path or "the model" for path, module in modules.items() if _is_packed(module)]:
             notes.append(
                 f"What is packed in {listing(packed, limit=3)}, as quantized weights are, is not counted."
+            )
+        if offloaded := device_maps.offloaded(modules.values()):
+            notes.append(
+                f"accelerate has offloaded {count(len(offloaded), 'tensor')}. They count as on the device that they run on."
             )
         given = None if inputs is None else _input_specs(runner.model, inputs)
         return Outline(layer_specs(modules), seen, given, notes)

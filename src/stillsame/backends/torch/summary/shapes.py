@@ -14,6 +14,7 @@ from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.branch import Branch
 from stillsame.backends.torch.run import calling, sources
 from stillsame.backends.torch.run.recorder import hooks
+from stillsame.backends.torch.state import device_maps
 from stillsame.backends.torch.state.generators import seeded
 from stillsame.backends.torch.state.snapshot import restored
 from stillsame.backends.torch.summary.hollow import ShapesOnly, hollow_copy
@@ -71,7 +72,11 @@ def _given(inputs: Inputs) -> list[torch.Tensor]:
 
 def _has_values(runner: Branch, inputs: Inputs) -> bool:
     with runner.activated() as modules:
-        return not any(tensor.is_meta for tensor in (*_held_in(modules).values(), *_given(inputs)))
+        offloaded = device_maps.offloaded(modules.values())
+        held = (
+            t for m in modules.values() for name, t in _held_by(m).items() if (id(m), name) not in offloaded
+        )
+        return not any(tensor.is_meta for tensor in (*held, *_given(inputs)))
 
 
 def _attempt(
@@ -101,6 +106,7 @@ def _infer(runner: Branch, inputs: Inputs, gradients: bool) -> ObservedShapes:
             given = nested.map_tensors(
                 lambda t: hollow_copy(t, dtype_for(t, usual)), (inputs.args, dict(inputs.kwargs))
             )
+            device_maps.bypass_hooks(modules.values())
             _hollow_out(modules)
         except Exception as error:  # it becomes the reason for a real run
             return ObservedShapes("inferred", failure=Failure(one_line(error), None, None, None, []))

@@ -11,11 +11,13 @@ from torch import nn
 
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import dtype_name
+from stillsame.backends.torch.state import device_maps
 from stillsame.backends.torch.state.reachable import TORCH
 from stillsame.core.capabilities.summary import LayerSpec, TensorSpec, WeightPlacement, WeightSpec
 
 
 def layer_specs(modules: dict[str, nn.Module]) -> dict[str, LayerSpec]:
+    offloaded = device_maps.offloaded(modules.values())
     paths = {id(module): path for path, module in modules.items()}
 
     def layer(module: nn.Module) -> LayerSpec:
@@ -24,16 +26,20 @@ def layer_specs(modules: dict[str, nn.Module]) -> dict[str, LayerSpec]:
             TORCH.layer_type(module),
             TORCH.is_training(module),
             [paths[child] for child in children if child in paths],
-            _weights(module),
+            _weights(module, offloaded),
             {name: _arrays_in(value) for name, value in TORCH.attributes(module).items()},
         )
 
     return {path: layer(module) for path, module in modules.items()}
 
 
-def _weights(module: nn.Module) -> dict[str, WeightSpec]:
+def _weights(module: nn.Module, offloaded: dict[tuple[int, str], device_maps.Slot]) -> dict[str, WeightSpec]:
+    def spec(name: str, tensor: torch.Tensor) -> TensorSpec:
+        slot = offloaded.get((id(module), name))
+        return replace(placed_spec(tensor), device=str(slot.device)) if slot else placed_spec(tensor)
+
     return {
-        name: WeightSpec(placed_spec(held.tensor), held.role == "parameter", held.trainable, held.saved)
+        name: WeightSpec(spec(name, held.tensor), held.role == "parameter", held.trainable, held.saved)
         for name, held in TORCH.held(module).items()
         if held.tensor is not None
     }
@@ -74,7 +80,10 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 
 def placement_of(modules: dict[str, nn.Module]) -> WeightPlacement:
-    return WeightPlacement.of([weight for module in modules.values() for weight in _weights(module).values()])
+    offloaded = device_maps.offloaded(modules.values())
+    return WeightPlacement.of(
+        [w for module in modules.values() for w in _weights(module, offloaded).values()]
+    )
 
 
 def dtype_for(tensor: torch.Tensor, placement: WeightPlacement) -> torch.dtype:
