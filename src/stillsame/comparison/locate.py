@@ -169,7 +169,7 @@ def _tells_more(found: list[Fault], vague: list[Fault], *, unmatched: bool) -> b
     if named and first.confirmed and (unmatched or _covers(found, vague)):
         return True
     deeper = first.where != known.where and within(first.where or "", known.where or "")
-    return unmatched and (deeper or (not known.confirmed and first.confirmed))
+    return unmatched and (deeper or "between" in first.evidence or (not known.confirmed and first.confirmed))
 
 
 def _covers(found: list[Fault], vague: list[Fault]) -> bool:

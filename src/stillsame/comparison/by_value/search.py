@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
 from stillsame.comparison.by_value import twins
+from stillsame.comparison.by_value.between import placed_between, placed_by_names
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
 from stillsame.comparison.by_value.pool import ValueIndex, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
@@ -163,7 +164,9 @@ class ValueSearch:
         guesses = itertools.islice((v for module in SLIPS for v in module.slips(region)), _MOST_SLIPS)
         if slip := next((slip for slip in guesses if self._mends(region, slip)), None):
             return _Step(region, slip)
-        return _Step(region, swap.slip(), swap) if swap else None
+        if swap is None:
+            return None
+        return _Step(region, placed_between(region, swap.slip(), swap.counterpart.index), swap)
 
     def _mends(self, region: Region, slip: Slip) -> bool:
         mends = self._guesses_left > 0 and self._goes_further(region, slip)
@@ -232,8 +235,8 @@ class ValueSearch:
         theirs = [
             pool.operators[i] for i in unmatched if not set(agreed).isdisjoint(pool.operators[i].parents)
         ]
-        slip = described(region.first, ours, theirs, lambda rename: Edits())
-        fault = self._fault(graph, where, slip)
+        slip = placed_by_names(region, described(region.first, ours, theirs, lambda rename: Edits()), theirs)
+        fault = self._fault(graph, where if slip.where is None else slip.where, slip)
         if graph.informative[region.first] and (near := region.counterparts(region.first)):
             values = graph.values(region.first)
             fault.evidence["layer_gap"] = measure(

@@ -36,7 +36,7 @@ def described(
 
 class Swap:
     def __init__(self, region: Region, index: int, counterpart: Counterpart) -> None:
-        self._site, self.index, self._counterpart = region, index, counterpart
+        self._site, self.index, self.counterpart = region, index, counterpart
         self.values = region.pool.arranged(counterpart, region.graph.values(index).shape)
         self._past_anchor: int | None = None
         self.changed: set[str] = set()
@@ -45,7 +45,7 @@ class Swap:
     def slip(self) -> Slip:
         region = self._site
         ours = [region.graph.operators[i] for i in sorted(region.suspects) if i <= self.index]
-        theirs = [region.pool.operators[i] for i in _unmatched_ancestors(region, self._counterpart.index)]
+        theirs = [region.pool.operators[i] for i in unmatched_ancestors(region, self.counterpart.index)]
         start, end = (region.graph.operators[i].key.path for i in (min(region.first, self.index), self.index))
         slip = described(self.index, ours, theirs, self._edits)
         return replace(
@@ -62,7 +62,7 @@ class Swap:
         operator = region.graph.operators[self.index]
         if seen.call.key == (operator.key.path, operator.occurrence):
             anchor = self._anchor(seen)
-            self._past_anchor = None if anchor is None else self._counterpart.index - anchor
+            self._past_anchor = None if anchor is None else self.counterpart.index - anchor
             return self.values
         if pool.find(seen.value, region.graph.noise[self.index]):
             return seen.value
@@ -86,16 +86,16 @@ class Swap:
         index = anchor + self._past_anchor
         if not 0 <= index < len(operators) or (value := operators[index].value) is None:
             return None
-        first = operators[self._counterpart.index]
-        fits = value.data.size == seen.value.size and value.data.ndim == len(self._counterpart.order)
+        first = operators[self.counterpart.index]
+        fits = value.data.size == seen.value.size and value.data.ndim == len(self.counterpart.order)
         return (
-            replace(self._counterpart, index=index)
+            replace(self.counterpart, index=index)
             if fits and operators[index].key[1] == first.key[1]
             else None
         )
 
     def _by_likeness(self, seen: Seen) -> Counterpart | None:
-        operators, start = self._site.pool.operators, self._counterpart.index
+        operators, start = self._site.pool.operators, self.counterpart.index
         name = operators[start].key.name
         later = (i for i in range(start + 1, len(operators)) if operators[i].key.name == name)
         best = next(iter(self._site.pool.counterparts(seen.value, later)), None)
@@ -136,7 +136,7 @@ def _next_steps(region: Region, found: list[Counterpart], operands: set[int]) ->
         yield counterpart
 
 
-def _unmatched_ancestors(region: Region, end: int) -> list[int]:
+def unmatched_ancestors(region: Region, end: int) -> list[int]:
     found, waiting = set(), [end]
     while waiting:
         index = waiting.pop()
