@@ -18,7 +18,7 @@ from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift_in_comparison
 from stillsame.checks.timing import timed
 from stillsame.comparison.causes.labels import A_AND_B, SideLabels
-from stillsame.comparison.pipeline import compare_sides
+from stillsame.comparison.quantisation.judge import compare_maybe_quantised
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.settings import compare_with_settings
 from stillsame.comparison.side import Side
@@ -125,7 +125,7 @@ def _outputs(a: Side, b: Side, tolerance: float | None) -> Result:
     one_runs = a.native.failure is None or b.native.failure is None
     for name, side in (("a", a), ("b", b)):
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and a.inputs is b.inputs)
-    compare = partial(compare_sides, labels=A_AND_B, tolerance=tolerance)
+    compare = partial(compare_maybe_quantised, labels=A_AND_B, tolerance=tolerance)
     return narrow_compiled(a, b, compare_with_settings(a, b, compare))
 
 

@@ -19,6 +19,7 @@ from stillsame.checks import (
     training,
 )
 from stillsame.checks.context import CheckContext
+from stillsame.checks.quantised import apart_from_quantisation
 from stillsame.comparison.result import Result
 
 # Where one cause trips several checks, the earliest here words the finding.
@@ -37,8 +38,8 @@ BATTERY: dict[str, Callable[[CheckContext], Result]] = {
     "device": device.run,
     "dtype": in_memory.dtype,
     "training": training.run,
-    "batch": batch.run,
-    "padding": padding.run,
+    "batch": apart_from_quantisation(batch.run),
+    "padding": apart_from_quantisation(padding.run),
     "seeding": seeding.seeding,
     "cost": seeding.cost,
     "generation": generation.run,

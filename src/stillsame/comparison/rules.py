@@ -19,7 +19,6 @@ from stillsame.comparison.noise import (
 from stillsame.comparison.result import Result
 from stillsame.core.gap import Gap
 from stillsame.core.values import output_name, unit_roundoff
-from stillsame.report import Finding
 from stillsame.report.prose import sizes
 from stillsame.wording import count, listing, scientific
 
@@ -27,8 +26,6 @@ from stillsame.wording import count, listing, scientific
 _MEANINGLESS = 0.5
 # Sound models of any depth lose up to some tens of roundings to a cast.
 _CAST_ROUNDINGS = 64
-# One layer loses about 1% to 8 bits, and 10 to 20% to 4 bits.
-_MOST_QUANTISING_COSTS = 0.3
 # A fused kernel rounds many times where the emulation rounds once.
 _EMULATION_SLACK = 4 * ROUNDING_SLACK
 
@@ -332,24 +329,8 @@ def _rank_layers(evidence: Evidence, result: Result) -> None:
             (f"{layer['where']} ({scientific(layer['error'])})" for layer in ranked[:5]), limit=5
         )
         result.notes.append(f"On equal inputs, the layers that add the most error are {layers}.")
-        if ranked[0]["error"] > _MOST_QUANTISING_COSTS and any(
-            f.kind == "quantisation" for f in result.findings
-        ):
-            result.findings.append(_beyond_quantising(evidence, **ranked[0]))
         for finding in result.findings[:1]:
             finding.evidence["added_errors"] = ranked
-
-
-def _beyond_quantising(evidence: Evidence, where: str, error: float) -> Finding:
-    """So that accepting the quantisation does not accept wrong weights too."""
-    return Finding(
-        check=evidence.labels.check,
-        kind="computation",
-        where=where,
-        message=f"on equal inputs its results are {error:.0%} apart, which is far more than quantising costs",
-        evidence={"layer_gap": error},
-        fix="See that it was quantised from the same weights and bias, and calibrated on real inputs.",
-    )
 
 
 def _in_words(evidence: Evidence, *, exact: bool = True) -> str:

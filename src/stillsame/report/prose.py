@@ -59,6 +59,12 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
             f"{predictions['changed']} of {count(predictions['total'], 'top-1 prediction')} changed; "
             f"mean KL divergence {scientific(predictions['kl'])}",
         )
+    if cosine := evidence.get("cosine"):
+        yield (
+            "effect",
+            f"mean cosine similarity {cosine['mean']:.5f} over {count(cosine['total'], 'vector')}; "
+            f"lowest {cosine['lowest']:.5f}",
+        )
     for number, frame in enumerate(evidence.get("traceback", [])):
         yield "" if number else "raised in", frame
     if "proof" in evidence:

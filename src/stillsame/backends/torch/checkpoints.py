@@ -154,7 +154,7 @@ def _open_pretrained(model: Any, path: Path) -> Any:
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
         if storage_key(tensor) not in copies:  # a tied weight comes by twice
-            tensor = tensor.to(placement.device, copy=True)
+            tensor = tensor.data.to(placement.device, copy=True)  # a quantised parameter has its own `to`
             copies.add(storage_key(tensor))
         return tensor
 

@@ -19,6 +19,7 @@ from stillsame.backends.torch.backward import backward_of
 from stillsame.backends.torch.branch import Branch, attempt, modes_of, set_mode, set_modes
 from stillsame.backends.torch.devices import moves
 from stillsame.backends.torch.environment import environment_for
+from stillsame.backends.torch.quantised import bitsandbytes, quantisers_of
 from stillsame.backends.torch.rng import watcher
 from stillsame.backends.torch.run import calling
 from stillsame.backends.torch.run.running import run_once
@@ -43,6 +44,7 @@ from stillsame.core.capabilities import (
 )
 from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
+from stillsame.core.capabilities.quantisation import MayBeQuantised, Quantisers
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import Failure, Run
@@ -72,6 +74,7 @@ class TorchRunner(
     Differentiable,
     Summarisable,
     ReusesMemory,
+    MayBeQuantised,
 ):
     """The steps that `Branch` does not take already."""
 
@@ -175,6 +178,9 @@ class TorchRunner(
         with self.activated() as modules:
             return take_model_state(modules)
 
+    def quantisers(self) -> Quantisers | None:
+        return quantisers_of(self)
+
     def structure(self, optimizer: object = None) -> ModelStructure:
         with self.activated() as modules:
             return structure.take_structure(modules, optimizer)
@@ -224,6 +230,8 @@ class TorchRunner(
         if how == "device":
             return self.after_moving(moves.there_and_back)
         device_maps.require_in_memory(self.model, "a cast")
+        with self.activated() as modules:
+            bitsandbytes.require_movable(modules.values())
         try:
             return self.after_moving(casting.through_wider_dtype_deferred)
         except casting.ValuesNeeded:
@@ -232,6 +240,8 @@ class TorchRunner(
     def on_second_device(self) -> tuple[OnSecondDevice, bool]:
         from stillsame.backends.torch.devices.runners import second_device  # it builds on this class
 
+        with self.activated() as modules:
+            bitsandbytes.require_movable(modules.values())
         return second_device(self)
 
     def after_calls(self, inputs: Inputs, calls: int) -> Runner:
@@ -302,6 +312,8 @@ class TorchRunner(
         return self.after(lambda model: how(model, path))
 
     def load(self, file_format: str, path: Path, modes: dict[str, bool]) -> Loaded:
+        with self.activated() as modules:
+            bitsandbytes.require_loadable(modules.values())
         misfits: list[list[str]] = []
 
         def load(model: nn.Module) -> None:

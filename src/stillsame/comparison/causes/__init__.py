@@ -54,7 +54,7 @@ def finding_for(fault: Fault, labels: SideLabels) -> Finding:
         where=fault.where,
         source=source,
         message=cause.message,
-        confirmed=fault.confirmed,
+        confirmed=fault.confirmed and fault.nature != "quantised",
         evidence=evidence,
         fix=cause.fix,
         exhibit=fault.exhibit,
@@ -64,7 +64,9 @@ def finding_for(fault: Fault, labels: SideLabels) -> Finding:
 def _proof(fault: Fault, labels: SideLabels) -> str | None:
     if fault.nature == "raises" and fault.attributes:
         return f"with the value from {labels.a} put in here, it runs"
-    if fault.nature not in ("state", "code", "quantised"):
+    if fault.nature == "quantised":  # to swap in a layer's result would cover for any fault in it
+        return "this quantiser cannot be taken out, so its error is not told from a fault"
+    if fault.nature not in ("state", "code"):
         return None
     if fault.nature == "code" and not fault.where and not fault.confirmed:
         return "the model's own top-level code cannot be swapped out to prove it"

@@ -8,12 +8,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.core.capabilities import Capability
 from stillsame.core.runner import Inputs, Runner
+from stillsame.core.values import unit_roundoff
 
 Floats = NDArray[Any]
+
+_SMALLEST_NORMAL = {"float16": 2.0**-14}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,12 @@ class QuantisedTensor:
     """The narrowest float that the values or scales passed through."""
     centre: Floats | None = None
     """For uneven levels: the middle of the stretch, one step wide, that rounds to each value."""
+
+    @classmethod
+    def of_cast(cls, values: Floats, dtype: str) -> QuantisedTensor:
+        """For a tensor that a quantiser only stored in a narrower float."""
+        step = 2 * unit_roundoff(dtype) * np.maximum(np.abs(values), _SMALLEST_NORMAL.get(dtype, 0.0))
+        return cls(values, step, dtype)
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,18 @@ class RangeUse:
     error: float
     """Relative, from rounding and clipping together."""
 
+    @classmethod
+    def of(
+        cls, where: str, values: Floats, step: Floats | float, low: Floats | float, high: Floats | float
+    ) -> RangeUse:
+        x = np.nan_to_num(values).astype(np.float64)
+        with np.errstate(all="ignore"):
+            lost = np.linalg.norm(np.clip(np.round(x / step) * step, low, high) - x)
+            error = float(lost / np.linalg.norm(x)) if lost else 0.0
+        clipped = int(((x < low - step) | (x > high + step)).sum())
+        limits, seen = (float(np.min(low)), float(np.max(high))), (float(x.min()), float(x.max()))
+        return cls(where, limits, seen, clipped, x.size, error)
+
 
 @dataclass(frozen=True)
 class Unquantised:
@@ -76,8 +98,12 @@ class Unquantised:
 
 
 class Quantisers(ABC):
-    tensors: Mapping[str, Callable[[], QuantisedTensor]]
-    """By name. Each is dequantised when asked for."""
+    """Either member raises `NotApplicable` or `StepFailed` for a scheme that it does not know."""
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Callable[[], QuantisedTensor]]:
+        """By name. Each is dequantised when asked for."""
 
     @abstractmethod
     def taken_out(self, sources: Mapping[str, Floats], inputs: Inputs) -> AbstractContextManager[Unquantised]:
@@ -87,7 +113,7 @@ class Quantisers(ABC):
 class MayBeQuantised(Capability):
     @abstractmethod
     def quantisers(self) -> Quantisers | None:
-        """None if it has none. Raises `NotApplicable` if it has some that cannot be taken out."""
+        """None if it has none."""
 
 
 class StoresTensors(Capability):
@@ -95,3 +121,7 @@ class StoresTensors(Capability):
 
     @abstractmethod
     def float_tensors(self) -> dict[str, Floats]: ...
+
+
+def quantisers_of(runner: Runner) -> Quantisers | None:
+    return runner.quantisers() if isinstance(runner, MayBeQuantised) else None

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from stillsame.backends.remote.hosted import Hosted
 from stillsame.backends.runtimes.graph import Port, Values
-from stillsame.backends.runtimes.onnx import NO_TELEMETRY
+from stillsame.backends.runtimes.onnx import NO_TELEMETRY, quantised
 from stillsame.backends.runtimes.onnx.executor import Executor
 from stillsame.backends.runtimes.onnx.graph import module_path, needed_inputs, port_of
 from stillsame.backends.runtimes.onnx.providers import CPU, provider_named
 from stillsame.backends.runtimes.onnx.sessions import Session, error_text
 from stillsame.backends.runtimes.runner import GraphRunner
 from stillsame.core.capabilities import this_python
+from stillsame.core.capabilities.quantisation import Floats, MayBeQuantised, Quantisers, StoresTensors
 from stillsame.core.capabilities.settings import HasSetting, Setting
 from stillsame.core.run import Arithmetic, Failure, Operator
 from stillsame.core.runner import Plan, Runner, RunnerInfo
@@ -48,7 +49,7 @@ class _Provider:
 
 
 @dataclass(frozen=True, eq=False)
-class OnnxRunner(GraphRunner, HasSetting):
+class OnnxRunner(GraphRunner, HasSetting, MayBeQuantised, StoresTensors):
     executor: Executor
     provider: _Provider | None = None
 
@@ -90,6 +91,17 @@ class OnnxRunner(GraphRunner, HasSetting):
         if self.provider and plan.precision == "native" and not plan.operators:
             return self.provider.session.call("run", feeds), []
         return self.executor.run(feeds, plan)
+
+    def quantisers(self) -> Quantisers | None:
+        return quantised.quantisers_of(
+            self.executor,
+            lambda inputs: self._bound(inputs).feeds(None),
+            lambda feeds: self.execute(feeds, Plan())[0],
+            lambda own: replace(self, executor=own, provider=None),
+        )
+
+    def float_tensors(self) -> dict[str, Floats]:
+        return quantised.float_tensors(self.executor)
 
     def failure(self, error: Exception) -> Failure:
         named = _FAILED_NODE.search(str(error))

@@ -60,7 +60,7 @@ def from_config(model: Any) -> nn.Module | None:
         built = built_from_config(model, Placement.of(model.modules()).dtype)
     if built is None:
         return None
-    ours, theirs = ({key: t.shape for key, t in saved_tensors(m).items()} for m in (model, built))
+    ours, theirs = ({key: (t.shape, type(t)) for key, t in saved_tensors(m).items()} for m in (model, built))
     return spread_like(model, built) if ours == theirs else None
 
 

@@ -25,6 +25,8 @@ def isolate(snapshot: Snapshot, uncopied: Collection[int | None] = ()) -> None:
         id(tensor): _copy(tensor, None if uncopied and private.storage_key(tensor) in uncopied else memo)
         for tensor in snapshot.tensors
     }
+    for own in map(vars, copies.values()):  # a parameter may hold its scales as attributes
+        own.update({name: copies.get(id(value), value) for name, value in own.items()})
     _swap_in(snapshot, copies)
     isolate_native_objects(snapshot)
 

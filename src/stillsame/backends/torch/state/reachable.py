@@ -67,6 +67,12 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for value in held for part in inner_tensors(value)] or [tensor]
 
 
+def _keeps_more_than_values(value: object) -> bool:
+    """A library's own class of parameter, which may hold scales and change them as it runs."""
+    foreign = isinstance(value, nn.Parameter) and not type(value).__module__.startswith("torch.")
+    return foreign and isinstance(value, torch.Tensor) and inner_tensors(value)[0] is value
+
+
 def attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds beside its registered parameters, buffers, children and hooks."""
     if isinstance(module, torch.jit.ScriptModule):
@@ -178,6 +184,8 @@ def everything(roots: Iterable[object]) -> list[Any]:
             inner += [*private.script_attributes(value).values(), *private.submodules(value).values()]
         elif isinstance(value, functools.partial | MethodType):
             inner += references(value).values()
+        elif _keeps_more_than_values(value):
+            inner.append(vars(value))
         elif is_plain_object(value) and not is_generator(value) and depth < DEEPEST_OBJECT:
             inner.append(vars(value))
             # FSDP's bookkeeping is deep, and is of use only if all of it is put back.
