@@ -12,7 +12,10 @@ from stillsame.core.limits import DEEPEST, is_too_deep
 from stillsame.core.lock import one_call_at_a_time
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
+from stillsame.stages import CHECKS as STAGES
 from stillsame.wording import suggestion
+
+COMPARE_CHECKS = ("outputs", "gradients", "cost", *STAGES)
 
 
 def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:
@@ -43,6 +46,19 @@ def require_functions(**options: object) -> None:
             not callable(value) or (hasattr(value, "state_dict") and not isinstance(value, type))
         ):
             raise UsageError(f"{name} is a {type(value).__name__}. Pass a function, and do not call it.")
+
+
+def compare_checks(checks: str | Iterable[str] | None) -> list[str] | None:
+    if checks is None:
+        return None
+    names = [checks] if isinstance(checks, str) or not isinstance(checks, Iterable) else list(checks)
+    if not names:
+        raise UsageError("checks names no check. Leave it out to run all that apply.")
+    for name in names:
+        if name not in COMPARE_CHECKS:
+            advice = suggestion(name, COMPARE_CHECKS, limit=len(COMPARE_CHECKS))
+            raise UsageError(f"compare has no check {name!r}. {advice}")
+    return names
 
 
 def require_tolerance(tolerance: object) -> None:

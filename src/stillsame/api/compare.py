@@ -30,6 +30,7 @@ def compare(
     search: bool = False,
     max_length: int | None = None,
     column: str | None = None,
+    checks: str | Iterable[str] | None = None,
 ) -> Report:
     """Are these two the same model? If not: where they part, why, and how to mend it.
 
@@ -50,18 +51,22 @@ def compare(
         search: if the two agree, spend up to a minute on other lengths, batch sizes and image sizes.
         max_length: the longest input to make. Lengths that a config names are run up to it at any cost.
         column: the column to read, where `inputs` is the path of a table.
+        checks: the names of the checks to run, such as "tokenizer". By default, all that apply.
     """
     rules = AcceptRules(accept)
     arguments.require_functions(reset=reset)
     arguments.require_tolerance(tolerance)
     arguments.require_budget(timing_budget)
     arguments.require_length(max_length)
+    picked = arguments.compare_checks(checks)
+    gradients, timing = gradients or "gradients" in (picked or ()), timing or "cost" in (picked or ())
     options = Options(rules, tolerance, names, gradients, timing, timing_budget)
-    options = replace(options, search=search, max_length=max_length)
+    options = replace(options, search=search, max_length=max_length, checks=picked)
     specs = spec_of(a, "a"), spec_of(b, "b")
+    networks_alone = set(picked or ()) <= {"outputs", "gradients", "cost"}
     files = input_file(inputs, column, specs)
     loaded = all(spec.kind in ("object", "exported") and not spec.arguments for spec in specs)
-    if loaded and not (files or search or max_length):
+    if loaded and networks_alone and not (files or search or max_length):
         return compare_models(a, b, inputs, options, batches=batches, inputs_b=inputs_b, reset=reset)
     from stillsame.api.compare_targets import Comparison, compare_targets
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -52,6 +52,16 @@ class Options:
     timing_budget: float | None = None
     search: bool = False
     max_length: int | None = None
+    checks: Collection[str] | None = None
+    """None is every check that applies."""
+
+    def wants(self, check: str) -> bool:
+        return self.checks is None or check in self.checks
+
+    @property
+    def runs_networks(self) -> bool:
+        """These checks rest on the outputs, so `outputs` comes with them."""
+        return self.gradients or self.timing or any(map(self.wants, ("outputs", "config", "length")))
 
 
 @reporting("outputs")

@@ -28,6 +28,7 @@ def compare_on(
     if survey is not None:
         report = replace(report, notes=[*survey.notes(report), *report.notes], data=survey.totals())
     made = inputs.made_for is not None and is_transformers_model(inputs.made_for.model)
-    if not (made or options.search or options.max_length):
+    asked = options.search or options.max_length or "length" in (options.checks or ())
+    if not (asked or (made and options.wants("length"))):
         return report, 0
     return with_lengths(report, pair, inputs.first, two_inputs=inputs_b is not None)

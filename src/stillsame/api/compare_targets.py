@@ -10,6 +10,7 @@ from typing import Any
 
 from stillsame.api.compare_models import Options
 from stillsame.api.compare_on import compare_on
+from stillsame.api.compare_stages import StageComparison
 from stillsame.api.guards import reporting
 from stillsame.api.pair import Pair
 from stillsame.errors import UsageError
@@ -56,10 +57,14 @@ def compare_targets(asked: Comparison) -> Report:
 def _compare_networks(asked: Comparison) -> Report:
     a, b = load_pair(asked.specs, asked.trust, asked.devices, asked.pythons)
     inputs, inputs_b = _inputs(asked, a, b)
+    stages = StageComparison(a, b, inputs.first, asked.options.checks)
+    stages.before(inputs.probes)
+    if not asked.options.runs_networks:
+        return with_loading(stages.after(Report([])), (a, b), [])
     stop_at_the_same_step(a, b, inputs.first, inputs.first if inputs_b is None else inputs_b)
     pair = Pair(a, b, asked.options, asked.reset or _reset(a, b))
-    report, _reached = compare_on(pair, inputs, inputs_b, asked.batches)
-    return with_loading(report, (a, b), inputs.notes)
+    report, reached = compare_on(pair, inputs, inputs_b, asked.batches)
+    return with_loading(stages.after(report, reached), (a, b), inputs.notes)
 
 
 def _inputs(asked: Comparison, a: Target, b: Target) -> tuple[ChosenInputs, object]:

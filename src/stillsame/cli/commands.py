@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import stillsame
-from stillsame.api.arguments import require_budget
+from stillsame.api.arguments import compare_checks, require_budget
 from stillsame.api.compare_models import Options
 from stillsame.cli.config import check_project
 from stillsame.cli.options import (
@@ -85,9 +85,7 @@ def compare(
         raise UsageError("--device is given more than twice. Give one for both sides, or one for each.")
     if tolerance is not None and not (math.isfinite(tolerance) and tolerance >= 0):
         raise UsageError(f"--tolerance {tolerance} is not a relative gap. Give a number such as 0.01.")
-    checks = check_names(options["checks"]) or ()
-    if others := [name for name in checks if name not in ("outputs", "gradients", "cost")]:
-        raise UsageError(f"compare has no check {others[0]!r}. Choose from outputs, gradients and cost.")
+    checks = compare_checks(check_names(options["checks"])) or ()
     require_budget(options["timing_budget"])
     files, accept = input_files(options), AcceptRules(options["accept"])
     if len(options["input_files"]) > 2:
@@ -104,6 +102,7 @@ def compare(
         timing_budget=options["timing_budget"],
         search=options["search"],
         max_length=options["max_length"],
+        checks=checks or None,
     )
 
     def work() -> Report:

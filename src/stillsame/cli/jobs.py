@@ -15,7 +15,7 @@ from stillsame.api.arguments import all_batches
 from stillsame.api.check import run_battery, run_generation_alone
 from stillsame.api.compare_targets import with_loading
 from stillsame.api.generation import requested
-from stillsame.api.record import recorded
+from stillsame.api.record_target import recorded_target
 from stillsame.backends.registry import runner_for
 from stillsame.backends.remote.same_environment import in_new_process
 from stillsame.checks.context import Options
@@ -23,7 +23,6 @@ from stillsame.cli import terminal
 from stillsame.core.capabilities import Saveable, needs
 from stillsame.core.runner import Inputs, Runner
 from stillsame.core.state import in_training
-from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.inputs.files import require_readable
@@ -33,7 +32,7 @@ from stillsame.targets.spec import TargetSpec
 from stillsame.targets.target import Target, Trust
 from stillsame.traces.file import write_trace
 from stillsame.traces.model import Trace
-from stillsame.wording import count, printable
+from stillsame.wording import count, listing, printable
 
 
 def check_target(
@@ -117,6 +116,7 @@ class Written:
     bytes: int
     layer_calls: int
     notes: list[str]
+    stages: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -135,14 +135,13 @@ def record_target(
     require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)
     inputs = choose_inputs((target,), inputs_file, trust)
-    if target.findings:  # the trace would be of weights that no checkpoint holds
-        raise UsageError(
-            f"{spec.label} did not load whole: {target.findings[0].message}. {target.findings[0].fix}"
-        )
-    trace = recorded(target.model, inputs.first, batches=inputs.more or None, reset=target.reset, full=full)
+    trace = recorded_target(target, inputs, inputs_file, full=full)
     write_trace(trace, output)
     calls = sum(len(batch.layers) - 1 for batch in trace.batches)
-    return Written(str(output), output.stat().st_size, calls, [*target.notes, *inputs.notes, *_limits(trace)])
+    notes = [*target.notes, *inputs.notes, *_limits(trace)]
+    return Written(
+        str(output), output.stat().st_size, calls, notes, list(trace.stages.answers if trace.stages else ())
+    )
 
 
 def _limits(trace: Trace) -> list[str]:
@@ -157,6 +156,11 @@ def _limits(trace: Trace) -> list[str]:
             notes.append(
                 "It gave two results under one seed, so a diff will be inconclusive. Run check on it."
             )
+    for stage, description in (trace.stages.descriptions if trace.stages else {}).items():
+        if description.problem:
+            notes.append(
+                f"Its {stage} stage could not be run ({description.problem}), so a diff will be inconclusive."
+            )
     if in_training(trace.modes):
         notes.append("It is in training mode, so its random draws are part of the trace.")
     return list(dict.fromkeys(notes))
@@ -170,4 +174,6 @@ def print_recorded(work: Callable[[], Written], *, as_json: bool) -> None:
 def _render(written: Written) -> Text:
     size = f"{written.bytes / 1e6:,.1f} MB" if written.bytes >= 1e6 else f"{written.bytes / 1e3:,.0f} kB"
     lines = [f"Wrote {written.path}: {count(written.layer_calls, 'layer call')}, {size}."]
+    if written.stages:
+        lines.append(f"It also holds these stages: {listing(written.stages)}.")
     return Text("\n".join(map(printable, [*lines, *(f"note: {note}" for note in written.notes)])))

@@ -38,10 +38,12 @@ class AcceptRules:
         `proved`: the findings are known to explain the whole gap, though no experiment confirmed them.
         """
         findings = [replace(finding, accepted=self.covers(finding)) for finding in report.findings]
+        # A part of the report may have been through this already, before the finding came that a rule is for.
+        earlier = [note for note in report.notes if note not in map(_unmatched, self._rules)]
         report = replace(
             report,
             findings=sorted(findings, key=lambda finding: finding.accepted),
-            notes=[*report.notes, *self._remarks(findings)],
+            notes=list(dict.fromkeys([*earlier, *self._remarks(findings)])),
         )
         return report if proved or report.verdict != "same" else _with_rest_of_gap(report)
 
@@ -57,13 +59,17 @@ class AcceptRules:
     def _remarks(self, findings: list[Finding]) -> Iterator[str]:
         for rule in self._rules:
             if not any(_matches(rule, *change) for f in findings for change in _changes(f)):
-                yield f"The accept rule {rule!r} matched no finding."
+                yield _unmatched(rule)
         for finding in findings:
             left = self._changes_left(finding)
             if 0 < len(left) < len(_changes(finding)):
                 kind, place = left[0]
                 what = "it" if kind == finding.kind else f"the {kind}"
                 yield f"The {finding.kind} finding is not accepted: no rule covers {what} at {place}."
+
+
+def _unmatched(rule: str) -> str:
+    return f"The accept rule {rule!r} matched no finding."
 
 
 def _changes(finding: Finding) -> list[_Change]:

@@ -51,6 +51,9 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
     yield "cause", f"{finding.message} [{finding.kind}]"
     if "also_at" in evidence:
         yield "also at", listing(evidence["also_at"], limit=3)
+    yield from ((label, text) for label, text in evidence.get("example", ()))
+    if "config" in evidence:
+        yield "config", evidence["config"]
     if size := "; ".join(sizes(_measured(evidence))):
         yield "size", size
     if predictions := evidence.get("predictions"):
@@ -65,6 +68,8 @@ def details(finding: Finding) -> Iterator[tuple[str, str]]:
             f"mean cosine similarity {cosine['mean']:.5f} over {count(cosine['total'], 'vector')}; "
             f"lowest {cosine['lowest']:.5f}",
         )
+    if "effect" in evidence:
+        yield "effect", evidence["effect"]
     for number, frame in enumerate(evidence.get("traceback", [])):
         yield "" if number else "raised in", frame
     if "proof" in evidence:

@@ -131,8 +131,8 @@ def _doubled_start(
         return [], [f"The chat prompts of {' and '.join(doubles)} start with the BOS token twice."]
     if len(may_double) == 1:
         return [], [
-            f"In {may_double[0]} both the chat template and the tokenizer add the BOS token, so it is doubled "
-            "if a rendered prompt is tokenized without add_special_tokens=False."
+            f"In {may_double[0]} both the chat template and the tokenizer add the BOS token, so it is "
+            "doubled if a rendered prompt is tokenized without add_special_tokens=False."
         ]
     return [], []
 

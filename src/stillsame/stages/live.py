@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from stillsame.stages.source import Answer, Description, Question, Settings, Source
 
 
+@dataclass(frozen=True, eq=False)
 class LiveSource(Source):
-    """`call(method, *arguments)` reaches a `portable.stages.model.ModelStages`."""
+    """The functions reach the methods of a `portable.stages.model.ModelStages`."""
+
+    describing: Callable[[str], dict[str, Any] | None]
+    asking: Callable[[str, list[list[Any]], str | None], list[Answer | None]]
+    building: Callable[[str, str], Any]
+    _descriptions: dict[str, Description | None] = field(default_factory=dict)
 
     editable = True
 
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
-        self._descriptions: dict[str, Description | None] = {}
-
     def describe(self, stage: str) -> Description | None:
         if stage not in self._descriptions:
-            described = json.loads(self._call("describe", stage))
-            self._descriptions[stage] = described and Description(**described)
+            described = self.describing(stage)
+            self._descriptions[stage] = None if described is None else Description(**described)
         return self._descriptions[stage]
 
     def ask(
         self, stage: str, questions: Sequence[Question], settings: Settings | None = None
     ) -> list[Answer | None]:
         asked = [[question.key, question.data] for question in questions]
-        return list(self._call("ask", stage, asked, json.dumps(settings) if settings else None))
+        return self.asking(stage, asked, json.dumps(settings) if settings else None)
+
+    def model_with(self, stage: str, settings: Settings) -> Any:
+        """Another model around the same weights. Raises `StepFailed` if there can be none."""
+        return self.building(stage, json.dumps(settings))

@@ -1,5 +1,7 @@
 """The inputs that stages are tried on: built-in ones, chosen for the bugs that they show, and the user's."""
 
+# ruff: noqa: RUF001 (the texts hold look-alike characters on purpose)
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence

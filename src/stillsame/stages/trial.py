@@ -128,11 +128,13 @@ class Trial:
             causes.append(Cause(None, self.differences(questions, needed), tuple(needed)))
         return causes
 
-    def values(self, setting: str) -> str:
+    def values(self, setting: str, *, short: bool = False) -> str:
         """As in "padding_side is "left" in a and "right" in b", or shorter where the values are long."""
         a, b = (json.dumps(side.get(setting), ensure_ascii=False) for side in self.settings)
         if max(len(a), len(b)) > _LONGEST_SHOWN:
-            return f"{setting} differs"
+            return setting if short else f"{setting} differs"
+        if short:
+            return f"{setting} ({a} against {b})"
         return f"{setting} is {a} in {self.names[0]} and {b} in {self.names[1]}"
 
     def finding(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from stillsame.comparison.own_rounding import Flip
 from stillsame.core.run import CallKey
 from stillsame.core.runner import Inputs
 from stillsame.core.values import Array, Label, Leaf, Opaque
+from stillsame.stages.source import Description, Record
 from stillsame.traces.encoding import TABLES, Arrays, crc32
 from stillsame.traces.model import (
     OWN_LAYOUT,
@@ -74,6 +76,17 @@ def _flip(entry: Any) -> Flip | None:
     return Flip(None if margin is None else _a(float, margin), _sizes(entry["left"]))
 
 
+def _stages(entries: Any) -> Record:
+    descriptions, answers = {}, {}
+    for stage, entry in _items(entries):
+        library, problem = (_text_or_none(_a(dict, entry)[key]) for key in ("library", "problem"))
+        descriptions[stage] = Description(_a(dict, entry["settings"]), library, problem)
+        answers[stage] = {key: _a(dict, answer) for key, answer in _items(entry["answers"])}
+        for question in map(json.loads, answers[stage]):
+            _require(_a(list, question) and _a(str, question[0]), "a question in it has no kind")
+    return Record(descriptions, answers)
+
+
 class _Decoder:
     def __init__(self, document: dict[str, Any], arrays: Arrays) -> None:
         self._document = document
@@ -99,6 +112,9 @@ class _Decoder:
             modes={path: _a(bool, mode) for path, mode in _items(document["modes"])},
             attributes=[self._attribute(_a(list, entry)) for entry in _a(list, document["attributes"])],
             batches=batches,
+            stages=_stages(document["stages"]) if "stages" in document else None,
+            origin=_text_or_none(document.get("origin")),
+            spare=self._batch(_a(dict, document["spare"])) if document.get("spare") else None,
         )
 
     def _value(self, entry: dict[str, Any], table: str) -> Value:

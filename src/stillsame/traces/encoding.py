@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.core.values import Array, Label, Leaf
+from stillsame.stages.source import Record
 from stillsame.traces.model import Batch, Output, StoredAttribute, Trace, Value
 from stillsame.traces.sketch import RESULT_WIDTH, WEIGHT_WIDTH, Sketch
 from stillsame.traces.values import real
@@ -24,6 +26,7 @@ Arrays = dict[str, NDArray[Any]]
 def encoded(trace: Trace) -> tuple[dict[str, Any], Arrays]:
     encoder = _Encoder()
     batches = [encoder.batch(batch) for batch in trace.batches]
+    spare = trace.spare and encoder.batch(trace.spare)
     attributes = [encoder.attribute(attribute) for attribute in trace.attributes]
     arrays = encoder.arrays()
     document = {
@@ -34,10 +37,23 @@ def encoded(trace: Trace) -> tuple[dict[str, Any], Arrays]:
         "modes": trace.modes,
         "batches": batches,
         "attributes": attributes,
+        # Readers from before these were added pass them over.
+        **(
+            {}
+            if trace.stages is None
+            else {"stages": _stages(trace.stages), "origin": trace.origin, "spare": spare}
+        ),
         **encoder.values,
         "crc32": crc32(arrays),
     }
     return document, arrays
+
+
+def _stages(record: Record) -> dict[str, Any]:
+    return {
+        stage: {**asdict(description), "answers": record.answers.get(stage, {})}
+        for stage, description in record.descriptions.items()
+    }
 
 
 def crc32(arrays: Arrays) -> int:

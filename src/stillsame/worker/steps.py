@@ -12,6 +12,7 @@ from ..errors import NotApplicable, NothingToCheck, UsageError, needs_gradients,
 from ..portable import nested, parcels
 from ..portable.attributes import structure_of
 from ..portable.reachable import held_in, named_modules
+from ..portable.stages.files import ModelFiles
 from ..portable.stages.model import ModelStages
 from ..portable.values import Tree, leaf_of, replaced, same_leaf, tensors_in
 from . import attributes, pretrained, sources, training
@@ -320,9 +321,15 @@ def open_decoder(runner: ModelInState, prompt: list[int], settings: str) -> int:
 
 
 @_step
-def open_stages(runner: ModelInState, name: str | None, options: str) -> int:
+def open_stages(runner: ModelInState, files: str, **options: bool) -> int:
     runner.look()
-    return runner.stage.hold(ModelStages(runner.model, name, json.loads(options)))
+    return runner.stage.hold(ModelStages(runner.model, ModelFiles(*json.loads(files)), **options))
+
+
+@_step
+def with_settings(runner: ModelInState, number: int, stage: str, settings: str) -> dict[str, Any]:
+    runner.look()
+    return runner.stage.kept(runner.stage.held[number].model_with(stage, settings))
 
 
 @_step

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stillsame.api.record import recorded
+from stillsame.api.record_target import recorded_target
 from stillsame.cli.bisect.search import History, Search, Setting, Unusable
 from stillsame.core.progress import announce
 from stillsame.errors import NotApplicable, StepFailed, UsageError
 from stillsame.report import AcceptRules, CheckResult, Report
+from stillsame.stages import CHECKS
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import TargetSpec
@@ -44,9 +45,7 @@ class VersionRecorder:
                 if target.findings:
                     raise Unusable(f"its checkpoint does not load ({target.findings[0].message})")
                 inputs = choose_inputs((target,), inputs_file, self.trust)
-                return recorded(
-                    target.model, inputs.first, batches=inputs.more or None, reset=None, full=False
-                )
+                return recorded_target(target, inputs, inputs_file, full=False)
             finally:
                 target.model.runner.link.process.close()
         except (UsageError, StepFailed, NotApplicable) as error:
@@ -85,6 +84,10 @@ class Bisection(Report):
         return {**super().to_dict(), "bisect": {name: getattr(self, name) for name in fields}}
 
 
+def _undecided(report: Report) -> str | None:
+    return next((check for check in report.checks if check.status == "inconclusive"), report.checks[0]).reason
+
+
 class Bisector:
     def __init__(
         self,
@@ -110,7 +113,11 @@ class Bisector:
             raise UsageError(f"{bad}, given as --bad, cannot be used, as {why}. Try one near it.") from None
         if whole.verdict != "differs":
             note = f"There is nothing to bisect: no change was found between {good} and {bad}."
-            return Bisection(whole.checks, whole.findings, [note, *whole.notes, *self._history.notes])
+            return Bisection(
+                whole.checks,
+                whole.findings,
+                list(dict.fromkeys([note, *whole.notes, *self._notes, *self._history.notes])),
+            )
         return self._result(Search.over(self._history.parents, self._has_changed))
 
     def _start(self) -> None:
@@ -120,6 +127,7 @@ class Bisector:
             first, again = (self._recorder.trace(self._good, self._inputs_file) for _ in range(2))
         except Unusable as why:
             raise UsageError(f"{good}, given as --good, cannot be used, as {why}. Try one near it.") from None
+        first, again = self._usable_stages(first), self._usable_stages(again)
         self._traces[self._good] = first
         write_trace(first, self._replay)
         try:
@@ -128,11 +136,24 @@ class Bisector:
             control = self._against_good(self._good)
             self._traces[self._good] = first
         if control.verdict != "same":
-            reason = control.findings[0].message if control.findings else control.checks[0].reason
+            reason = control.findings[0].message if control.findings else _undecided(control)
             raise UsageError(
                 f"Two runs of {good} are not the same ({reason}), so no change could be told from that. "
                 "Seed or load the weights inside the target, and put the model in eval mode."
             )
+
+    def _usable_stages(self, trace: Trace) -> Trace:
+        """A stage that does not run at the good version would leave every version undecided."""
+        if trace.stages is None:
+            return trace
+        described = trace.stages.descriptions
+        self._notes += [
+            f"The {stage} stage was left out, as it fails at --good ({described[stage].problem})."
+            for stage in described
+            if described[stage].problem
+        ]
+        usable = {stage: description for stage, description in described.items() if not description.problem}
+        return replace(trace, stages=replace(trace.stages, descriptions=usable))
 
     def _diff(self, a: Trace, b: Trace, names: tuple[str, str]) -> Report:
         return diff_traces(a, b, names, tolerance=self._tolerance, rules=self._rules)
@@ -158,7 +179,7 @@ class Bisector:
     def _has_changed(self, version: str) -> bool:
         report = self._against_good(version)
         if report.verdict == "inconclusive":
-            raise Unusable(f"it could not be judged: {report.checks[0].reason}")
+            raise Unusable(f"it could not be judged: {_undecided(report)}")
         return report.verdict == "differs"
 
     def _result(self, search: Search) -> Bisection:
@@ -179,7 +200,7 @@ class Bisector:
         }
         notes = [f"Skipped {history.label(version)}, as {why}." for version, why in skipped.items()]
         return Bisection(
-            [CheckResult("outputs", "differs", answer)],
+            [CheckResult(first.check if first.check in CHECKS else "outputs", "differs", answer)],
             [replace(first, evidence={**first.evidence, "when": when}), *rest],
             list(dict.fromkeys([*notes, *report.notes, *self._notes, *history.notes])),
             last_good=search.last_good,

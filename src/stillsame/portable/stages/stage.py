@@ -5,7 +5,12 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from ...errors import one_line, raise_if_out_of_resources
 
@@ -28,6 +33,21 @@ class Stage:
         except Exception as error:  # to refuse an input is behaviour too
             raise_if_out_of_resources(error)
             return {"error": one_line(error, 120)}
+
+
+@contextmanager
+def seeded(weight: Any = None) -> Iterator[None]:
+    """Sampling and dither draw alike on both sides. The generators, with that of `weight`, are put back."""
+    torch, state = sys.modules["torch"], np.random.get_state()
+    gpus = [weight.device.index] if weight is not None and weight.is_cuda else []
+    try:
+        with torch.random.fork_rng(devices=gpus), torch.no_grad():
+            np.random.seed(0)
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[n] for n in gpus)):
+                generator.manual_seed(0)
+            yield
+    finally:
+        np.random.set_state(state)
 
 
 def plain(value: Any) -> Any:

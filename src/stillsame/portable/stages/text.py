@@ -160,7 +160,7 @@ class ChatTemplate(Stage):
         options = dict(chat)
         messages, date = options.pop("messages"), options.pop("date", None)
         if date is not None:  # some templates print today's date
-            options["strftime_now"] = datetime.datetime(*date).strftime
+            options["strftime_now"] = lambda pattern: datetime.datetime(*date).strftime(pattern)
         if self._owner is not self._tokenizer:
             messages = [_in_parts(message) for message in messages]
         # The library renders it in its sandbox.

@@ -8,13 +8,13 @@ from dataclasses import replace
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.rules import judge
 from stillsame.core.state import in_training
-from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Finding, Report
 from stillsame.traces.diff.attributes import WEIGHTS, Change, changed_attributes
 from stillsame.traces.diff.evidence import TraceEvidence
-from stillsame.traces.diff.pair import Pair, Recorded, require_same_inputs
+from stillsame.traces.diff.pair import Pair
+from stillsame.traces.diff.stages import after_the_networks, before_the_networks, on_equal_inputs
 from stillsame.traces.model import Trace, Value
-from stillsame.wording import count, listing
+from stillsame.wording import listing
 
 _MOST_ENVIRONMENT_SHOWN = 12
 
@@ -22,29 +22,25 @@ _MOST_ENVIRONMENT_SHOWN = 12
 def diff_traces(
     a: Trace, b: Trace, names: tuple[str, str], *, tolerance: float | None, rules: AcceptRules
 ) -> Report:
-    if len(a.batches) != len(b.batches):
-        raise UsageError(
-            f"The traces are not comparable: {names[0]} holds {count(len(a.batches), 'batch', 'batches')} "
-            f"and {names[1]} holds {len(b.batches)}. Record the second with --inputs {names[0]}."
+    stages = before_the_networks(a, b, names)
+    pairs, notes = on_equal_inputs(a, b, names, stages)
+    environments = dict(zip(names, (a.environment, b.environment), strict=True))
+    if not pairs:
+        report = report_of({"outputs": Result("inconclusive", "the traces hold no run on equal tensors")})
+        return replace(
+            rules.apply(after_the_networks(report, a, b, names, stages, [])), environments=environments
         )
-    pairs, notes = [], []
-    for ours, theirs in zip(a.batches, b.batches, strict=True):
-        sides = Recorded(names[0], a, ours), Recorded(names[1], b, theirs)
-        rearranged, remarks = require_same_inputs(*sides)
-        pairs.append(Pair(*sides, rearranged))
-        notes += remarks
     report = report_of({"outputs": Result.worst(judge(TraceEvidence(pair), tolerance) for pair in pairs)})
     changed = _changed_environment(a, b)
     others = _spread(report, changed_attributes(pairs[0]))
     if changed and report.findings:
         report.findings[0].evidence["environment"] = changed
     proved = not others and all(_nothing_follows(pair, report.findings) for pair in pairs)
-    report = rules.apply(report, proved=proved)
-    notes += [*report.notes, *_about_the_models(pairs[0], report, others)]
+    networks = rules.apply(report, proved=proved)
+    report = rules.apply(after_the_networks(report, a, b, names, stages, pairs), proved=proved)
+    notes += [*report.notes, *_about_the_models(pairs[0], networks, others)]
     notes = list(dict.fromkeys([*notes, *_about_environments(changed, report)]))
-    return replace(
-        report, notes=notes, environments=dict(zip(names, (a.environment, b.environment), strict=True))
-    )
+    return replace(report, notes=notes, environments=environments)
 
 
 def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:

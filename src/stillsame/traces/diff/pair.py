@@ -84,8 +84,7 @@ def require_same_inputs(a: Recorded, b: Recorded) -> tuple[bool, list[str]]:
 
     def refuse(why: str) -> NoReturn:
         raise OtherInputs(
-            f"The traces are not comparable, as they were made from different inputs: {why}. "
-            f"Record the second on the inputs of the first, with --inputs {a.name}."
+            f"The traces are not comparable, as they were made from different inputs: {why}. {_remedy(a, b)}"
         )
 
     ours, theirs = a.batch.inputs, b.batch.inputs
@@ -111,6 +110,18 @@ def require_same_inputs(a: Recorded, b: Recorded) -> tuple[bool, list[str]]:
     options = listing(f"{path}={leaf}" for _, path, leaf in lone)
     notes = [f"Only {lone[0][0]} was given {options}."] if lone else []
     return rearranged, notes + ["The inputs are equal but for the order of their axes."] * rearranged
+
+
+def _remedy(a: Recorded, b: Recorded) -> str:
+    if not any("input_ids" in side.batch.inputs for side in (a, b)):
+        return f"Record the second on the inputs of the first, with --inputs {a.name}."
+    if all(side.trace.stages and side.trace.stages.describe("tokenizer") for side in (a, b)):
+        return "Record both on the same texts."
+    # To replay the ids of the first would hide a tokenizer that has changed.
+    return (
+        "If the text was the same, the tokenizers differ. Record both from that text, as in "
+        "stillsame record hf:NAME --inputs prompts.txt, and diff will show how."
+    )
 
 
 def channel_orders(axes: int) -> list[tuple[int, ...]]:

@@ -1,0 +1,222 @@
+"""The tokenizer, the chat template, the generation config and the config of two saved language models."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from stages.saved_models import ADDS_BOS, TEMPLATE, places, statuses
+
+import stillsame
+from stillsame.stages.judge import judge_stages
+from stillsame.stages.probes import Probes
+from stillsame.stages.source import PartialSource
+from stillsame.targets.load import load_target
+from stillsame.targets.spec import parse_target
+from stillsame.targets.stages import stages_of
+from stillsame.targets.target import Trust
+
+LOWER_CASE = {"tokenizer.json": {"normalizer": {"type": "Lowercase"}}}
+
+
+def drop_a_rare_merge(saved):
+    saved["model"]["merges"] = [pair for pair in saved["model"]["merges"] if "".join(pair) != "zygomorphic"]
+
+
+def swap_two_rare_ids(saved):
+    vocab = saved["model"]["vocab"]
+    vocab["zygomorphic"], vocab["Ġzygomorphic"] = vocab["Ġzygomorphic"], vocab["zygomorphic"]
+
+
+def strip_before_a_token(saved):
+    saved["added_tokens"][3]["lstrip"] = True
+
+
+def test_files_that_are_written_otherwise_are_no_change(language_model, edited):
+    copy = edited(
+        language_model,
+        {
+            "chat_template.jinja": "{# a comment #}" + TEMPLATE.replace("m.role", "m['role']"),
+            "tokenizer.json": {"normalizer": {"type": "Sequence", "normalizers": []}},
+            "config.json": {"transformers_version": "4.0.0"},
+            "generation_config.json": {
+                "eos_token_id": [2],
+                "transformers_version": "4.0.0",
+                "temperature": 0.6,
+            },
+        },
+    )
+    report = stillsame.compare(language_model, copy)
+    assert report.verdict == "same"
+    found = statuses(report)
+    assert {found[name] for name in ("tokenizer", "chat-template", "generation-config", "config")} == {
+        "identical"
+    }
+    assert "though they differ in chat_template" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "setting", "shown"),
+    [
+        ("tokenizer.json", {"post_processor": ADDS_BOS}, "post_processor", "'<|im_start|>' 'He' 'llo'"),
+        ("tokenizer.json", drop_a_rare_merge, "merges", "'zygomorphic'"),
+        ("tokenizer.json", swap_two_rare_ids, "vocab", "zygomorphic"),
+        ("tokenizer.json", strip_before_a_token, "added_tokens", "' <image>'"),
+        ("tokenizer.json", {"decoder": None}, "decoder", "decode to another text"),
+        ("tokenizer_config.json", {"padding_side": "left"}, "padding_side", 'side "left"'),
+        ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side", 'side "left"'),
+        ("tokenizer_config.json", {"model_max_length": 77}, "model_max_length", "77"),
+        ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}, "eos_token", "'<|endoftext|>' [0]"),
+    ],
+)
+def test_a_tokenizers_setting_is_named_and_proven(language_model, edited, file, change, setting, shown):
+    report = stillsame.compare(language_model, edited(language_model, {file: change}), checks="tokenizer")
+    assert places(report) == [(f"tokenizer.{setting}", True)]
+    assert shown in str(report)
+    assert list(statuses(report)) == ["tokenizer"]
+
+
+def test_the_shortest_text_is_shown_with_its_effect(language_model, edited):
+    (finding,) = stillsame.compare(language_model, edited(language_model, LOWER_CASE)).findings
+    assert len(finding.evidence["text"]) == 1
+    assert finding.evidence["text"].isupper()
+    assert finding.evidence["predictions"]["kl"] > 0
+
+
+def test_one_cause_does_not_hide_another(language_model, edited):
+    changes = {
+        **LOWER_CASE,
+        "tokenizer_config.json": {"padding_side": "left"},
+        "config.json": {"rms_norm_eps": 0.1},
+    }
+    copy = edited(language_model, changes)
+    report = stillsame.compare(language_model, copy)
+    assert {finding.where for finding in report.findings[:2]} == {
+        "tokenizer.normalizer",
+        "tokenizer.padding_side",
+    }
+    assert report.findings[2].evidence["settings"] == {"rms_norm_eps": [1e-6, 0.1]}
+
+    accepted = stillsame.compare(
+        language_model, copy, accept=["tokenizer:*.normalizer", report.findings[2].kind]
+    )
+    assert [finding.where for finding in accepted.findings if not finding.accepted] == [
+        "tokenizer.padding_side"
+    ]
+    assert "matched no finding" not in str(accepted)
+
+
+def source(folder):
+    return stages_of(load_target(parse_target(str(folder)), Trust()))
+
+
+def test_the_users_text_and_chat_show_what_the_built_in_ones_do_not(language_model, edited):
+    replace = {"type": "Replace", "pattern": {"String": "qqq"}, "content": "q"}
+    template = TEMPLATE.replace("m.role", "m.role | replace('critic', 'user')")
+    a = source(language_model)
+    b = source(
+        edited(language_model, {"tokenizer.json": {"normalizer": replace}, "chat_template.jinja": template})
+    )
+    assert not any(result.findings for result in judge_stages(a, b).values())
+    results = judge_stages(
+        a, b, Probes(texts=["an aqqqua park"], chats=[[{"role": "critic", "content": "Hm"}]])
+    )
+    assert results["tokenizer"].findings[0].evidence["text"] == "qqq"
+    assert ["chat", "with your chat 1"] in results["chat-template"].findings[0].evidence["example"]
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (TEMPLATE.replace("assistant\n{% endif", "assistant {% endif"), "'<|im_start|>assistant '"),
+        (TEMPLATE.replace("m.content", "m.content | trim"), "with spaces around a message"),
+        (TEMPLATE + "{{ tools | tojson if tools }}", "with tools"),
+        (TEMPLATE.replace("in messages", "in messages if m.role != 'system'"), "with a system message"),
+        (None, "it has no chat template"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+    ],
+)
+def test_another_template_is_shown_as_a_diff(language_model, edited, template, shown):
+    copy = edited(language_model, {"chat_template.jinja": template})
+    report = stillsame.compare(language_model, copy, checks=["chat-template"])
+    assert places(report) == [("chat-template.chat_template", True)]
+    assert shown in str(report)
+
+
+def test_a_side_that_shows_only_part_of_its_stages(language_model):
+    words = transformers.AutoTokenizer.from_pretrained(language_model)
+
+    def server(first):
+        def chat(request):
+            text = words.apply_chat_template(request.pop("messages"), tokenize=False, **request)
+            return {"text": text, "ids": first + words.encode(text)}
+
+        return PartialSource(split=words.encode, encode=lambda text: first + words.encode(text), chat=chat)
+
+    healthy, doubling = (judge_stages(source(language_model), server(first)) for first in ([], [1]))
+    assert [healthy[name].status for name in ("tokenizer", "chat-template")] == ["identical"] * 2
+    assert [finding.where for finding in doubling["tokenizer"].findings] == ["tokenizer.special_tokens"]
+    assert [finding.kind for finding in doubling["chat-template"].findings] == ["doubled-bos"]
+
+
+def test_a_tokenizer_that_does_not_load_is_undecided_and_one_that_is_absent_is_skipped(
+    language_model, edited
+):
+    broken = stillsame.compare(language_model, edited(language_model, {"tokenizer.json": "{"}))
+    assert (broken.verdict, statuses(broken)["tokenizer"]) == ("inconclusive", "inconclusive")
+    bare = edited(language_model, {"tokenizer.json": None, "tokenizer_config.json": None})
+    absent = stillsame.compare(language_model, bare)
+    assert (absent.verdict, statuses(absent)["tokenizer"]) == ("same", "skipped")
+    assert stillsame.compare(language_model, bare, checks="tokenizer").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("change", "setting", "shown"),
+    [
+        ({"eos_token_id": 0}, "eos_token_id", "b runs on past 2"),
+        ({"eos_token_id": [2, 7]}, "eos_token_id", "a runs on past 7"),
+        ({"do_sample": True}, "do_sample", "one prompt and one seed"),
+    ],
+)
+def test_other_generation_defaults_are_named_and_proven(language_model, edited, change, setting, shown):
+    before = torch.get_rng_state()
+    report = stillsame.compare(language_model, edited(language_model, {"generation_config.json": change}))
+    assert places(report) == [(f"generation-config.{setting}", True)]
+    assert shown in str(report)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_default_that_no_short_text_shows_still_counts(language_model, edited):
+    copy = edited(language_model, {"generation_config.json": {"max_new_tokens": 300}})
+    assert places(stillsame.compare(language_model, copy)) == [("generation-config.max_new_tokens", False)]
+
+
+def test_each_setting_of_the_config_matters_or_is_not_reached(language_model, edited):
+    idle = {"attention_dropout": 0.5}
+    report = stillsame.compare(language_model, edited(language_model, {"config.json": idle}))
+    assert (report.verdict, statuses(report)["config"]) == ("same", "skipped")
+    assert "not reached by these inputs" in str(report)
+
+    report = stillsame.compare(
+        language_model, edited(language_model, {"config.json": {**idle, "hidden_act": "relu"}})
+    )
+    (finding,) = report.findings
+    assert finding.evidence["settings"] == {"hidden_act": ["silu", "relu"]}
+    assert "b agrees with it" in finding.evidence["config"]
+    reason = next(check.reason for check in report.checks if check.name == "config")
+    assert "attention_dropout" in reason.partition("not reached")[2]
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_a_setting_is_not_blamed_for_other_weights(language_model, edited):
+    copy = edited(language_model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(language_model, attention_dropout=0.5)
+    model.model.norm.weight.data = model.model.norm.weight.data * 2
+    model.save_pretrained(copy)
+    (finding,) = stillsame.compare(language_model, copy).findings
+    assert (finding.where, finding.evidence.get("settings")) == ("model.norm.weight", None)
+
+
+def test_a_check_that_compare_lacks_is_refused(language_model):
+    with pytest.raises(stillsame.UsageError, match="Did you mean 'tokenizer'"):
+        stillsame.compare(language_model, language_model, checks=["tokeniser"])
