@@ -15,7 +15,7 @@ from stillsame.errors import UsageError
 from stillsame.stages import CHECKS as STAGES
 from stillsame.wording import suggestion
 
-COMPARE_CHECKS = ("outputs", "gradients", "cost", *STAGES)
+COMPARE_CHECKS = ("outputs", "gradients", "cost", "weights", "length", *STAGES)
 
 
 def all_batches(inputs: object, batches: Iterable[object] | None) -> list[Inputs]:

@@ -48,7 +48,8 @@ class StageComparison:
     _results: dict[str, Result] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._sources = stages_of_all((self.a, self.b))
+        a, b = stages_of_all((self.a, self.b))
+        self._sources = a, b
 
     def before(self, probes: Probes | None = None) -> None:
         """It may give `b` the pooling of `a`, so that the networks are then judged alone."""

@@ -79,8 +79,10 @@ def _sorted_out(trial: Trial, experiments: Experiments | None) -> tuple[list[str
     changed = trial.changed_settings
 
     def tried(names: Sequence[str]) -> Outcome | None:
+        if experiments is None:
+            return None
         try:
-            return experiments and experiments.with_settings({n: trial.settings[0].get(n) for n in names})
+            return experiments.with_settings({n: trial.settings[0].get(n) for n in names})
         except StepFailed:
             return None
 

@@ -91,7 +91,7 @@ class ModelFiles:
         if os.path.isdir(name):
             path = os.path.join(name, self.options.get("subfolder", ""), file)
             return path if os.path.isfile(path) else None
-        from transformers.utils import cached_file
+        from transformers.utils.hub import cached_file
 
         where = {key: value for key, value in self.options.items() if key != "trust_remote_code"}
         try:

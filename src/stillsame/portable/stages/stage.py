@@ -62,7 +62,7 @@ def plain(value: Any) -> Any:
         if hasattr(item, "__dataclass_fields__"):
             return {name: part for name, part in vars(item).items() if part is not None}
         # The default text of an object holds its address.
-        return type(item).__name__ if type(item).__repr__ is object.__repr__ else str(item)
+        return type(item).__name__ if " at 0x" in str(item) else str(item)
 
     return json.loads(json.dumps(value, default=simpler), parse_constant=str)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stillsame.core.values import Array
 from stillsame.comparison.result import Result
+from stillsame.core.values import Array
 from stillsame.errors import UsageError
 from stillsame.report import Report
 from stillsame.stages import CHECKS
@@ -81,7 +81,5 @@ def on_equal_inputs(
         judged = [count(sum(equal), "equal batch", "equal batches")] * any(equal)
         judged += ["one row of fixed values that both traces hold"] * spare
         if judged:
-            notes.append(
-                f"The sides made other tensors, so the networks were judged on {listing(judged)}."
-            )
+            notes.append(f"The sides made other tensors, so the networks were judged on {listing(judged)}.")
     return pairs, notes
