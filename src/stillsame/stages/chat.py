@@ -15,7 +15,6 @@ from stillsame.stages.source import Answer, Question, Source
 from stillsame.stages.trial import Cause, Difference, Trial
 from stillsame.wording import count
 
-_DATE = (2025, 1, 2)
 _MOST_LINES = 12
 _WIDEST_LINE = 120
 
@@ -28,7 +27,7 @@ def questions(probes: Probes, sources: Sequence[Source]) -> dict[Question, str]:
     for number, messages in enumerate(probes.chats, 1):
         replies = bool(messages) and messages[-1].get("role") == "assistant"
         chats[f"your chat {number}"] = {"messages": list(messages), "add_generation_prompt": not replies}
-    date = {} if any(source.reads_clock for source in sources) else {"date": _DATE}
+    date = {} if any(source.reads_clock for source in sources) else {"undated": True}
     return {
         Question.of("chat", {"add_generation_prompt": True, **chat, **date}): name
         for name, chat in chats.items()

@@ -54,7 +54,7 @@ class Source:
     editable = False
     """It can answer with other settings put in, which proves a cause."""
     reads_clock = False
-    """It renders templates with today's date, and cannot be given another."""
+    """It renders templates with today's date, and cannot be kept from it."""
 
     def describe(self, stage: str) -> Description | None:
         """None if this side has no such stage."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import json
 from typing import Any
 
@@ -158,14 +157,22 @@ class ChatTemplate(Stage):
         if not getattr(self._owner, "chat_template", None):
             return {"error": "it has no chat template"}
         options = dict(chat)
-        messages, date = options.pop("messages"), options.pop("date", None)
-        if date is not None:  # some templates print today's date
-            options["strftime_now"] = lambda pattern: datetime.datetime(*date).strftime(pattern)
+        messages, owner = options.pop("messages"), self._owner
+        if options.pop("undated", False):
+            owner = self.changed({"chat_template": _undated(owner.chat_template)})._owner
         if self._owner is not self._tokenizer:
             messages = [_in_parts(message) for message in messages]
         # The library renders it in its sandbox.
-        text = self._owner.apply_chat_template(messages, tokenize=False, **options)
+        text = owner.apply_chat_template(messages, tokenize=False, **options)
         return {"text": text, "ids": list(self._tokenizer(text, add_special_tokens=False)["input_ids"])}
+
+
+def _undated(template: Any) -> Any:
+    """Where it would print today's date it prints the date's format, so that two days agree."""
+    if isinstance(template, dict):
+        return {name: _undated(text) for name, text in template.items()}
+    hides_the_clock = "{% macro strftime_now(format) %}{{ format }}{% endmacro %}\n"
+    return hides_the_clock + template if "strftime_now" in template else template
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
