@@ -331,3 +331,13 @@ def test_thousands_of_experts_are_matched_without_trying_each_pair(monkeypatch):
         ["0.0.g", "0.0.u", "0.1.g"],
     )
     assert len(reads) < 3 * len(experts)
+
+
+def test_two_models_are_compared_by_their_weights_on_request(state):
+    a, b = Net(), Net()
+    assert not stillsame.compare(a, b, checks="weights")
+    b.load_state_dict(a.state_dict())
+    assert status(a, b, checks="weights") == status(a, b.state_dict(), checks="weights") == "identical"
+    for other, checks in ((b, ["weights", "outputs"]), (state, "outputs")):
+        with pytest.raises(stillsame.UsageError, match="Leave out the other checks"):
+            stillsame.compare(a, other, checks=checks)

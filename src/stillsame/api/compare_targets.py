@@ -49,6 +49,8 @@ class Comparison:
 def compare_targets(asked: Comparison) -> Report:
     require_readable(asked.input_files, asked.trust)
     kinds = {spec.kind for spec in asked.specs}
+    if "weights" in (asked.options.checks or ()):  # a model is then taken as its checkpoint
+        kinds.add("weights")
     own = next((function for kind, function in _BY_KIND.items() if kind in kinds), None)
     report: Report = (_compare_networks if own is None else pkgutil.resolve_name(own))(asked)
     return asked.options.accept.apply(report)

@@ -1,4 +1,4 @@
-"""Compares two sides of which at least one is a checkpoint, by their weights alone."""
+"""Compares two sides by their weights alone: one is a checkpoint, or that check was asked for by name."""
 
 from __future__ import annotations
 
@@ -28,12 +28,16 @@ def _require_nothing_to_run(asked: Comparison) -> None:
         or any(x is not None for x in (asked.inputs, asked.batches, asked.inputs_b)),
         "gradients": options.gradients,
         "timing": options.timing or options.timing_budget is not None,
+        "the search": options.search or options.max_length is not None,
+        "the other checks": bool(set(options.checks or ()) - {CHECK}),
         "the map of names": options.names is not None,
         "--device": any(asked.devices),
         "--python": any(asked.pythons),
     }
     if unusable := next((name for name, is_given in given.items() if is_given), None):
-        spec = next(spec for spec in asked.specs if spec.kind == "weights")
+        spec = next((spec for spec in asked.specs if spec.kind == "weights"), None)
+        if spec is None:
+            raise UsageError(f"The {CHECK} check runs no model. Leave out {unusable}, or that check.")
         runnable = f"model.py:build,weights={spec.label}" if spec.model is None else "a torch.nn.Module"
         raise UsageError(
             f"{spec.label} is a checkpoint, which has no code to run. Pass {runnable} in its place. "

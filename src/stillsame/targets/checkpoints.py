@@ -30,8 +30,8 @@ def load_state_dicts(spec: TargetSpec, trust: Trust) -> tuple[StateDicts, Target
         model = target.model.module if isinstance(target.model, Opened) else target.model
         if not isinstance(model, torch.nn.Module):
             raise UsageError(
-                f"A checkpoint can be compared only with another or a PyTorch model, and {spec.label} "
-                "is neither. Load the checkpoint into its model, as in model.py:build,weights=FILE."
+                f"Weights are read from checkpoints and PyTorch models, and {spec.label} is neither. "
+                "Compare outputs instead; to run a checkpoint, write model.py:build,weights=FILE."
             )
         widened = spec.kind == "pretrained" and "dtype" not in spec.arguments
         return {"": replace(weights_of(model, spec.label), widened=widened)}, target
