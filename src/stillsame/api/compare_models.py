@@ -18,6 +18,7 @@ from stillsame.checks.gradients import same_gradients
 from stillsame.checks.repeat import drift_in_comparison
 from stillsame.checks.timing import timed
 from stillsame.comparison.causes.labels import A_AND_B, SideLabels
+from stillsame.comparison.inputs.judge import with_inputs_told_apart
 from stillsame.comparison.quantisation.judge import compare_maybe_quantised
 from stillsame.comparison.result import Result, report_of
 from stillsame.comparison.settings import compare_with_settings
@@ -136,7 +137,9 @@ def _outputs(a: Side, b: Side, tolerance: float | None) -> Result:
     for name, side in (("a", a), ("b", b)):
         arguments.require_fitting_inputs(side, name, known_to_fit=one_runs and a.inputs is b.inputs)
     compare = partial(compare_maybe_quantised, labels=A_AND_B, tolerance=tolerance)
-    return narrow_compiled(a, b, compare_with_settings(a, b, compare))
+    return narrow_compiled(
+        a, b, with_inputs_told_apart(a, b, partial(compare_with_settings, compare=compare))
+    )
 
 
 def _adds_nothing(result: Result, earlier: list[Result], accept: AcceptRules) -> bool:

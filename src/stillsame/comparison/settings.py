@@ -20,10 +20,14 @@ def compare_with_settings(a: Side, b: Side, compare: Callable[[Side, Side], Resu
     if not settings or a.native.failure or b.native.failure:
         return compare(a, b)
     plain = _without_setting(a), _without_setting(b)
-    if any(setting.narrows for setting in settings.values()) and _gap(*plain) is not None:
+    if any(setting.narrows for setting in settings.values()) and largest_gap(*plain) is not None:
         return _finer_first(a, b, plain, settings, compare)
     result = compare(a, b)
-    if result.findings and (left := _gap(*plain)) is not None and left < (_gap(a, b) or 0.0) / 2:
+    if (
+        result.findings
+        and (left := largest_gap(*plain)) is not None
+        and left < (largest_gap(a, b) or 0.0) / 2
+    ):
         return _blamed(result, settings, left) if compare(*plain).agrees else result
     return result
 
@@ -37,7 +41,7 @@ def _finer_first(
 ) -> Result:
     """A fault in the file is there at any precision, and is best seen at the higher one."""
     finer = compare(*plain)
-    gap, left = _gap(a, b) or 0.0, _gap(*plain) or 0.0
+    gap, left = largest_gap(a, b) or 0.0, largest_gap(*plain) or 0.0
     notes = [
         f"{setting.fact}. As {name} runs, the gap is {scientific(gap)}; {setting.without} it is "
         f"{scientific(left)}, and faults in the file were looked for there. {setting.switch}"
@@ -82,7 +86,7 @@ def _without_setting(side: Side) -> Side:
     )
 
 
-def _gap(a: Side, b: Side) -> float | None:
+def largest_gap(a: Side, b: Side) -> float | None:
     """The largest relative gap among the outputs. None if a side does not run."""
     if a.native.failure or b.native.failure:
         return None

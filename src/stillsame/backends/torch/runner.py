@@ -21,7 +21,7 @@ from stillsame.backends.torch.devices import moves
 from stillsame.backends.torch.environment import environment_for
 from stillsame.backends.torch.quantised import bitsandbytes, quantisers_of
 from stillsame.backends.torch.rng import watcher
-from stillsame.backends.torch.run import calling
+from stillsame.backends.torch.run import calling, pipelines
 from stillsame.backends.torch.run.running import run_once
 from stillsame.backends.torch.state import casting, device_maps, fresh, structure
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
@@ -44,6 +44,7 @@ from stillsame.core.capabilities import (
 )
 from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
+from stillsame.core.capabilities.pipelines import Preprocesses
 from stillsame.core.capabilities.quantisation import MayBeQuantised, Quantisers
 from stillsame.core.capabilities.rng import RngWatcher
 from stillsame.core.capabilities.summary import Outline, Summarisable
@@ -75,6 +76,7 @@ class TorchRunner(
     Summarisable,
     ReusesMemory,
     MayBeQuantised,
+    Preprocesses,
 ):
     """The steps that `Branch` does not take already."""
 
@@ -196,6 +198,15 @@ class TorchRunner(
 
     def edited_inputs(self, inputs: Inputs, values: Tree) -> Inputs:
         return calling.edited(self.model, inputs, values)
+
+    def network_inputs(self, inputs: Inputs) -> Tree | None:
+        seen: Tree = {}
+        if not self.info.is_module and pipelines.is_raw(inputs):
+            replace(self, model=pipelines.intercepted(self.model, pipelines.keeping(seen))).run(inputs)
+        return seen or None
+
+    def feeding(self, values: Tree) -> Runner:
+        return replace(self, model=pipelines.intercepted(self.model, pipelines.putting_in(values)))
 
     def fitted_to(self, other: Runner) -> Runner:
         if not isinstance(other, TorchRunner) or other.placement == self.placement:
