@@ -88,7 +88,7 @@ EDGE = Environment(
     ),
 )
 EDGE_TESTS = ("tests/backends/test_runtimes_contract.py", "tests/exported")
-BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "checkpoints")
+BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "data_files", "checkpoints")
 
 
 def main(arguments: list[str]) -> int:

@@ -177,7 +177,7 @@ def test_code_that_never_gets_to_a_verdict(command, source, message):
 
 
 def test_a_fault_of_ours_is_code_4(command, monkeypatch):
-    monkeypatch.setattr("stillsame.cli.jobs.run_battery", lambda *args, **options: 1 / 0)
+    monkeypatch.setattr("stillsame.api.check_target.run_battery", lambda *args, **options: 1 / 0)
     outcome = command("check", "mlp.py:build")
     assert outcome.code == 4
     assert "stillsame itself failed" in outcome.err

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from pathlib import PurePath
 
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import BindsInputs, state_of
@@ -13,6 +14,7 @@ from stillsame.core.lock import one_call_at_a_time
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import UsageError
 from stillsame.stages import CHECKS as STAGES
+from stillsame.targets.spec import TargetSpec, spec_of
 from stillsame.wording import suggestion
 
 COMPARE_CHECKS = ("outputs", "gradients", "cost", "weights", "length", *STAGES)
@@ -38,6 +40,12 @@ def one_batch(inputs: object) -> Inputs:
             "Pass the tensors alone, to a function that builds the rest and calls the model."
         )
     return Inputs.of(inputs)
+
+
+def to_load(model: object) -> TargetSpec | None:
+    """The target that `model` names, unless it is a model already, or a file that opens as it is."""
+    spec = spec_of(model, "model") if isinstance(model, str | PurePath) else None
+    return spec if spec and (spec.kind != "exported" or spec.arguments) else None
 
 
 def require_functions(**options: object) -> None:

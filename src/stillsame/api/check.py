@@ -22,6 +22,8 @@ from stillsame.core.progress import announce
 from stillsame.core.runner import Inputs, Runner
 from stillsame.errors import Unsupported, UsageError
 from stillsame.report import AcceptRules, Report
+from stillsame.targets.inputs.paths import input_file
+from stillsame.targets.target import Trust
 from stillsame.wording import listing, suggestion
 
 _LEFT_OUT = Result(
@@ -31,7 +33,7 @@ _LEFT_OUT = Result(
 
 def check(
     model: object,
-    inputs: object,
+    inputs: object = None,
     *,
     batches: Iterable[object] | None = None,
     fresh: Callable[[], object] | None = None,
@@ -47,7 +49,9 @@ def check(
     """Does this model survive everything that should leave it alone?
 
     Args:
+        model: a module, another callable, or a target as the command takes it, such as "model.py:build".
         inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
+            With a target, they may be left out, or be the path of a file as for --inputs.
         batches: more inputs to judge.
         fresh: builds a new, untrained instance, as the program that loads the checkpoint would.
         reset: called with the model before each run, for models that carry state on purpose.
@@ -68,6 +72,21 @@ def check(
         dynamic_axes=dynamic_axes,
         tolerance=tolerance,
     )
+    if (spec := arguments.to_load(model)) is not None:
+        from stillsame.api.check_target import check_target
+
+        file = next(iter(input_file(inputs, None, [spec])), None)
+        return check_target(
+            spec,
+            options,
+            checks=checks,
+            inputs_file=file,
+            accept=rules,
+            trust=Trust(),
+            given=None if file else inputs,
+            batches=batches,
+            reset=reset,
+        )
     return rules.apply(run_battery(model, arguments.all_batches(inputs, batches), reset, checks, options))
 
 

@@ -14,6 +14,7 @@ from stillsame.core.runner import Runner
 from stillsame.errors import UsageError
 from stillsame.report.summary import Summary
 from stillsame.report.summary_builder import build_summary
+from stillsame.targets.inputs.paths import input_file
 from stillsame.targets.spec import TargetSpec, spec_of
 from stillsame.targets.target import Trust
 from stillsame.weights.outline import summary_of_weights
@@ -24,7 +25,7 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     """What is in this model? Nothing about it changes, and without inputs it does not run.
 
     Args:
-        model: a model, or weights alone: a state dict or the path of a checkpoint.
+        model: a model, a target as the command takes it, or a state dict.
         inputs: a tuple of positional arguments, a mapping of keyword arguments, or the one argument.
             They give each layer's output shapes, with no real arithmetic where that can be avoided.
         depth: how many levels of the tree the text shows; by default, as many as keep it short.
@@ -33,6 +34,14 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
     if isinstance(model, str | PurePath | Mapping) and (spec := spec_of(model, "model")).kind == "weights":
         return summary_of_checkpoint(spec, Trust(), depth, has_inputs=inputs is not None)
+    if (target := arguments.to_load(model)) is not None:
+        from stillsame.api.summary_target import summarise_target
+
+        file = next(iter(input_file(inputs, None, [target])), None)
+        given = None if file else inputs
+        return summarise_target(
+            target, device=None, python=None, depth=depth, inputs_file=file, trust=Trust(), given=given
+        )
     with running(model, "model") as runner:
         return summary_of(runner, inputs, depth)
 

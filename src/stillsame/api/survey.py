@@ -62,6 +62,8 @@ class Survey:
             self._batches = heapq.nlargest(_JUDGED_BATCHES, [*self._batches, (rank, group)], key=_first)
 
     def worst_batches(self) -> list[Any]:
+        if len(self.stream.examples) <= self.stream.in_first:
+            return []
         return [self.stream.batch(group) for _, group in self._batches]
 
     def totals(self) -> DataTotals:
@@ -81,7 +83,7 @@ class Survey:
         totals = self.totals()
         yield " ".join(filter(None, [totals.totals(), totals.worst_in_words()]))
         judged = sum(len(group) for _, group in self._batches)
-        if report.verdict != "differs" and self._unequal > judged:
+        if report.verdict != "differs" and self._unequal > max(judged, self.stream.in_first):
             yield (
                 f"Rounding was told from change on {count(judged, 'example')}, in the batches with the "
                 "largest gaps. The other examples ran once, and no gap among them is larger."

@@ -12,6 +12,7 @@ import click
 import stillsame
 from stillsame.api.arguments import compare_checks, require_budget
 from stillsame.api.compare_models import Options
+from stillsame.checks.context import Options as CheckOptions
 from stillsame.cli.config import check_project
 from stillsame.cli.options import (
     CHECKS_OPTION,
@@ -143,14 +144,14 @@ def _checking(target: str, options: dict[str, Any]) -> Callable[[], Report]:
         "accept": AcceptRules(options["accept"]),
         "checks": check_names(options["checks"]),
         "device": next(iter(options["devices"]), None),
-        "batch_axis": options["batch_axis"],
-        "dynamic_axes": dict(map(_axes, options["dynamic_axes"])) or None,
     }
+    dynamic = dict(map(_axes, options["dynamic_axes"])) or None
+    axes = CheckOptions(batch_axis=options["batch_axis"], dynamic_axes=dynamic)
 
     def work() -> Report:
-        from stillsame.cli.jobs import check_target
+        from stillsame.api.check_target import check_target
 
-        return check_target(spec, **given)
+        return check_target(spec, axes, **given)
 
     return work
 
@@ -181,7 +182,7 @@ def summary(target: str, depth: int | None, devices: tuple[str, ...], **options:
     given = loading(options)
 
     def work() -> Summary:
-        from stillsame.cli.summary_job import summarise_target
+        from stillsame.api.summary_target import summarise_target
 
         return summarise_target(spec, device=devices[0] if devices else None, depth=depth, **given)
 

@@ -1,113 +1,25 @@
-"""What `check` and `record` do: load targets, call the library, and add what loading found."""
+"""What the `record` command does and prints."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
-from stillsame.api.arguments import all_batches
-from stillsame.api.check import run_battery, run_generation_alone
-from stillsame.api.compare_targets import with_loading
-from stillsame.api.generation import requested
 from stillsame.api.record_target import recorded_target
-from stillsame.backends.registry import runner_for
-from stillsame.backends.remote.same_environment import in_new_process
-from stillsame.checks.context import Options
 from stillsame.cli import terminal
-from stillsame.core.capabilities import Saveable, needs
-from stillsame.core.runner import Inputs, Runner
 from stillsame.core.state import in_training
-from stillsame.report import AcceptRules, Report
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.inputs.files import require_readable
 from stillsame.targets.load import load_target
-from stillsame.targets.pretrained import is_transformers_model
 from stillsame.targets.spec import TargetSpec
-from stillsame.targets.target import Target, Trust
+from stillsame.targets.target import Trust
 from stillsame.traces.file import write_trace
 from stillsame.traces.model import Trace
 from stillsame.wording import count, listing, printable
-
-
-def check_target(
-    spec: TargetSpec,
-    *,
-    device: str | None,
-    python: Path | None,
-    checks: list[str] | None,
-    batch_axis: int | None,
-    dynamic_axes: dict[str | int, list[int]] | None,
-    inputs_file: Path | None,
-    accept: AcceptRules,
-    trust: Trust,
-) -> Report:
-    require_readable([inputs_file], trust)
-    target = load_target(spec, trust, device, python)
-    decoding = None
-    if target.prompt is not None:
-        decoding = requested(
-            target.model, target.prompt, target.generate, target.settings or {}, reset=target.reset
-        )
-        if target.inputs is None and inputs_file is None and not is_transformers_model(target.model):
-            return accept.apply(with_loading(run_generation_alone(decoding, checks), (target,), []))
-    inputs = choose_inputs((target,), inputs_file, trust)
-    options = Options(
-        fresh=target.fresh,
-        save=target.save,
-        load=target.load,
-        new_process=partial(_reloaded, target, trust, device, python),
-        batch_axis=batch_axis,
-        dynamic_axes=dynamic_axes,
-        generation=decoding,
-    )
-    report = run_battery(target.model, all_batches(inputs.first, inputs.more), target.reset, checks, options)
-    return accept.apply(with_loading(report, (target,), inputs.notes))
-
-
-def _reloaded(
-    target: Target,
-    trust: Trust,
-    device: str | None,
-    python: Path | None,
-    checkpoint: Path,
-    modes: dict[str, bool],
-) -> AbstractContextManager[Runner]:
-    """The target in a new process, which shares no global, cache or hash seed with this one."""
-    if python is not None:
-        return _in_new_worker(target, load_target(target.spec, trust, device, python), checkpoint, modes)
-    return in_new_process(partial(_load, target.spec, trust, device, checkpoint, modes))
-
-
-@contextmanager
-def _in_new_worker(
-    first: Target, again: Target, checkpoint: Path, modes: dict[str, bool]
-) -> Iterator[Runner]:
-    runner = again.model.runner
-    try:
-        runner.link.substitute_unsent(Inputs.of(again.inputs), Inputs.of(first.inputs))
-        yield _loaded_anew(runner, None, checkpoint, modes)
-    finally:
-        runner.link.process.close()
-
-
-def _load(
-    spec: TargetSpec, trust: Trust, device: str | None, checkpoint: Path, modes: dict[str, bool]
-) -> Runner:
-    target = load_target(spec, trust, device)
-    return _loaded_anew(runner_for(target.model, "model", target.reset), target.fresh, checkpoint, modes)
-
-
-def _loaded_anew(
-    runner: Runner, build: Callable[[], object] | None, checkpoint: Path, modes: dict[str, bool]
-) -> Runner:
-    fresh, _ = needs(runner, Saveable).fresh(build)
-    return needs(fresh, Saveable).load("torch", checkpoint, modes).runner
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Gives both models the same tensors. What that removes came from the inputs, and the rest from the models."""
+"""Gives both models the same tensors: what that removes came from the inputs, not from the models."""
 
 from __future__ import annotations
 
@@ -51,9 +51,7 @@ def with_inputs_told_apart(a: Side, b: Side, compare: Callable[[Side, Side], Res
         f"the inputs ({name}) differ before any layer has run: {'; '.join(slip.words for slip in found)}"
     )
     if not _gap(first, second) < _NO_WORSE * before:
-        note = (
-            f"{message.capitalize()}. That was taken as intended, since b does no better on the inputs of a."
-        )
+        note = f"T{message[1:]}. That was taken as intended, since b does no better on the inputs of a."
         return replace(result, notes=[*result.notes, note])
     rest = compare(first, second)
     closed = rest.agrees or (rest.status == "differs" and all(finding.confirmed for finding in rest.findings))

@@ -141,7 +141,8 @@ def _named(fit: Fit, x: Floats, y: Floats) -> Iterator[Slip]:
         yield Slip("input-range", words, "Divide by 255 on both sides, or on neither.")
     elif not plain:
         mean, deviation = (_numbers(values) for values in (-shift / scale, 1 / scale))
-        words = f"they have another mean and deviation: b's are (a's - {mean}) / {deviation}, and lie {_ranges(x, y)}"
+        words = f"they have another mean and deviation, as b = (a - {mean}) / {deviation}"
+        words += f" (they lie {_ranges(x, y)})"
         yield Slip("input-normalisation", words, "Scale and normalise with the same numbers on both sides.")
     if fit.blurred:
         words = (

@@ -42,6 +42,8 @@ class Stream:
     encoder: Encoder
     batch: Callable[[Sequence[Example]], Any]
     """Some of the examples, as the targets take them."""
+    in_first: int
+    """How many the first batch holds."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def _from_examples(targets: Sequence[Target], examples: Examples, streamed: bool
     first = batch(next(groups), notes)
     if streamed:
         return ChosenInputs(
-            first, [], notes, stream=Stream(examples, encoder, batch), probes=_probes(examples)
+            first, [], notes, stream=Stream(examples, encoder, batch, size), probes=_probes(examples)
         )
     return ChosenInputs(first, list(map(batch, groups)), notes, probes=_probes(examples))
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-import stillsame
-from stillsame.api.summary import summary_of, summary_of_checkpoint
+from stillsame.api.summary import summary, summary_of, summary_of_checkpoint
 from stillsame.backends.registry import Opened
 from stillsame.core import progress
 from stillsame.errors import UsageError
@@ -28,6 +27,7 @@ def summarise_target(
     depth: int | None,
     inputs_file: Path | None,
     trust: Trust,
+    given: object = None,
 ) -> Summary:
     if spec.kind == "weights":
         return summary_of_checkpoint(spec, trust, depth, has_inputs=inputs_file is not None)
@@ -35,20 +35,20 @@ def summarise_target(
     target = load_target(spec, trust, device, python)
     if isinstance(target.model, Opened) and target.model.module is None:
         raise UsageError(f"summary cannot list the graph in {spec.label}. Give the model that it came from.")
-    inputs = _inputs(target, inputs_file, trust)
+    inputs = _inputs(target, inputs_file, trust) if given is None else ChosenInputs(given)
     if target.reset is not None and inputs.first is not None:
         with running_user_code(f"The reset of {spec.label}"):
             target.reset(target.model)
     progress.announce("listing the layers")
     if isinstance(target.model, RemoteProxy):
-        summary = summary_of(target.model.runner, inputs.first, depth)
+        found = summary_of(target.model.runner, inputs.first, depth)
     else:
-        summary = stillsame.summary(target.model, inputs.first, depth=depth)
+        found = summary(target.model, inputs.first, depth=depth)
     loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]
-    notes = [*target.notes, *inputs.notes, *summary.notes]
+    notes = [*target.notes, *inputs.notes, *found.notes]
     if inputs.more:
         notes.append(f"The shapes are those for the first batch in {inputs_file}.")
-    return replace(summary, flags=[*loading, *summary.flags], notes=notes)
+    return replace(found, flags=[*loading, *found.flags], notes=notes)
 
 
 def _inputs(target: Target, file: Path | None, trust: Trust) -> ChosenInputs:
