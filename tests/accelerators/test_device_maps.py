@@ -53,8 +53,9 @@ def test_offloaded_weights_are_the_same_weights(llama, dtype):
     assert state(offloaded) == before
 
 
-def test_a_weight_is_blamed_whichever_side_is_offloaded(llama):
-    offloaded, changed = llama("disk"), llama()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_weight_is_blamed_whichever_side_is_offloaded(llama, dtype):
+    offloaded, changed = llama("disk", dtype=dtype), llama(dtype=dtype)
     changed.model.layers[1].mlp.up_proj.weight.data[3] += 0.01
     before = state(offloaded)
     for sides in ((offloaded, changed), (changed, offloaded)):
@@ -64,7 +65,7 @@ def test_a_weight_is_blamed_whichever_side_is_offloaded(llama):
             True,
         )
     assert state(offloaded) == before
-    assert torch.equal(offloaded(**TOKENS).logits, llama()(**TOKENS).logits)
+    assert torch.equal(offloaded(**TOKENS).logits, llama(dtype=dtype)(**TOKENS).logits)
 
 
 @pytest.mark.parametrize("how", ["cpu", "disk", "whole blocks"])

@@ -64,7 +64,17 @@ def test_a_16_bit_kernel_does_not_cover_for_a_slip_far_below_its_rounding(eager,
     b.blocks[1].norm2.eps = 1e-3
     assert gist(stillsame.compare(a, b, tokens())) == ("setting", "blocks.1.norm2.eps", True)
     c.blocks[0].mlp[1] = Apply(lambda x: F.gelu(x, approximate="tanh")).eval()
-    assert gist(stillsame.compare(a, c, tokens()))[:2] == ("activation-variant", "blocks.0.mlp.1")
+    report = stillsame.compare(a, c, tokens())
+    assert gist(report) == ("activation-variant", "blocks.0.mlp.1", True)
+    assert "b computes the tanh form" in report.findings[0].message
+
+
+@pytest.mark.parametrize("kernels", ["a", "b", "ab"])
+def test_a_16_bit_kernel_does_not_cover_for_a_weight_of_little_effect(eager, kernels):
+    eager.blocks[2].attn.out.weight.data *= 2**-7
+    a, b = (flash(eager) if side in kernels else copy.deepcopy(eager) for side in "ab")
+    b.blocks[2].attn.v.bias.data.zero_()
+    assert gist(stillsame.compare(a, b, tokens())) == ("parameter", "blocks.2.attn.v.bias", True)
 
 
 def test_a_wrong_16_bit_kernel_is_blamed(eager):
@@ -73,13 +83,15 @@ def test_a_wrong_16_bit_kernel_is_blamed(eager):
     assert only_finding(stillsame.compare(eager, b, tokens())).where.startswith("blocks.2.attn")
 
 
-def test_what_attention_cancels_is_no_finding_beside_a_kernel(eager):
+@pytest.mark.parametrize("both", [False, True])
+def test_what_attention_cancels_is_no_finding_beside_a_kernel(eager, both):
     b = flash(eager)
     b.blocks[0].attn.k.bias.data *= 1.02
+    b.blocks[2].attn.k.bias.data.zero_()
     b.blocks[1].attn.v.weight.data *= 2
     b.blocks[1].attn.v.bias.data *= 2
     b.blocks[1].attn.out.weight.data /= 2
-    assert stillsame.compare(eager, b, tokens()).verdict == "same"
+    assert stillsame.compare(flash(eager) if both else eager, b, tokens()).verdict == "same"
 
 
 def test_a_16_bit_kernel_gets_16_bits_under_autocast():

@@ -42,6 +42,8 @@ class Float64Run:
     narrow_casts: frozenset[str] = frozenset()
     """Dtypes that it passes values through, narrower than its own."""
     partly_native: bool = False
+    has_islands: bool = False
+    """Some kernels ran natively, and the evidence has a note on them."""
 
 
 class Evidence(ABC):

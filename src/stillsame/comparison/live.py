@@ -58,6 +58,7 @@ _LIKELY_CHANGE = 16
 _PERTURBATION_SLACK = 4
 _PERTURBATIONS = 3
 _MERGING_SLACK = 2
+_REROUNDING_SLACK = 0.75
 # A gap this many times past its allowance needs no second measurement of the noise.
 _BEYOND_DOUBT = 1e3
 _FLOAT64_SLACK = ROUNDING_SLACK * unit_roundoff("float64") / FLOAT32_UNIT
@@ -123,7 +124,8 @@ class LiveEvidence(Evidence):
         announce("running in float64")
         run = self._exact(side)
         refusal = run.failure.error if run.failure else None
-        return Float64Run(refusal, run.arithmetic.narrow_casts, run.arithmetic.partly_native)
+        made = run.arithmetic
+        return Float64Run(refusal, made.narrow_casts, made.partly_native, bool(made.islands))
 
     def rounding(self, side: SideName) -> Gaps:
         if side not in self._rounding:
@@ -298,10 +300,16 @@ class LiveEvidence(Evidence):
         runs = [self._exact(side, layers=True) for side in SIDES]
         if not islands.islands_of(*runs):
             return None
+
+        def rerounding() -> NoiseBudget:
+            noise = NoiseBudget(self._padding)
+            self._add_perturbed(noise, Perturbation(0), _REROUNDING_SLACK)
+            return noise
+
         sharp = NoiseBudget(self._padding, floor=PART_FLOOR / 100)
-        faults, notes = islands.change_beside_islands(self._experiment(self._float64, sharp))
-        self.notes += [islands.in_words(*runs), *notes]
-        return self._result(faults) if faults else None
+        fault, notes = islands.change_beside_islands(self._experiment(self._float64, sharp), rerounding)
+        self.notes += notes
+        return self._result([fault]) if fault else None
 
     def _merging_explains(self) -> bool:
         """One side has fewer 16-bit weights, as after merging an adapter, and rounding them gives the gap."""

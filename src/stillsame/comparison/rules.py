@@ -103,6 +103,8 @@ def _in_float64(evidence: Evidence) -> Result:
     if changed := evidence.changed_formula():
         return changed
     result = _arithmetic(evidence)
+    if any(run.has_islands and not run.partly_native for run in map(evidence.float64_run, SIDES)):
+        return result
     result.notes.insert(
         0,
         "Part of a model does not run in float64, so the gap was held against the model's own rounding."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -134,7 +135,8 @@ def _quiet_transformers() -> Iterator[None]:
 def _write_pretrained(model: Any, path: Path) -> None:
     if not is_pretrained_model(model):
         raise NothingToCheck("it is not a transformers model")
-    with _quiet_transformers(), refusal_skips("save_pretrained"):
+    with _quiet_transformers(), refusal_skips("save_pretrained"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
         model.save_pretrained(path)
 
 

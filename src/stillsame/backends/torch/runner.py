@@ -134,12 +134,9 @@ class TorchRunner(
         if not private.compiler_is_loaded():
             return False
         with self.activated() as modules:
-            compiled = any(
-                map(private.is_compiled, [*outermost_modules(self.model).values(), *modules.values()])
-            )
-        return (
-            compiled or private.compiled_with(self.model) is not None or not private.MODES_KEEP_COMPILED_CODE
-        )
+            held = [*outermost_modules(self.model).values(), *modules.values()]
+            compiled = any(map(private.is_compiled, held)) or private.compiled_with(self.model) is not None
+        return compiled or not private.MODES_KEEP_COMPILED_CODE
 
     @cached_property
     def _native_layers(self) -> set[type]:
@@ -296,9 +293,7 @@ class TorchRunner(
         return self.after(disturb)
 
     def fresh(self, build: Callable[[], object] | None) -> tuple[Runner, bool]:
-        if device_maps.is_offloaded(
-            self.model
-        ):  # another instance would not fit, and nothing is loaded into it
+        if device_maps.is_offloaded(self.model):  # nothing is loaded into it, and another would not fit
             return self, False
         builder = replace(self, seed=BUILD_SEED)
         with builder.restoring() as active:
@@ -318,7 +313,7 @@ class TorchRunner(
     def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
         if isinstance(how, str):
             if how != "pretrained":  # which alone reads offloaded weights
-                device_maps.require_in_memory(self.model, "saving this way")
+                device_maps.require_in_memory(self.model, "this format")
             return self.after_adjusting(lambda model: checkpoints.WRITERS[how](model, path))
         return self.after(lambda model: how(model, path))
 

@@ -18,6 +18,7 @@ from stillsame.backends.torch.run.lookups import BoundsCheck
 from stillsame.backends.torch.run.operator_log import OperatorLog
 from stillsame.backends.torch.run.recorder import Recorder
 from stillsame.backends.torch.state.attributes import layer_type
+from stillsame.backends.torch.state.device_maps import load_unwatched
 from stillsame.backends.torch.training import backward_only, differentiable
 from stillsame.core.run import ROOT, Arithmetic, Call, Run
 from stillsame.core.runner import Inputs, Plan
@@ -33,7 +34,7 @@ def run_once(
     gradients: bool,
     native_layers: set[type],
 ) -> Run:
-    """The model may write into `inputs`. A class whose extension refuses wide tensors joins `native_layers`."""
+    """The model may write into `inputs`. A class whose extension refuses float64 joins `native_layers`."""
     copier, top = Copier(), modules.get("")
     kind = layer_type(top) if top is not None else "function"
     source = sources.definition(top if isinstance(model, nn.Module) else model)
@@ -52,6 +53,7 @@ def run_once(
         if plan.layers or plan.precision != "native":
             stack.enter_context(private.without_compilation())
         if plan.precision != "native":
+            load_unwatched(modules.values())
             input_dtypes = (tensor.dtype for tensor in given if tensor.is_floating_point())
             precision = Precision(plan, dtype or next(input_dtypes, torch.get_default_dtype()))
             precision.follow(recorder)

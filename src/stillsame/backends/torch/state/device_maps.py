@@ -6,7 +6,7 @@ An offloaded parameter is a meta tensor, which a hook of accelerate's fills for 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -57,6 +57,27 @@ def loaded(value: Any) -> Any:
     return value.store[value.key].detach().to("cpu", value.dtype) if isinstance(value, Stored) else value
 
 
+class _Unwatched(ChainMap[str, torch.Tensor]):
+    """Loading a weight, and casting it to the model's dtype, is no part of the model's arithmetic."""
+
+    dtypes: dict[str, torch.dtype]
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        with private.without_modes():
+            values = super().__getitem__(key)
+            return values.to(self.dtypes.get(key, values.dtype))
+
+
+def load_unwatched(modules: Collection[nn.Module]) -> None:
+    """Until a snapshot is restored, no mode sees weights being loaded."""
+    holders = {id(module): module for module in modules}
+    for (holder, name), (hook, key) in offloaded(modules).items():
+        if not isinstance(hook.weights_map, _Unwatched):
+            hook.weights_map = _Unwatched(hook.weights_map)
+            hook.weights_map.dtypes = {}
+        hook.weights_map.dtypes[key] = getattr(holders[holder], name).dtype
+
+
 def is_dispatched(modules: Iterable[nn.Module]) -> bool:
     return any(map(private.device_hooks, modules))
 
@@ -81,9 +102,7 @@ def is_offloaded(model: object) -> bool:
 
 def require_in_memory(model: object, step: str) -> None:
     if is_offloaded(model):
-        raise NotApplicable(
-            f"{step} needs the weights in memory, and some are offloaded; load it without that"
-        )
+        raise NotApplicable(f"some weights are offloaded, and {step} needs them all in memory")
 
 
 def is_spread(model: nn.Module) -> bool:
@@ -92,7 +111,7 @@ def is_spread(model: nn.Module) -> bool:
 
 
 def spread_like(model: nn.Module, new: nn.Module) -> nn.Module:
-    """A new instance, with each part on its namesake's device, and the hooks that carry values between them."""
+    """A new instance, on the model's devices, with the hooks that carry values between them."""
     if is_dispatched(new.modules()):
         return new
     placed_like(model, new)

@@ -27,9 +27,7 @@ def outline_of(runner: Branch, inputs: Inputs | None) -> Outline:
                 f"What is packed in {listing(packed, limit=3)}, as quantized weights are, is not counted."
             )
         if offloaded := device_maps.offloaded(modules.values()):
-            notes.append(
-                f"accelerate has offloaded {count(len(offloaded), 'tensor')}. They count as on the device that they run on."
-            )
+            notes.append(f"accelerate has offloaded {count(len(offloaded), 'tensor')}. They count as loaded.")
         given = None if inputs is None else _input_specs(runner.model, inputs)
         return Outline(layer_specs(modules), seen, given, notes)
 
