@@ -61,11 +61,13 @@ def test_minilm_is_the_same_as_the_file_that_others_published(command):
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     outcome = command("compare", f"hf:{MINILM}", file, "--json")
     assert (outcome.code, outcome.report["verdict"]) == (0, "same")
-    assert any("pooler_output" in note for note in outcome.report["notes"])
+    assert any("pooling was not compared" in note for note in outcome.report["notes"])
 
     model = AutoModel.from_pretrained(MINILM).eval()
     inputs = dict(AutoTokenizer.from_pretrained(MINILM)(SENTENCES, padding=True, return_tensors="pt"))
-    assert stillsame.compare(model, file, inputs).verdict == "same"
+    (lost,) = stillsame.compare(model, file, inputs).findings
+    assert (lost.kind, "pooler_output" in lost.message) == ("output-structure", True)
+    assert stillsame.compare(model, file, inputs, accept="output-structure").verdict == "same"
 
     # The same question with no stillsame: the file is as near to the exact result as PyTorch is.
     real = inputs["attention_mask"].bool().numpy()
