@@ -26,7 +26,8 @@ def test_the_dict_has_the_documented_fields(two_faults):
     data = two_faults().to_dict()
     assert list(data) == ["schema", "verdict", "checks", "findings", "notes"]
     assert (data["schema"], data["verdict"]) == (1, "differs")
-    assert data["checks"] == [{"name": "outputs", "status": "differs", "reason": None}]
+    unseen = pytest.approx(0, abs=1e-7)
+    assert data["checks"] == [{"name": "outputs", "status": "differs", "reason": None, "resolution": unseen}]
     fields = ["check", "kind", "where", "source", "message", "confirmed", "accepted", "evidence", "fix"]
     assert list(data["findings"][0]) == fields
     assert data["findings"][0]["evidence"]["gap"] > 100 * data["findings"][0]["evidence"]["rounding"]

@@ -25,6 +25,7 @@ def compare(
     gradients: bool = False,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
+    precision: str | None = None,
     timing: bool = False,
     timing_budget: float | None = None,
     search: bool = False,
@@ -46,6 +47,8 @@ def compare(
         gradients: also compare the gradients of parameters and float inputs.
         accept: findings that are intended, as "kind" or "kind:where-glob".
         tolerance: the relative gap to allow after a change made on purpose. Rounding needs none.
+        precision: what `b` works in, where it does not show that: "float32", "tf32", "float16",
+            "bfloat16", "int8", or a GGUF type such as "q8_0". It is a fact about `b`, not a tolerance.
         timing: also time the two on `inputs`, and name the layer that slowed most.
         timing_budget: how much longer `b` may take, such as 0.1 for 10%. It implies `timing`.
         search: if the two agree, spend up to a minute on other lengths, batch sizes and image sizes.
@@ -63,9 +66,12 @@ def compare(
     options = Options(rules, tolerance, names, gradients, timing, timing_budget)
     options = replace(options, search=search, max_length=max_length, checks=picked)
     specs = spec_of(a, "a"), spec_of(b, "b")
+    options = replace(options, precision=precision).for_targets(specs)
     networks_alone = set(picked or ()) <= {"outputs", "gradients", "cost"}
     files = input_file(inputs, column, specs)
-    loaded = all(spec.kind in ("object", "exported") and not spec.arguments for spec in specs)
+    loaded = all(
+        spec.kind in ("object", "exported") and not (spec.arguments or spec.precision) for spec in specs
+    )
     if loaded and networks_alone and not (files or search or max_length):
         return compare_models(a, b, inputs, options, batches=batches, inputs_b=inputs_b, reset=reset)
     from stillsame.api.compare_targets import Comparison, compare_targets

@@ -31,11 +31,13 @@ from stillsame.core.capabilities import (
     notes_of,
 )
 from stillsame.core.gap import measure
+from stillsame.core.precision import precision_named
 from stillsame.core.progress import announce
 from stillsame.core.runner import Inputs, Runner
 from stillsame.core.values import paired_paths
 from stillsame.errors import UsageError
 from stillsame.report import AcceptRules, Report
+from stillsame.targets.spec import TargetSpec
 from stillsame.wording import count
 
 _BACKWARD = SideLabels("gradients", "two-models", "a", "b", "going backward", backward=True)
@@ -55,6 +57,18 @@ class Options:
     max_length: int | None = None
     checks: Collection[str] | None = None
     """None is every check that applies."""
+    precision: str | None = None
+    """That of `b`."""
+    precision_a: str | None = None
+
+    def for_targets(self, specs: tuple[TargetSpec, TargetSpec]) -> Options:
+        """With the precisions that the targets name. An unknown one is refused."""
+        given = None if self.precision is None else precision_named(self.precision).name
+        if given and specs[1].precision not in (None, given):
+            raise UsageError(
+                f"The precision of b is given twice, as {given} and as {specs[1].precision}. Remove one."
+            )
+        return replace(self, precision=given or specs[1].precision, precision_a=specs[0].precision)
 
     def wants(self, check: str) -> bool:
         return self.checks is None or check in self.checks
@@ -99,7 +113,7 @@ def _report(first: Runner, second: Runner, batches: list[tuple[Inputs, Inputs]],
     explained, alike = False, 0
     for number, (for_a, for_b) in enumerate(batches):
         announce("running both models", number, len(batches))
-        a, b = Side(first, for_a), Side(second, for_b)
+        a, b = Side(first, for_a, options.precision_a), Side(second, for_b, options.precision)
         if explained and _differ_in_values_alone(a, b):
             alike += 1
             continue

@@ -54,6 +54,11 @@ def commands() -> None:
 @click.argument("a", metavar="TARGET")
 @click.argument("b", metavar="TARGET")
 @TOLERANCE_OPTION
+@click.option(
+    "--precision",
+    metavar="TYPE",
+    help="What the second target works in, if it does not show it: float16, bfloat16, int8, q8_0 and others.",
+)
 @click.option("--gradients", is_flag=True, help="Also compare the gradients of parameters and inputs.")
 @click.option("--timing", is_flag=True, help="Also time the two, and name the layer that slowed most.")
 @click.option(
@@ -104,7 +109,8 @@ def compare(
         search=options["search"],
         max_length=options["max_length"],
         checks=checks or None,
-    )
+        precision=options["precision"],
+    ).for_targets(specs)
 
     def work() -> Report:
         from stillsame.api.compare_targets import Comparison, compare_targets

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from stillsame.comparison.causes.labels import SideLabels
 from stillsame.comparison.fault import Fault
+from stillsame.comparison.noise import FLOAT64_NOISE, ROUNDING_SLACK, UNMEASURED_ROUNDINGS
 from stillsame.comparison.own_rounding import Flip
 from stillsame.comparison.result import Result
 from stillsame.core.gap import Gap
@@ -60,6 +61,8 @@ class Evidence(ABC):
     renames_outputs: bool
     """An exporter or another framework lies between the two."""
     notes: list[str]
+    states_precision = False
+    """A side is said to work in a precision of its own, so its outputs may have another dtype."""
 
     def unit(self, side: SideName) -> float:
         """One rounding, in the narrowest dtype that the side's values pass through."""
@@ -105,7 +108,24 @@ class Evidence(ABC):
         """Why a gap in the two float64 runs may be no change, where that is so."""
         return None
 
+    def resolution(self) -> float:
+        """The smallest relative change that would have been seen, once the outputs have been judged."""
+        measured = [side for side in SIDES if not self.float64_run(side).refusal]
+        unit = max(map(self.unit, SIDES))
+        if len(measured) == 2 and self.agrees_in_float64():
+            return unit if self.is_cast else FLOAT64_NOISE
+        roundings = (max((gap.relative for gap in self.rounding(s).values()), default=0) for s in measured)
+        return ROUNDING_SLACK * sum(roundings) + unit * (1 if measured else UNMEASURED_ROUNDINGS)
+
     # Experiments
+
+    def by_outputs_alone(self) -> Result | None:
+        """The whole answer, where a side shows only its outputs or is said to work in a narrow precision."""
+        return None
+
+    def change_within_rounding(self) -> Result | None:
+        """For a gap that passed as rounding: what a twin finds in a 16-bit file."""
+        return None
 
     @abstractmethod
     def self_disagreement(self) -> Result | None:

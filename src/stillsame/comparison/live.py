@@ -28,6 +28,7 @@ from stillsame.comparison.own_rounding import Flip, error_of, flip_in, trusted
 from stillsame.comparison.predictions import effect_on_predictions, logits_path
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
+from stillsame.comparison.twin.black_box import BlackBox
 from stillsame.core.blocks import BLOCK, blocks
 from stillsame.core.capabilities import after_calls, state_of
 from stillsame.core.gap import measure
@@ -37,6 +38,7 @@ from stillsame.core.progress import announce
 from stillsame.core.run import CallPair, Run
 from stillsame.core.runner import NATIVE, Perturbation, Plan
 from stillsame.core.values import (
+    NARROW_DTYPES,
     Array,
     Leaf,
     Opaque,
@@ -90,6 +92,10 @@ class LiveEvidence(Evidence):
         self._rounding: dict[SideName, Gaps] = {}
         self._errors: dict[tuple[SideName, str], float] = {}
         self._recorded: Run | None = None
+        self._held_against: tuple[NoiseBudget, Plan] | None = None
+        """The noise that the gap was last held against, with the plan of the runs."""
+        self._two_models = rerun is not None and labels.relation == "two-models" and not labels.backward
+        self.states_precision = any(side.precision not in (None, "float32") for side in (a, b))
 
     def _gaps(self, a: Run, b: Run) -> Gaps:
         x, y = a.outputs, b.outputs
@@ -218,6 +224,76 @@ class LiveEvidence(Evidence):
     def quantised(self) -> bool:
         return self._exact("a").arithmetic.quantised != self._exact("b").arithmetic.quantised
 
+    def resolution(self) -> float:
+        if self._held_against is None:
+            return super().resolution()
+        noise, plan = self._held_against
+        pair = self._exact_pair if plan.precision == "float64" else self._native_pair
+        return max(noise.resolution(pair), max(map(self.unit, SIDES)) if self.is_cast else 0.0)
+
+    # Black boxes
+
+    @cached_property
+    def _black_boxes(self) -> list[SideName]:
+        """The sides that cannot be widened and show nothing inside, `b` first."""
+        names = SIDES[::-1] if self._two_models else ()
+        native = (name for name in names if self._sides[name].precision or self._is_native(name))
+        return [name for name in native if _shows_only_outputs(self._sides[name])]
+
+    def _is_native(self, side: SideName) -> bool:
+        """A runtime that is given whole numbers is not seen to be called: its results look like constants."""
+        run, native = self._exact(side), self._sides[side].native
+        if run.failure or run.arithmetic.partly_native or run.arithmetic.islands:
+            return True
+        takes_floats = any(isinstance(x, Array) and x.inexact for x in native.root.inputs.values())
+        return not takes_floats and len(run.arithmetic.constants) <= len(native.outputs)
+
+    def _precision(self, name: SideName) -> str | None:
+        """What a side is said or seen to work in, unless its float64 run will account for that."""
+        side, dtype = self._sides[name], self.dtypes[name]
+        if name in self._black_boxes:
+            made = {output.dtype for output in self.outputs[name].values() if output.inexact}
+            return side.precision or next((own for own in NARROW_DTYPES if own in (dtype, *made)), None)
+        if side.precision not in (None, "float32") and (side.precision != dtype or self._is_native(name)):
+            return side.precision
+        return dtype if self._is_16_bit_file(name) and self._exact(name).failure else None
+
+    def _is_16_bit_file(self, name: SideName) -> bool:
+        info = self._sides[name].runner.info
+        return self._two_models and info.dtype in NARROW_DTYPES and info.exported and not info.layers
+
+    def by_outputs_alone(self) -> Result | None:
+        narrow = [name for name in SIDES[::-1] if self._two_models and self._precision(name)]
+        if (name := next(iter([*narrow, *self._black_boxes]), None)) is None:
+            return None
+        box = BlackBox(self, self._sides, name, precision := self._precision(name))
+        if not box.has_numbers:
+            return None
+        is_open = box.other not in (*self._black_boxes, *narrow)
+        near = precision in (None, "float32") or max(gap.relative for gap in self.gaps.values()) < PART_FLOOR
+        if is_open and near and (result := box.within_float32(self._exact(box.other))):
+            return result
+        result = box.judged(reference_is_open=is_open)
+        return result if result.agrees else self.self_disagreement() or self._with_place(result)
+
+    def change_within_rounding(self) -> Result | None:
+        name = next((name for name in SIDES if self._is_16_bit_file(name)), None)
+        if name is None or not self.is_cast or self.agrees_in_float64():
+            return None
+        box = BlackBox(self, self._sides, name, self.dtypes[name])
+        result = box.by_twin() if box.has_numbers else None
+        return self._with_place(result) if result and result.findings else None
+
+    def _with_place(self, result: Result) -> Result:
+        """Where no known slip fits, a side that shows its layers or operators may tell the place."""
+        unexplained = [finding.kind for finding in result.findings] == ["unexplained"]
+        if not unexplained or not result.resolution or self._black_boxes:
+            return result
+        faults = self._located(NATIVE, NoiseBudget(self._padding, floor=result.resolution))
+        if not faults or not all(fault.confirmed for fault in faults):
+            return result
+        return replace(self._result(faults), resolution=result.resolution)
+
     # Experiments
 
     def self_disagreement(self) -> Result | None:
@@ -278,6 +354,7 @@ class LiveEvidence(Evidence):
 
     def changed_formula(self) -> Result | None:
         noise = NoiseBudget(self._padding)
+        self._held_against = noise, self._float64
         if self._sides["a"].runner is not self._sides["b"].runner:  # else no second run could measure noise
             self._allow_for_constants(noise)
             if 0 < noise.largest(self._exact_pair) < FLOAT32_UNIT:  # cancellation reaches float64 too
@@ -307,7 +384,9 @@ class LiveEvidence(Evidence):
             return noise
 
         sharp = NoiseBudget(self._padding, floor=PART_FLOOR / 100)
+        allowed = self._held_against
         fault, notes = islands.change_beside_islands(self._experiment(self._float64, sharp), rerounding)
+        self._held_against = allowed
         self.notes += notes
         return self._result([fault]) if fault else None
 
@@ -329,6 +408,7 @@ class LiveEvidence(Evidence):
             self._float64, NoiseBudget(self._padding, floor=PART_FLOOR / 100)
         ).other_layers_differ():
             return False
+        self._held_against = noise, self._float64
         merged, other = map(self.labels.name, sorted(held, key=held.__getitem__))
         size = scientific(max(gap.relative for gap in self.float64_gaps().values()))
         self.notes.append(
@@ -403,13 +483,13 @@ class LiveEvidence(Evidence):
 
     def _experiment(self, plan: Plan, noise: NoiseBudget) -> Experiment:
         experiment = Experiment(self._sides["a"], self._sides["b"], plan, noise)
-        self._recorded = experiment.reference
+        self._recorded, self._held_against = experiment.reference, (noise, plan)
         return experiment
 
     def _located(self, plan: Plan, noise: NoiseBudget) -> list[Fault]:
         experiment = self._experiment(plan, noise)
         by_value = self._by_value and not (self.quantised and experiment.start.root.children)
-        faults, notes = locate.every_cause(experiment, by_value=by_value)
+        faults, notes = locate.every_cause(experiment, by_value=by_value and not self._black_boxes)
         self.notes[:0] = notes
         return self._with_exhibits(experiment, faults)
 
@@ -441,6 +521,16 @@ def _described(leaf: Leaf, padding: Padding) -> Output:
     if not np.isfinite(judged).any():
         non_finite = leaf.data.size  # what is finite lies in the padding
     return replace(output, non_finite=non_finite, mostly_nan=bool(np.isnan(judged).sum() > judged.size / 2))
+
+
+def _shows_only_outputs(side: Side) -> bool:
+    info = side.runner.info
+    if info.exported and info.operators:
+        return False
+    state = state_of(side.runner)
+    if len(state.layer_types) > 1 and info.layers and side.baseline(NATIVE, layers=True).root.children:
+        return False
+    return not any(held.role == "parameter" and not held.module for held in state.attributes.values())
 
 
 def _saved_values(side: Side) -> int:

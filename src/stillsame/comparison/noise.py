@@ -25,6 +25,8 @@ ROUNDING_SLACK = 8
 ORDINARY_ROUNDINGS = 1000
 # With fewer than two digits left, rounding that the other side avoids is a fault.
 HARMFUL = 1e-2
+# Outputs that share not one digit cannot vouch for a model, whatever the reason.
+MEANINGLESS = 0.5
 # What is allowed where no side's rounding could be measured.
 UNMEASURED_ROUNDINGS = 30
 # A small channel may take on the rounding of large ones, so only a gap that matters to it counts.
@@ -35,11 +37,18 @@ FLOAT64_NOISE = 1e-12
 FEW_VALUES = 64
 _FEW_VALUES_SLACK = 4
 _ELEMENT_SLACK = 2
+# Sound models of any depth lose up to some tens of roundings to a cast.
+_CAST_ROUNDINGS = 64
 
 
 def allowance(noise: float, gap: Gap, floor: float, ceiling: float = math.inf) -> float:
     """The distance that measured noise excuses, up to `ceiling`, and the relative gap `floor` beside it."""
     return min(noise * (_FEW_VALUES_SLACK if gap.size < FEW_VALUES else 1), ceiling) + floor * gap.scale
+
+
+def most_a_cast_costs(unit: float, size: int = FEW_VALUES) -> float:
+    """A lone value may lie near zero by chance, and then has a large relative error."""
+    return min(max(HARMFUL, _CAST_ROUNDINGS * unit * (1 + 16 / max(size, 1) ** 2)), MEANINGLESS)
 
 
 class Excess(NamedTuple):
@@ -154,6 +163,17 @@ class NoiseBudget:
             for excess in self.excesses(before, "outputs")
             if not excess.in_part and excess.path_a in x and excess.path_b in y
         )
+
+    def resolution(self, pair: CallPair) -> float:
+        """The relative gap that is allowed in the model's outputs, where that is most."""
+        a, b, most = _tree(pair.a, "outputs"), _tree(pair.b, "outputs"), self.floor
+        for path_a, path_b in paired_paths(a, b):
+            if (gap := self.padding.gap(a[path_a], b[path_b])).scale:
+                places: tuple[_Place, _Place] = ("a", ROOT, "outputs", path_a), ("b", ROOT, "outputs", path_b)
+                noise = self._noise(places, self.padding.gap)
+                allowed = allowance(noise, gap, self.floor, self.ceilings.get(path_a, math.inf))
+                most = max(most, allowed / gap.scale)
+        return most
 
     def largest(self, pair: CallPair, part: Part = "outputs") -> float:
         return max((excess.gap.relative for excess in self.excesses(pair, part)), default=0.0)

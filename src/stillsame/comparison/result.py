@@ -14,6 +14,7 @@ from stillsame.wording import listing
 
 # An undecided part outranks a finding, which may yet be accepted.
 _SEVERITY: tuple[Status, ...] = ("skipped", "identical", "rounding", "differs", "inconclusive")
+_UNDECIDED = ("skipped", "inconclusive")
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Result:
     """What the findings were worded from, for a check that can add to the evidence."""
     nothing_to_check: bool = False
     """The check has no meaning for this model, so nothing is lost without it."""
+    resolution: float | None = None
+    """The smallest relative change that would have been seen, where the check compares numbers."""
 
     def __post_init__(self) -> None:
         assert self.findings or self.status != "differs", "a difference needs a finding"
@@ -67,7 +70,15 @@ class Result:
         if lacking and worst.status not in ("differs", "inconclusive"):
             worst = lacking[0]
         faults = [fault for part in parts for fault in part.faults]
-        return cls(worst.status, worst.reason, findings, notes, bool(lacking), faults, worst.nothing_to_check)
+        resolution = max((part.resolution for part in parts if part.resolution is not None), default=None)
+        return replace(
+            worst,
+            findings=findings,
+            notes=notes,
+            unsupported=bool(lacking),
+            faults=faults,
+            resolution=resolution,
+        )
 
 
 def report_of(results: dict[str, Result], layers: Collection[str] | None = None) -> Report:
@@ -98,7 +109,10 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
                 findings[index] = replace(
                     findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
                 )
-    checks = [CheckResult(name, result.status, result.reason) for name, result in results.items()]
+    checks = [
+        CheckResult(name, own.status, own.reason, None if own.status in _UNDECIDED else own.resolution)
+        for name, own in results.items()
+    ]
     # Skipped checks do not bear on the verdict, but these apply, so the model may not pass without them.
     if lacking := [name for name, result in results.items() if result.unsupported]:
         reason = f"{listing(lacking)} cannot run on this version of torch"

@@ -12,9 +12,11 @@ from stillsame.comparison.noise import (
     FEW_VALUES,
     FLOAT32_UNIT,
     HARMFUL,
+    MEANINGLESS,
     ORDINARY_ROUNDINGS,
     ROUNDING_SLACK,
     allowance,
+    most_a_cast_costs,
 )
 from stillsame.comparison.result import Result
 from stillsame.core.gap import Gap
@@ -22,10 +24,6 @@ from stillsame.core.values import output_name, unit_roundoff
 from stillsame.report.prose import sizes
 from stillsame.wording import count, listing, scientific
 
-# Outputs that share not one digit cannot vouch for a model, whatever the reason.
-_MEANINGLESS = 0.5
-# Sound models of any depth lose up to some tens of roundings to a cast.
-_CAST_ROUNDINGS = 64
 # A fused kernel rounds many times where the emulation rounds once.
 _EMULATION_SLACK = 4 * ROUNDING_SLACK
 
@@ -33,7 +31,7 @@ _EMULATION_SLACK = 4 * ROUNDING_SLACK
 def judge(evidence: Evidence, tolerance: float | None) -> Result:
     """The form of the outputs comes first, then their numbers."""
     structure, notes = form.structure(evidence)
-    dtype = form.dtype(evidence, cast=evidence.is_cast or tolerance is not None)
+    dtype = form.dtype(evidence, cast=evidence.is_cast or evidence.states_precision or tolerance is not None)
     result = _numbers(evidence, tolerance)
     if dtype and (rest := [f for f in result.findings if f.kind != "precision-cast"]) != result.findings:
         # A narrower output also rounds more, and that is one cause.
@@ -49,23 +47,41 @@ def judge(evidence: Evidence, tolerance: float | None) -> Result:
 
 def _numbers(evidence: Evidence, tolerance: float | None) -> Result:
     if not any(evidence.gaps.values()):
-        return Result("identical")
-    path = max(evidence.gaps, key=lambda p: evidence.gaps[p].relative)
-    gap = evidence.gaps[path].relative
-    if tolerance is not None and gap <= tolerance and _is_even(evidence, tolerance):
+        return Result("identical", resolution=_resolution_of_bits(evidence))
+    if tolerance is not None and _largest_gap(evidence) <= tolerance and _is_even(evidence, tolerance):
         within = f"within the tolerance of {tolerance:g}: {_in_words(evidence, exact=False)}"
-        result = evidence.self_disagreement() or Result("rounding", within)
+        result = evidence.self_disagreement() or Result("rounding", within, resolution=tolerance)
     else:
+        if (by_outputs := evidence.by_outputs_alone()) is not None:
+            return _within(tolerance, evidence, by_outputs)
         result = _rounding_or_change(evidence)
-    if tolerance is not None and gap > tolerance and not result.findings:
-        figures = {**evidence.figures(), "output": output_name(path), "gap": gap, "tolerance": tolerance}
-        result = Result.of([Fault("tolerance", None, evidence=figures)], evidence.labels, result.notes)
+        if result.agrees and (changed := evidence.change_within_rounding()):
+            result = changed
+        elif result.status != "inconclusive":
+            result.resolution = evidence.resolution()
+    result = _within(tolerance, evidence, result)
     if tolerance is not None or evidence.is_cast or evidence.quantised:
         _rank_layers(evidence, result)
     if evidence.is_cast:
         a, b = (f"{evidence.labels.name(side)} is {evidence.dtypes[side]}" for side in SIDES)
         result.notes.append(f"The dtypes differ: {a} and {b}. The cast's usual error counts as rounding.")
     return result
+
+
+def _within(tolerance: float | None, evidence: Evidence, result: Result) -> Result:
+    """A gap past the tolerance differs, even where it is rounding."""
+    path = max(evidence.gaps, key=lambda p: evidence.gaps[p].relative)
+    if tolerance is None or (gap := evidence.gaps[path].relative) <= tolerance or result.findings:
+        return result
+    figures = {**evidence.figures(), "output": output_name(path), "gap": gap, "tolerance": tolerance}
+    return Result.of([Fault("tolerance", None, evidence=figures)], evidence.labels, result.notes)
+
+
+def _resolution_of_bits(evidence: Evidence) -> float | None:
+    """A change of less than one rounding may leave all bits as they were. Labels say nothing of sizes."""
+    floats = [output.dtype for output in evidence.outputs["a"].values() if output.inexact]
+    dtypes = filter(None, (*floats, *evidence.dtypes.values()))
+    return max(map(unit_roundoff, dtypes)) if floats else None
 
 
 def _is_even(evidence: Evidence, tolerance: float) -> bool:
@@ -120,7 +136,7 @@ def _by_own_rounding(evidence: Evidence, why: str) -> Result:
     if explained := evidence.explained_change():
         return explained
     if not rounding_is_known(evidence):
-        if _largest_gap(evidence) > (_MEANINGLESS if narrow else HARMFUL):
+        if _largest_gap(evidence) > (MEANINGLESS if narrow else HARMFUL):
             return evidence.located_change()
         size = f"{_in_words(evidence)}{evidence.start_of_gap() or ''}"
         return Result("inconclusive", f"{size}; rounding could not be measured, as {why}")
@@ -128,7 +144,7 @@ def _by_own_rounding(evidence: Evidence, why: str) -> Result:
         min(gap.relative, 1) for p, gap in evidence.gaps.items() if not evidence.outputs["a"][p].inexact
     ]
     # In 16 bits, rounding alone flips some labels.
-    few_flips = narrow and sum(labels) <= _MEANINGLESS * len(labels)
+    few_flips = narrow and sum(labels) <= MEANINGLESS * len(labels)
     if evidence.exceeds_own_rounding(floats_only=few_flips):
         if evidence.fused_paths_explain():
             return _blame(evidence)
@@ -167,7 +183,7 @@ def _arithmetic(evidence: Evidence) -> Result:
     if not fused and (emulated is not None or evidence.is_cast) and _one_side_loses_digits(evidence):
         return _blame(evidence, loses_digits=True)
     largest = max(_size(evidence, path) for path in evidence.gaps)
-    if emulated is not None and _is_within(evidence, emulated) and largest < _MEANINGLESS:
+    if emulated is not None and _is_within(evidence, emulated) and largest < MEANINGLESS:
         note = "Large terms cancel or add up, so rounding is larger than usual; in float64 the models agree."
         return Result("rounding", notes=[note])
     if fused:
@@ -197,14 +213,14 @@ def _near_tie(evidence: Evidence) -> Result | None:
         return None
     unit, margin = max(map(evidence.unit, SIDES)), max(margins)
     unequal = [path for path, gap in evidence.gaps.items() if gap]
-    if margin > _most_a_cast_costs(unit):
+    if margin > most_a_cast_costs(unit):
         worse, *others = (
             side for side, flip in flips.items() if (flip.margin or 0) > margin / ROUNDING_SLACK
         )
         harmed = any(_size(evidence, path) > HARMFUL for path in unequal)
         return _blame(evidence, loses_digits=True, worse=worse) if harmed and not others else None
     usual = max(
-        min(ORDINARY_ROUNDINGS * unit, _most_a_cast_costs(unit)), min(ROUNDING_SLACK * margin, HARMFUL)
+        min(ORDINARY_ROUNDINGS * unit, most_a_cast_costs(unit)), min(ROUNDING_SLACK * margin, HARMFUL)
     )
     left = (
         flips[side].left.get(p, math.inf) if side in flips else evidence.own_error(side, p)
@@ -233,16 +249,11 @@ def _size(evidence: Evidence, path: str) -> float:
     return max(gap.relative, worse if worse > max(HARMFUL, ROUNDING_SLACK / 2 * better) else 0.0)
 
 
-def _most_a_cast_costs(unit: float, size: int = FEW_VALUES) -> float:
-    """A lone value may lie near zero by chance, and then has a large relative error."""
-    return min(max(HARMFUL, _CAST_ROUNDINGS * unit * (1 + 16 / max(size, 1) ** 2)), _MEANINGLESS)
-
-
 def _is_ordinary(evidence: Evidence) -> bool:
     unit = max(map(evidence.unit, SIDES))
-    most = min(ORDINARY_ROUNDINGS * unit, _MEANINGLESS)
+    most = min(ORDINARY_ROUNDINGS * unit, MEANINGLESS)
     return all(
-        _size(evidence, path) < (min(most, _most_a_cast_costs(unit, gap.size)) if evidence.is_cast else most)
+        _size(evidence, path) < (min(most, most_a_cast_costs(unit, gap.size)) if evidence.is_cast else most)
         for path, gap in evidence.gaps.items()
     )
 
@@ -276,7 +287,7 @@ def _one_side_loses_digits(evidence: Evidence) -> bool:
         if not evidence.outputs["a"][path].inexact or (size := _size(evidence, path)) <= HARMFUL:
             continue
         if evidence.is_cast:
-            if size > _most_a_cast_costs(unit, gap.size) and (gap.size > 1 or size < _MEANINGLESS):
+            if size > most_a_cast_costs(unit, gap.size) and (gap.size > 1 or size < MEANINGLESS):
                 return True
             continue
         better, worse = sorted(evidence.own_error(side, path) for side in SIDES)

@@ -15,7 +15,9 @@ from stillsame.errors import NotApplicable, StepFailed, UsageError, raise_if_out
 
 
 class Side:
-    def __init__(self, runner: Runner, inputs: Inputs) -> None:
+    def __init__(self, runner: Runner, inputs: Inputs, precision: str | None = None) -> None:
+        """`precision` is what the user says that it works in."""
+        self.precision = precision or runner.info.precision
         self.runner = runner
         self.inputs = inputs
         self._runs: dict[tuple[str, str | None, bool], Run] = {}
@@ -47,7 +49,8 @@ class Side:
 
     def given(self, values: Tree) -> Side:
         """The same model, with other arrays under these paths of its inputs."""
-        return Side(self.runner, needs(self.runner, BindsInputs).edited_inputs(self.inputs, values))
+        inputs = needs(self.runner, BindsInputs).edited_inputs(self.inputs, values)
+        return Side(self.runner, inputs, self.precision)
 
     def baseline(self, plan: Plan, *, layers: bool = False) -> Run:
         """The run at the plan's precision with nothing edited, made once."""

@@ -126,6 +126,8 @@ class RunnerInfo:
     """Switching it to training mode changes what it computes."""
     is_module: bool = True
     """False for a plain function, which cannot be saved or moved."""
+    precision: str | None = None
+    """What it works in, by its name in `core.precision`, where it shows that and `dtype` does not say it."""
 
     def refusal(self, plan: Plan) -> str | None:
         """Why the runner cannot serve this plan, if it cannot."""

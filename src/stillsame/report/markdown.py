@@ -34,6 +34,8 @@ def _body(report: Report) -> Iterator[str]:
     for check in report.checks:
         yield f"| {_text(check.name)} | {check.status} | {_text(check.reason or '')} |"
     yield ""
+    if resolution := prose.resolution(report):
+        yield f"Resolution: {resolution}\n"
     yield from (f"Note: {_text(note)}\n" for note in report.notes)
 
 

@@ -21,6 +21,8 @@ class CheckResult:
     name: str
     status: Status
     reason: str | None = None
+    resolution: float | None = field(default=None, compare=False)
+    """The smallest relative change that it would have seen. None if it compares no numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,7 @@ class Report:
         return {
             "schema": SCHEMA,
             "verdict": self.verdict,
-            "checks": [asdict(check) for check in self.checks],
+            "checks": [_strict_json(asdict(check)) for check in self.checks],
             "findings": [_as_data(finding) for finding in self.findings],
             "notes": list(self.notes),
             **({"data": _strict_json(asdict(self.data))} if self.data else {}),

@@ -28,6 +28,17 @@ def gist(report: Report) -> str:
     return ": rounding alone" if "rounding" in statuses else ": identical results"
 
 
+def resolution(report: Report) -> str | None:
+    """What a `same` could have missed, by its least sensitive check."""
+    known = {check.name: check.resolution for check in report.checks if check.resolution is not None}
+    if report.verdict != "same" or not known:
+        return None
+    most = max(known.values())
+    coarsest = [name for name, own in known.items() if own > most / 2]
+    where = f" in {listing(coarsest, 3)}" if len(coarsest) < len(known) else ""
+    return f"A relative change of less than {scientific(most)} could have gone unseen{where}."
+
+
 def heading(finding: Finding, *, first: bool) -> Heading:
     word = "ACCEPTED" if finding.accepted else "DIFFERS" if first else "ALSO"
     evidence = finding.evidence
@@ -82,6 +93,10 @@ def sizes(evidence: dict[str, Any]) -> Iterator[str]:
         size = f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"
         if "rounding" in evidence:
             size += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
+        if "residual" in evidence:
+            size += f" ({scientific(evidence['residual'])} with the weights rounded alike)"
+        if "noise" in evidence:
+            size += f", where {evidence['precision']} arithmetic gives {scientific(evidence['noise'])}"
         yield size
     if "float64_gap" in evidence:
         yield f"{scientific(evidence['float64_gap']) if evidence['float64_gap'] else 'no gap'} in float64"

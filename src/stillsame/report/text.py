@@ -37,6 +37,8 @@ def render(report: Report) -> Text:
     for check in report.checks:
         status = f"{check.status:<13}" if check.reason else check.status
         lines.append(_line(f"  {check.name:<{width}}  ", (status, _STYLES[check.status]), check.reason or ""))
+    if resolution := prose.resolution(report):
+        lines.append(_line(("resolution: ", "bold"), resolution))
     lines.extend(_line(("note: ", "bold"), note) for note in report.notes)
     return Text("\n").join(lines)
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from stillsame.backends import checkpoints
 from stillsame.backends.registry import backend_for, has_model_suffix, require_arguments
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
+from stillsame.core.precision import precision_named
 from stillsame.errors import UsageError
 from stillsame.targets.lfs import model_files, refuse_pointers
 
@@ -43,6 +44,8 @@ class TargetSpec:
     weights: str | None = None
     model: Any = field(default=None, repr=False, compare=False)
     """For an `object` or a state dict: what the library was given in place of a target."""
+    precision: str | None = field(default=None, compare=False)
+    """What the user says that it works in."""
 
     @property
     def label(self) -> str:
@@ -73,6 +76,7 @@ def parse_target(text: str) -> TargetSpec:
     head = next((part for part in _comma_prefixes(text) if _names_a_path(part)), text.partition(",")[0])
     kind, location, function = _locate(head)
     arguments = _parse_arguments(text[len(head) + 1 :])
+    precision = precision_named(arguments.pop("precision")).name if "precision" in arguments else None
     if kind == "exported" and arguments:
         require_arguments(Path(location), arguments)
     weights = arguments.pop("weights", None)
@@ -83,7 +87,7 @@ def parse_target(text: str) -> TargetSpec:
         refuse_pointers(Path(weights))
     if kind == "pretrained" and _exists(folder := str(Path(location, str(arguments.get("subfolder", ""))))):
         refuse_pointers(*model_files(Path(folder), arguments.get("variant")))
-    return TargetSpec(kind, location, function, arguments, weights)
+    return TargetSpec(kind, location, function, arguments, weights, precision=precision)
 
 
 def _locate(head: str) -> tuple[Kind, str, str | None]:

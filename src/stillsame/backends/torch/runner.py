@@ -28,6 +28,7 @@ from stillsame.backends.torch.state.attributes import take_model_state, transpla
 from stillsame.backends.torch.state.reachable import named_modules, outermost_modules
 from stillsame.backends.torch.state.snapshot import Snapshot, costly_storages, storage_keys
 from stillsame.backends.torch.summary import outline_of
+from stillsame.backends.torch.twin import emulate
 from stillsame.core.capabilities import (
     BindsInputs,
     Copyable,
@@ -44,6 +45,7 @@ from stillsame.core.capabilities import (
 )
 from stillsame.core.capabilities.conversion import Converter, Convertible
 from stillsame.core.capabilities.differentiation import Backward, Differentiable, Wanted
+from stillsame.core.capabilities.emulation import Emulated, Emulates, Emulation
 from stillsame.core.capabilities.pipelines import Preprocesses
 from stillsame.core.capabilities.quantisation import MayBeQuantised, Quantisers
 from stillsame.core.capabilities.rng import RngWatcher
@@ -73,6 +75,7 @@ class TorchRunner(
     Movable,
     Convertible,
     Differentiable,
+    Emulates,
     Summarisable,
     ReusesMemory,
     MayBeQuantised,
@@ -172,6 +175,9 @@ class TorchRunner(
                 why = f"{self.stands_in_for.type} has no float64, and the CPU draws other random numbers"
                 run = replace(run, failure=Failure(why, None, None, None, []))
         return replace(run, changed_state=active.changed)
+
+    def emulated(self, inputs: Inputs, emulation: Emulation) -> Emulated:
+        return emulate(self, inputs, emulation)
 
     def model_state(self) -> ModelState:
         with self.activated() as modules:

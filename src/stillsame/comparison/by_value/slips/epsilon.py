@@ -20,10 +20,16 @@ def slips(region: Region) -> Iterator[Slip]:
         theirs = fitted(region, index, name, ours, max(2 * ours, _USUAL))
         if theirs is not None and theirs <= _LARGEST:
             yield Slip(
-                "norm-epsilon",
-                f"the norm's epsilon is {ours:g} in {{ours}} and {theirs:g} in {{theirs}}",
-                f"Set the epsilon to {ours:g} in {{theirs}}, or to {theirs:g} in {{ours}}.",
+                *in_words(ours, theirs),
                 index,
                 with_scalar(region, index, name, theirs),
                 evidence={"ours": ours, "theirs": theirs},
             )
+
+
+def in_words(ours: float, theirs: float) -> tuple[str, str, str]:
+    return (
+        "norm-epsilon",
+        f"the norm's epsilon is {ours:g} in {{ours}} and {theirs:g} in {{theirs}}",
+        f"Set the epsilon to {ours:g} in {{theirs}}, or to {theirs:g} in {{ours}}.",
+    )

@@ -18,7 +18,7 @@ _FILL = -1e4
 _MOST_MASKS = 2
 
 # From the places that may be seen, query by key, to those that the other side allows.
-_SLIPS: dict[str, Callable[[Values], Values]] = {
+MISTAKES: dict[str, Callable[[Values], Values]] = {
     "applies no mask here": np.ones_like,
     "reads the mask the other way round": np.logical_not,
     "applies the causal mask but not the padding mask": lambda seen: np.broadcast_to(
@@ -38,15 +38,19 @@ def slips(region: Region) -> Iterator[Slip]:
         (index, name) for index, operator in region.operators() for name in _mask_arguments(region, operator)
     )
     for index, name in itertools.islice(masks, _MOST_MASKS):
-        for how, slip in _SLIPS.items():
+        for how, slip in MISTAKES.items():
             edits = region.new_arguments(index, partial(_changed, name, slip))
-            yield Slip("mask-convention", f"{{theirs}} {how}", _FIX, index, edits)
+            yield Slip(*in_words(how), index, edits)
     for index, operator in itertools.islice(region.operators("attention"), 1):
         causal = bool(operator.arguments.get("is_causal"))
         sides = "{ours} but not in {theirs}" if causal else "{theirs} but not in {ours}"
         message = f"attention is causal in {sides}"
         edits = region.new_arguments(index, partial(lambda flag, given: {"is_causal": flag}, not causal))
         yield Slip("mask-convention", message, _FIX, index, edits)
+
+
+def in_words(how: str) -> tuple[str, str, str]:
+    return "mask-convention", f"{{theirs}} {how}", _FIX
 
 
 def _mask_arguments(region: Region, operator: Operator) -> Iterator[str]:

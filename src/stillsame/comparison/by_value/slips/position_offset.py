@@ -22,14 +22,20 @@ def slips(region: Region) -> Iterator[Slip]:
             continue
         for offset, indices in _shifted(region, region.graph.values(source)):
             yield Slip(
-                "position-offset",
-                f"{{theirs}} reads this table {count(abs(offset), 'row')} "
-                f"{'later' if offset > 0 else 'earlier'} than {{ours}}",
-                "Number the positions from the same start on both sides.",
+                *in_words(offset),
                 index,
                 region.new_arguments(index, partial(lambda new, arguments: {"indices": new}, indices)),
                 evidence={"offset": offset},
             )
+
+
+def in_words(offset: int) -> tuple[str, str, str]:
+    return (
+        "position-offset",
+        f"{{theirs}} reads this table {count(abs(offset), 'row')} "
+        f"{'later' if offset > 0 else 'earlier'} than {{ours}}",
+        "Number the positions from the same start on both sides.",
+    )
 
 
 def _shifted(region: Region, indices: Values) -> Iterator[tuple[int, Values]]:

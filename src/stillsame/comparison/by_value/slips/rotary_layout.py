@@ -9,6 +9,12 @@ import numpy as np
 from stillsame.comparison.by_value.site import Region, Slip
 from stillsame.comparison.by_value.slips.projections import projections_at
 
+WORDS = (
+    "rotary-layout",
+    "one side rotates neighbouring channels as pairs, the other the two halves of a head",
+    "Use one layout on both sides, or reorder the rows of the query and key weights to suit.",
+)
+
 
 def slips(region: Region) -> Iterator[Slip]:
     graph = region.graph
@@ -29,9 +35,7 @@ def slips(region: Region) -> Iterator[Slip]:
                 rows = np.arange(sum(group.sizes))
                 rows[:rotated] = rows[:rotated].reshape(-1, *shape).swapaxes(1, 2).ravel()
                 yield Slip(
-                    "rotary-layout",
-                    "one side rotates neighbouring channels as pairs, the other the two halves of a head",
-                    "Use one layout on both sides, or reorder the rows of the query and key weights to suit.",
+                    *WORDS,
                     group.operators[0],
                     group.reordered(rows),
                     graph.operators[region.first].key.path,
