@@ -77,6 +77,16 @@ def test_a_16_bit_kernel_does_not_cover_for_a_weight_of_little_effect(eager, ker
     assert gist(stillsame.compare(a, b, tokens())) == ("parameter", "blocks.2.attn.v.bias", True)
 
 
+def test_traces_do_not_blame_a_16_bit_kernel(eager, tmp_path):
+    x, redrawn = tokens(), flash(eager)
+    redrawn.blocks[1].attn.v.weight.data.normal_()
+    for name, model in {"eager": eager, "flash": flash(eager), "redrawn": redrawn}.items():
+        stillsame.record(model, x, tmp_path / name)
+    assert stillsame.diff(tmp_path / "eager", tmp_path / "flash").verdict == "inconclusive"
+    report = stillsame.diff(tmp_path / "eager", tmp_path / "redrawn")
+    assert report.findings[0].where == "blocks.1.attn.v.weight"
+
+
 def test_a_wrong_16_bit_kernel_is_blamed(eager):
     b = flash(eager)
     b.blocks[2].attn.mix = lambda q, k, v: attention16(q, k, v, 8.0)

@@ -14,7 +14,7 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import environment_of, modes_of, state_of
 from stillsame.core.parts import FAR_SMALLER, small_parts
 from stillsame.core.progress import announce
-from stillsame.core.run import ROOT, Arithmetic, Call, CallKey, Run
+from stillsame.core.run import ROOT, Arithmetic, Call, CallKey, Island, Run
 from stillsame.core.runner import Perturbation, Plan, Runner
 from stillsame.core.values import Array, Leaf, Tree, same_leaf, unit_roundoff
 from stillsame.errors import NotApplicable, StepFailed, UsageError
@@ -41,6 +41,11 @@ def trace_of(runner: Runner, sides: Sequence[Side], *, full: bool) -> Trace:
 
 def batches_of(sides: Sequence[Side], *, full: bool) -> list[Batch]:
     return [_Recording(side, full).batch() for side in sides]
+
+
+def _rounds_more(island: Island) -> bool:
+    """Than a constant folded in float32 does. A trace cannot be run again to measure by how much."""
+    return island.by_address or island.dtype != "float32"
 
 
 class _Recording:
@@ -86,7 +91,7 @@ class _Recording:
             layers=list(self._layers(watched.root, None)),
             repeatable=repeatable,
             no_float64=no_float64,
-            partly_native=arithmetic.partly_native,
+            partly_native=arithmetic.partly_native or any(map(_rounds_more, arithmetic.islands)),
             narrow_casts=tuple(sorted(arithmetic.narrow_casts)),
             emulated_rounding={} if arithmetic.narrow_casts else self._emulated_rounding(outputs, errors),
             own_errors={path: error for path, error in errors.items() if error > HARMFUL},
