@@ -95,8 +95,8 @@ def onnx_dynamic(net, x, folder, **options):
     return folder / "int8.onnx"
 
 
-def onnx_static(net, x, folder, form="QDQ", **options):
-    source = to_onnx(net, (x,), folder / "float.onnx", input_names=["x"])
+def onnx_static(net, x, folder, form="QDQ", dynamo=False, **options):
+    source = to_onnx(net, (x,), folder / "float.onnx", dynamo=dynamo, input_names=["x"])
     from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantType, quantize_static
 
     class Reader(CalibrationDataReader):

@@ -55,6 +55,30 @@ def test_a_fault_in_an_int8_file_is_told_from_its_quantisation(tmp_path):
     assert fault_in(judged(convnet(nn.Identity), quantise(convnet()), IMAGES)).kind != "activation-range"
 
 
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.body = seeded(lambda: nn.Embedding(50, 64)), mlp()
+        self.eval()
+
+    def forward(self, x):
+        return self.body(x + self.positions(torch.arange(32)))
+
+
+def test_a_lookup_that_the_exporter_folded_is_traced(tmp_path):
+    file = onnx_static(Positioned(), ROWS, tmp_path, dynamo=True)
+    assert "Gather" not in {node.op_type for node in onnx.load(file).graph.node}
+    assert_healthy(judged(Positioned(), file, ROWS))
+
+
+def test_the_scale_that_a_row_of_zeros_gets_excuses_nothing(tmp_path):
+    faulty = mlp()
+    faulty[3].weight.data[7] = 0
+    file = onnx_dynamic(faulty, ROWS, tmp_path, per_channel=True)
+    assert fault_in(judged(mlp(), file, ROWS)).where == "3.weight"
+    assert_healthy(judged(faulty, file, ROWS))
+
+
 def edited(file, change):
     model = onnx.load(file)
     change(model.graph, {tensor.name: tensor for tensor in model.graph.initializer})

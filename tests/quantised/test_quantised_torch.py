@@ -121,6 +121,45 @@ def test_a_wrong_activation_scale_is_found(factor, words):
     assert (finding.kind, finding.where, words in finding.message) == ("activation-range", "module.4", True)
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.skip = convnet(), seeded(lambda: nn.Conv2d(3, 8, 8, 2))
+        self.eval()
+
+    def forward(self, x):
+        return (self.body(x) + self.skip(x)).relu()
+
+
+def test_fx_mode():
+    from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
+
+    def by_fx(net):
+        mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+        observed = prepare_fx(net, mapping, (IMAGES,))
+        observed(IMAGES)
+        return convert_fx(observed)
+
+    model, faulty = by_fx(Residual()), Residual()
+    faulty.skip.bias.data.add_(1e-3)
+    assert_healthy(judged(Residual(), model, IMAGES))
+    assert fault_in(judged(Residual(), by_fx(faulty), IMAGES)).where == "skip.bias"
+    next(scale for name, scale in model.named_buffers() if "input_scale" in name).mul_(0.1)
+    assert fault_in(judged(Residual(), model, IMAGES)).kind == "activation-range"
+
+
+def test_a_quantised_layer_inside_another():
+    def build():
+        return seeded(lambda: nn.TransformerEncoderLayer(64, 4, 64, batch_first=True))
+
+    for quantise in (dynamic, by_torchao):
+        assert_healthy(judged(build(), quantise(build()), ROWS.view(4, 8, 64)[0]))
+
+
+def test_a_model_that_is_one_layer():
+    assert_healthy(judged(mlp()[0], by_torchao(mlp())[0], ROWS))
+
+
 def test_a_quantiser_that_cannot_be_taken_out_is_no_pass():
     report = judged(mlp(), torch.jit.script(dynamic(mlp())), ROWS)
     assert report.verdict == "inconclusive" and not report.findings[0].confirmed, report

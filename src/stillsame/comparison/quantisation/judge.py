@@ -80,7 +80,7 @@ class _Judge:
             self._schemes += [tensor.scheme] * (tensor.values.ndim > 1)
             if match := sources.match(name, tensor):
                 (self._fitting if match.fits else self._misfits)[name] = match.source
-            elif tensor.values.size > 1:  # a lone constant is the end of its own range, and so exact
+            elif np.ptp(tensor.values):  # a single value is the end of its own range, and so exact
                 self._untraced.append(name)
         return self._taken_apart()
 
@@ -167,12 +167,13 @@ class _Judge:
 
     def _finding(self, plain: Unquantised, others: list[Finding], *, confirmed: bool) -> Finding:
         costs: dict[str, float] = {}
+        sources = {**self._fitting, **self._misfits}
         for layer in plain.layers:
-            if self._misfits.keys().isdisjoint(layer.tensors):
-                # An exporter may have dropped the layer's name, which the source's weight still has.
-                named = (self._fitting[name].name for name in layer.tensors if name in self._fitting)
-                where = layer.where or next(named, "").removesuffix(".weight")
-                costs[where] = max(costs.get(where, 0.0), layer.cost)
+            # An exporter may have dropped the layer's name, which the source's weight still has.
+            named = (sources[name].name for name in layer.tensors if name in sources)
+            where = layer.where or next(named, "").removesuffix(".weight")
+            is_quantisers = self._misfits.keys().isdisjoint(layer.tensors)
+            costs[where] = max(costs.get(where, 0.0), layer.cost if is_quantisers else 0.0)
         proof = f"with the weights of {self._roles.a} put in and no activation rounded, "
         if not confirmed:
             proof += "not all of the gap is explained"

@@ -80,7 +80,17 @@ class Sources:
                 or (size >= _FEWEST_TO_CORRELATE and np.corrcoef(own, sample)[0, 1] > _RELATED)
             )
             source = min(related, key=lambda source: source.name != name, default=None)
-        return Match(source, fit(source.values, tensor).fits) if source else None
+        return Match(source, fit(source.values, tensor).fits) if source else self._computed(tensor)
+
+    def _computed(self, tensor: QuantisedTensor) -> Match | None:
+        """An exporter stores the result of a layer that no input reaches, such as a position embedding."""
+        for call in self._side.baseline(NATIVE, layers=True).root.walk():
+            made = (call.outputs or {}).get("") if call.key.path else None
+            if isinstance(made, Array) and made.inexact and made.data.size == tensor.values.size:
+                for values in _layouts(made.data, tensor.values.shape):
+                    if fit(values, tensor).fits:
+                        return Match(Source(call.key.path, values), fits=True)
+        return None
 
     @cached_property
     def _by_size(self) -> dict[int, list[Source]]:

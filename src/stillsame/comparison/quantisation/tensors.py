@@ -16,6 +16,8 @@ _ROUNDINGS = 4
 _FOLDING = 16 * unit_roundoff("float32")
 # A quantiser that searches for its scales clips a few values to gain on the rest.
 _MOST_CLIPPED = 0.01
+# A reduced range and scales that are powers of two each leave up to half of the levels unused.
+_SPARE_RANGE = 8
 _SIGMAS = 6
 _BLOCK = 2**18
 
@@ -36,14 +38,17 @@ def fit(source: Floats, quantised: QuantisedTensor) -> Fit:
     values = quantised.values
     centre = values if quantised.centre is None else quantised.centre
     arrays = np.atleast_1d(source, values, centre, np.broadcast_to(quantised.step, values.shape))
-    floor = _FOLDING * float(np.abs(source).max(initial=0, where=np.isfinite(source)))
+    peak = float(np.abs(source).max(initial=0, where=np.isfinite(source)))
+    floor = _FOLDING * peak
+    # Else a coarse scale would excuse anything. Quantisers give a row of zeros the scale 1.
+    widest = math.inf if quantised.bits is None else _SPARE_RANGE * 2 * peak / 2**quantised.bits
     rounding, reach = _ROUNDINGS * unit_roundoff(quantised.dtype), 0.501 if quantised.nearest else 1.0
     beyond, most, sums = 0, 0.0, np.zeros(3)
     rows = max(1, _BLOCK * len(arrays[0]) // max(values.size, 1))
     for start in range(0, len(arrays[0]), rows):
         x, y, middle, step = (array[start : start + rows].astype(np.float64).ravel() for array in arrays)
         with np.errstate(all="ignore"):
-            distance, step = np.abs(x - middle), np.abs(step)
+            distance, step = np.abs(x - middle), np.minimum(np.abs(step), widest)
             far = ~(distance <= reach * step + rounding * np.abs(x) + floor)
             most = max(most, float(np.nan_to_num(distance / step, posinf=0)[far].max(initial=0)))
             sums += x.dot(x), (y - x).dot(y - x), (y - x).dot(x)

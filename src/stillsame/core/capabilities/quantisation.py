@@ -33,6 +33,8 @@ class QuantisedTensor:
     """The narrowest float that the values or scales passed through."""
     centre: Floats | None = None
     """For uneven levels: the middle of the stretch, one step wide, that rounds to each value."""
+    bits: int | None = None
+    """Of integers whose scale is chosen from the tensor's own range, which puts a bound on the step."""
 
     @classmethod
     def of_cast(cls, values: Floats, dtype: str) -> QuantisedTensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from stillsame.backends.torch import private
 from stillsame.backends.torch.branch import Branch, attempt
-from stillsame.backends.torch.quantised import bitsandbytes, torch_ao, torchao
+from stillsame.backends.torch.quantised import bitsandbytes, fx_graphs, torch_ao, torchao
 from stillsame.backends.torch.quantised.layer import QuantisedLayer
 from stillsame.backends.torch.quantised.measuring import Measurements
 from stillsame.backends.torch.state.reachable import named_modules
@@ -20,7 +21,7 @@ from stillsame.core.capabilities.quantisation import Floats, QuantisedTensor, Qu
 from stillsame.core.runner import Inputs, Runner
 from stillsame.core.values import join, within
 
-_LIBRARIES = (torch_ao, torchao, bitsandbytes)
+_LIBRARIES = (torch_ao, fx_graphs, torchao, bitsandbytes)
 
 
 def quantisers_of(model: Branch) -> Quantisers | None:
@@ -66,13 +67,9 @@ class _TorchQuantisers(Quantisers):
 
     def _with_layers(self, floated: dict[int, nn.Module]) -> Branch:
         def put_in(model: Any) -> None:
-            for module in named_modules(model).values():
+            for module in (*named_modules(model).values(), *floated.values()):
                 children = private.table_of_children(module)
                 children.update({name: floated[id(c)] for name, c in children.items() if id(c) in floated})
 
-        if id(self._model.model) in floated:
-            alone = floated[id(self._model.model)]
-            return type(self._model)(
-                alone, seed=self._model.seed, inputs_made_for=self._model.inputs_made_for
-            )
-        return self._model.after_adjusting(put_in)
+        root = self._model.model
+        return replace(self._model.after_adjusting(put_in), model=floated.get(id(root), root))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -15,6 +15,9 @@ from torch import nn
 
 from stillsame.core.capabilities.quantisation import Floats, QuantisedTensor
 from stillsame.errors import NotApplicable
+
+Step = Callable[[torch.Tensor, torch.Tensor], None]
+"""Is shown a quantised result, and what float arithmetic makes of the same operands."""
 
 
 class QuantisedLayer(ABC):
@@ -36,6 +39,9 @@ class QuantisedLayer(ABC):
     @abstractmethod
     def built(self, weights: dict[str, torch.Tensor]) -> nn.Module:
         """The float layer with these float32 weights, and all else as this one has it."""
+
+    def show_steps(self, step: Step) -> None:  # noqa: B027
+        """Inside `restoring`, for one that quantises between its children."""
 
     def rounded(self, x: torch.Tensor) -> torch.Tensor:
         """Its input, rounded as coarsely as its kernel does."""

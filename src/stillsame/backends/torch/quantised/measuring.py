@@ -31,11 +31,26 @@ class Measurements:
 
     def watch(self, path: str, layer: QuantisedLayer, source: nn.Module) -> None:
         """Inside `restoring`, which takes the wrappers off again."""
+        layer.show_steps(partial(self._step, path))
         if layer.owns_children or not any(layer.module.children()):
             for name in layer.methods:
                 real = getattr(layer.module, name)
                 self._own[id(layer), name] = vars(layer.module).get(name)
                 vars(layer.module)[name] = partial(self._call, path, layer, source, name, real)
+
+    def _step(self, path: str, made: torch.Tensor, exact: torch.Tensor) -> None:
+        if made.numel():
+            self._in_range(path, made, exact)
+
+    def _in_range(
+        self, path: str, made: torch.Tensor, exact: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`exact` clipped to the range of `made`, and also moved as far as rounding does on average."""
+        limits, step, zero = torch.iinfo(made.dtype), made.q_scale(), made.q_zero_point()
+        low, high = (limits.min - zero) * step, (limits.max - zero) * step
+        self.ranges.append(RangeUse.of(path, floats(exact), step, low, high))
+        clipped = exact.clamp(low, high)
+        return clipped, clipped + step / 12**0.5
 
     @contextmanager
     def _unwatched(self, layer: QuantisedLayer) -> Iterator[None]:
@@ -81,12 +96,7 @@ class Measurements:
         exact = call(dequantised, lambda x: x.to(dtype))
         simulated = call(dequantised, lambda x: layer.rounded(x.float()).to(dtype))
         if made.is_quantized:
-            limits = torch.iinfo(made.dtype)
-            step, zero = made.q_scale(), made.q_zero_point()
-            low, high = (limits.min - zero) * step, (limits.max - zero) * step
-            self.ranges.append(RangeUse.of(path, floats(exact), step, low, high))
-            exact = exact.clamp(low, high)
-            simulated = exact + step / 12**0.5  # what rounding to that step does on average
+            exact, simulated = self._in_range(path, made, exact)
         due = _relative(simulated, exact)
         if layer.recurrent:
             due += _STATE_PER_WEIGHT_ERROR * _relative(wanted, exact)

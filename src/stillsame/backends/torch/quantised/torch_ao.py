@@ -66,7 +66,8 @@ class _Layer(QuantisedLayer):
         else:
             step = floats(weight.q_per_channel_scales())
             step = step.reshape(-1, *[1] * (weight.ndim - weight.q_per_channel_axis() - 1))
-        return QuantisedTensor(floats(weight.dequantize()), step, dtype_name(weight.dtype).removeprefix("q"))
+        scheme, bits = dtype_name(weight.dtype).removeprefix("q"), 4 if weight.dtype == torch.quint4x2 else 8
+        return QuantisedTensor(floats(weight.dequantize()), step, scheme, bits=bits)
 
     def built(self, weights: dict[str, torch.Tensor]) -> nn.Module:
         layer = self._with_weights(weights) if self._packed else recast(self.module, self._kind, {})

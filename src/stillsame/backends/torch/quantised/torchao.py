@@ -43,8 +43,9 @@ class _Layer(QuantisedLayer):
             kind = torch.finfo(weight.qdata.dtype)
             step = step * kind.eps * weight.qdata.float().abs().clamp(min=kind.tiny).log2().floor().exp2()
         scheme = dtype_name(getattr(weight, "target_dtype", weight.qdata.dtype))
+        bits = int(scheme.removeprefix("int")) if scheme.startswith("int") else None
         return QuantisedTensor(
-            floats(weight.dequantize()), floats(step), scheme, dtype=dtype_name(weight.dtype)
+            floats(weight.dequantize()), floats(step), scheme, dtype=dtype_name(weight.dtype), bits=bits
         )
 
     def built(self, weights: dict[str, torch.Tensor]) -> nn.Module:

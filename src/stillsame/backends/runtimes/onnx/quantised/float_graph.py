@@ -44,10 +44,13 @@ class Grid:
     dtype: str
 
     @property
+    def bits(self) -> int:
+        return int(self.dtype.lstrip("uint"))
+
+    @property
     def limits(self) -> tuple[Floats, Floats]:
-        bits = int(self.dtype.lstrip("uint"))
-        low = 0 if self.dtype.startswith("u") else -(2 ** (bits - 1))
-        return (low - self.zero) * self.scale, (low + 2**bits - 1 - self.zero) * self.scale
+        low = 0 if self.dtype.startswith("u") else -(2 ** (self.bits - 1))
+        return (low - self.zero) * self.scale, (low + 2**self.bits - 1 - self.zero) * self.scale
 
     def equals(self, other: Grid) -> bool:
         return bool(np.all(self.scale == other.scale) and np.all(self.zero == other.zero))
@@ -129,7 +132,8 @@ class FloatGraph:
     def weight(self, name: str) -> QuantisedTensor:
         grid = self.weights[name]
         values = np.asarray((self._constants[name].astype(np.float32) - grid.zero) * grid.scale)
-        return QuantisedTensor(values, grid.scale, grid.dtype, dtype=grid.scale.dtype.name)
+        bits = None if grid.bits == 32 else grid.bits  # a bias takes its scale from the product's operands
+        return QuantisedTensor(values, grid.scale, grid.dtype, dtype=grid.scale.dtype.name, bits=bits)
 
     def float_weights(self, sources: Mapping[str, Floats]) -> dict[str, Floats]:
         return {
