@@ -110,7 +110,10 @@ def _default_dtype(trial: Trial, networks: Report, experiments: Experiments | No
         return None
     saved, ours, theirs = found[0].a["saved"], found[0].a["loaded"], found[0].b["loaded"]
     (a, b), (old, new) = trial.names, (side.library for side in trial.descriptions)
-    agree = networks.verdict == "same" and not networks.findings
+    if ours == theirs:
+        return None
+    in_use = found[0].a.get("in use") or found[0].b.get("in use")
+    agree = not in_use and networks.verdict == "same" and not networks.findings
     evidence = {"a": ours, "b": theirs}
     if agree:
         evidence["proof"] = "loaded in float32 on both sides, the outputs agree"

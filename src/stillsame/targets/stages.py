@@ -24,12 +24,15 @@ def stages_of_all(targets: Iterable[Target]) -> list[LiveSource]:
     sources = []
     for target in targets:
         name, options = _location(target)
-        default_dtype = target.spec.kind == "pretrained" and "dtype" not in target.spec.arguments
+        loading = {
+            "default_dtype": "dtype" not in target.spec.arguments,
+            "by_user": target.spec.kind != "pretrained",
+        }
         if isinstance(target.model, RemoteModel):
-            sources.append(_remote(target, json.dumps([name, options]), default_dtype))
+            sources.append(_remote(target, json.dumps([name, options]), loading))
             continue
         shared = files.setdefault(json.dumps([name, options]), ModelFiles(name, options))
-        stages = ModelStages(target.model, shared, default_dtype=default_dtype)
+        stages = ModelStages(target.model, shared, **loading)
         sources.append(LiveSource(stages.describe, stages.ask, stages.model_with))
     return sources
 
@@ -42,12 +45,10 @@ def _location(target: Target) -> tuple[str | None, dict[str, Any]]:
     return target.repository.name, {**target.repository.options, **offline}
 
 
-def _remote(target: Target, files: str, default_dtype: bool) -> LiveSource:
+def _remote(target: Target, files: str, loading: dict[str, bool]) -> LiveSource:
     proxy, activity = target.model, "running its stages"
     whole = target.spec.kind == "pretrained" and "library" not in target.spec.arguments
-    session = proxy.runner.session(
-        activity, "open_stages", files=files, default_dtype=default_dtype, whole=whole
-    )
+    session = proxy.runner.session(activity, "open_stages", files=files, whole=whole, **loading)
 
     def model_with(stage: str, settings: str) -> Any:
         other = shallow_copy(proxy)

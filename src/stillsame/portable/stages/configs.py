@@ -36,10 +36,13 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class Config(Stage):
-    """`saved_dtype` gives the checkpoint's dtype, or None if the user chose one."""
+    """`saved_dtype` gives the checkpoint's dtype, or None if it is unknown or the user chose one."""
 
-    def __init__(self, model: Any, network: Any, saved_dtype: Callable[[], str | None]) -> None:
+    def __init__(
+        self, model: Any, network: Any, saved_dtype: Callable[[], str | None], by_user: bool
+    ) -> None:
         self.model, self._network, self._saved_dtype = model, network, saved_dtype
+        self._by_user = by_user
 
     def settings(self) -> dict[str, Any]:
         return _flat(plain(self._network.config.to_dict()))
@@ -60,7 +63,7 @@ class Config(Stage):
         if loading["missing_keys"]:
             raise ValueError("its weights do not fit these settings")
         built.to(weight.device).train(network.training)
-        return Config(_replacing(self.model, network, built), built, self._saved_dtype)
+        return Config(_replacing(self.model, network, built), built, self._saved_dtype, self._by_user)
 
     def ask_dtype(self) -> dict[str, Any]:
         """What `from_pretrained` gives in this environment when it is not told a dtype."""
@@ -75,7 +78,9 @@ class Config(Stage):
         with tempfile.TemporaryDirectory() as folder:
             transformers.BertModel(config).to(getattr(torch, str(saved))).save_pretrained(folder)
             loaded = transformers.BertModel.from_pretrained(folder).dtype
-        return {"saved": saved, "loaded": str(loaded).rpartition(".")[2]}
+        if self._by_user and loaded != self._network.dtype:  # that code has chosen a dtype of its own
+            return {"saved": None, "loaded": None}
+        return {"saved": saved, "loaded": str(loaded).rpartition(".")[2], "in use": self._by_user}
 
 
 def _set(holder: Any, path: str, value: Any) -> None:
