@@ -77,6 +77,16 @@ def test_a_16_bit_kernel_does_not_cover_for_a_weight_of_little_effect(eager, ker
     assert gist(stillsame.compare(a, b, tokens())) == ("parameter", "blocks.2.attn.v.bias", True)
 
 
+@pytest.mark.parametrize("shift", [0.01, 0.02, 0.04, 0.08])
+def test_a_fault_that_shows_only_in_a_later_kernel_is_not_laid_to_it(shift):
+    a = Decoder().eval()
+    a.blocks[1].attn.q.weight.data *= 8
+    a.blocks[0].attn.out.weight.data *= 8
+    b = flash(a.bfloat16())
+    b.blocks[0].mlp[0].bias.data[:16] += shift * 10
+    assert gist(stillsame.compare(a, b, tokens())) == ("parameter", "blocks.0.mlp.0.bias", True)
+
+
 def test_traces_do_not_blame_a_16_bit_kernel(eager, tmp_path):
     x, redrawn = tokens(), flash(eager)
     redrawn.blocks[1].attn.v.weight.data.normal_()

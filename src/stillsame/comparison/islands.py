@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -46,10 +47,30 @@ def change_beside_islands(
     notes = [in_words(experiment.reference, experiment.start)]
     if fault := _other_values(experiment, rerounding):
         return fault, []
-    fault, large = _other_code(experiment)
+    fault, large = _other_code(
+        experiment, ROUNDING_SLACK * island_unit(experiment.reference, experiment.start)
+    )
     if large:
         notes.append(f"On equal inputs {listing(large, 3)} gave other results, to no effect beyond that.")
     return fault, [] if fault else notes
+
+
+def cause_beside_islands(
+    experiment: Experiment, rerounding: Callable[[], NoiseBudget], allowed: NoiseBudget
+) -> Fault | None:
+    """For outputs beyond what is `allowed`: a fault whose undoing brings them within it.
+
+    At its own layer it may be smaller than the rounding that earlier kernels left. It then first shows in a
+    later layer, which must not get the blame.
+    """
+    fault = _other_values(experiment, rerounding) or _other_code(experiment, math.inf)[0]
+    if fault is None or not fault.confirmed:
+        return None
+    places = [] if fault.attributes else [fault.where, *fault.also_at]
+    calls = (pair for pair in experiment.aligned(experiment.start).walk() if pair.a.key.path in places)
+    swap = {pair.b.key: reference_values(pair, "outputs") for pair in calls}
+    undone = experiment.run(Edits(tuple(fault.attributes), swap=swap))
+    return None if allowed.differ(roots(experiment.reference, undone)) else fault
 
 
 def _other_values(experiment: Experiment, rerounding: Callable[[], NoiseBudget]) -> Fault | None:
@@ -102,11 +123,11 @@ def _holds_numbers(pair: AttributePair) -> bool:
     )
 
 
-def _other_code(experiment: Experiment) -> tuple[Fault | None, list[str]]:
+def _other_code(experiment: Experiment, largest_slip: float) -> tuple[Fault | None, list[str]]:
     """Layers with no kernel in them are held to float64, on equal inputs.
 
     A rewrite that another layer makes up for, such as permuted heads, changes a layer by far more than a
-    kernel rounds. Such layers are only listed.
+    kernel rounds. Layers whose gap is over `largest_slip` are only listed.
     """
     runs = experiment.reference, experiment.start
     places = {island.where for island in islands_of(*runs)}
@@ -118,7 +139,7 @@ def _other_code(experiment: Experiment) -> tuple[Fault | None, list[str]]:
     for unit in differing:
         suspect = next(experiment.suspects(unit, set()))
         inside = [p for p in experiment.differences if within(p.attribute.module, suspect.a.key.path)]
-        if (gap := experiment.noise.largest(unit)) > ROUNDING_SLACK * island_unit(*runs):
+        if (gap := experiment.noise.largest(unit)) > largest_slip:
             large.append(f"{unit.a.key.path} ({scientific(gap)})")
         elif not any(pair.attribute.saved for pair in inside) and _reaches_outputs(experiment, unit):
             return _fault_at(experiment, suspect, differing, feed), []

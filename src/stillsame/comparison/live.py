@@ -366,6 +366,10 @@ class LiveEvidence(Evidence):
             elif self._merging_explains():
                 return None
         faults = self._located(self._float64, noise)
+        vague = not self.quantised and any(fault.nature != "state" for fault in faults)
+        if vague and islands.island_unit(*map(self._exact, SIDES)) > FLOAT32_UNIT:
+            cause = islands.cause_beside_islands(self._without_allowance(), self._rerounding, noise)
+            faults = [cause] if cause else faults
         if real := [fault for fault in faults if fault.nature != "tie"]:
             return self._result(real)
         place = faults[0].where or "the top level"
@@ -377,18 +381,17 @@ class LiveEvidence(Evidence):
         runs = [self._exact(side, layers=True) for side in SIDES]
         if not islands.islands_of(*runs):
             return None
-
-        def rerounding() -> NoiseBudget:
-            noise = NoiseBudget(self._padding)
-            self._add_perturbed(noise, Perturbation(0), _REROUNDING_SLACK)
-            return noise
-
-        sharp = NoiseBudget(self._padding, floor=PART_FLOOR / 100)
-        allowed = self._held_against
-        fault, notes = islands.change_beside_islands(self._experiment(self._float64, sharp), rerounding)
-        self._held_against = allowed
+        fault, notes = islands.change_beside_islands(self._without_allowance(), self._rerounding)
         self.notes += notes
         return self._result([fault]) if fault else None
+
+    def _without_allowance(self) -> Experiment:
+        return self._experiment(self._float64, NoiseBudget(self._padding, floor=PART_FLOOR / 100))
+
+    def _rerounding(self) -> NoiseBudget:
+        noise = NoiseBudget(self._padding)
+        self._add_perturbed(noise, Perturbation(0), _REROUNDING_SLACK)
+        return noise
 
     def _merging_explains(self) -> bool:
         """One side has fewer 16-bit weights, as after merging an adapter, and rounding them gives the gap."""
@@ -404,9 +407,7 @@ class LiveEvidence(Evidence):
         self._add_perturbed(noise, Perturbation(1, a.constants & b.constants, dtype=dtype), _MERGING_SLACK)
         if noise.differ(self._exact_pair) or not self._repeats_in_float64():
             return False
-        if self._experiment(
-            self._float64, NoiseBudget(self._padding, floor=PART_FLOOR / 100)
-        ).other_layers_differ():
+        if self._without_allowance().other_layers_differ():
             return False
         self._held_against = noise, self._float64
         merged, other = map(self.labels.name, sorted(held, key=held.__getitem__))
