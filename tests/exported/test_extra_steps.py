@@ -4,8 +4,9 @@ import copy
 
 import pytest
 
-onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
 
+import onnx
 import torch
 from exported.exporting import to_onnx
 from torch import nn

@@ -19,6 +19,7 @@ A TARGET is one of:
   model.py:build, package.module:build   a function that returns (model, inputs)
   hf:distilbert/distilgpt2, FOLDER       a transformers, sentence-transformers, PEFT, timm or diffusers model
   model.onnx, model.pt2, model.pt        an ONNX, torch.export or TorchScript file
+  model.xml, model.tflite, model.pte     an OpenVINO, LiteRT or ExecuTorch file
   model.safetensors, weights.pt          a checkpoint with no code, for compare and summary
 Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
 """

@@ -60,6 +60,8 @@ _LIKELY_CHANGE = 16
 _PERTURBATION_SLACK = 4
 _PERTURBATIONS = 3
 _MERGING_SLACK = 2
+# However little noise is measured at a layer, it may have the outputs' allowance divided by this.
+_NARROW_FLOOR = 30
 _REROUNDING_SLACK = 0.75
 # A gap this many times past its allowance needs no second measurement of the noise.
 _BEYOND_DOUBT = 1e3
@@ -286,13 +288,33 @@ class LiveEvidence(Evidence):
 
     def _with_place(self, result: Result) -> Result:
         """Where no known slip fits, a side that shows its layers or operators may tell the place."""
-        unexplained = [finding.kind for finding in result.findings] == ["unexplained"]
+        unexplained = any(finding.kind == "unexplained" for finding in result.findings)
         if not unexplained or not result.resolution or self._black_boxes:
             return result
-        faults = self._located(NATIVE, NoiseBudget(self._padding, floor=result.resolution))
-        if not faults or not all(fault.confirmed for fault in faults):
+        notes = list(self.notes)
+        faults = self._located(NATIVE, self._narrow_noise(result.resolution))
+        if not faults or not faults[0].where:
+            self.notes[:] = notes
             return result
         return replace(self._result(faults), resolution=result.resolution)
+
+    def _narrow_noise(self, allowed: float) -> NoiseBudget:
+        """For finding the place: each layer's share of the noise, scaled to what the outputs may have.
+
+        Small channels are left out, as 16 bits may keep no digit of them.
+        """
+        noise = NoiseBudget(self._padding, allowed / _NARROW_FLOOR, parts=False)
+        exact = Plan("float64")
+        moved = replace(exact, perturbation=Perturbation(0, results=True))
+        for name, side in self._sides.items():
+            if side.runner.info.exported or (still := side.baseline(exact, layers=True)).failure:
+                continue
+            again = side.run(replace(moved, layers=True))
+            if gap := max((gap.relative for gap in self._gaps(still, again).values()), default=0.0):
+                noise.add_noise(name, still, again, allowed / gap)
+                noise.sources[name].append(((exact, moved), allowed / gap))
+                return noise
+        return NoiseBudget(self._padding, floor=allowed, parts=False)
 
     # Experiments
 

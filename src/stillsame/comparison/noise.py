@@ -67,7 +67,9 @@ _Place = tuple[str, CallKey, Part, str]
 
 
 class NoiseBudget:
-    def __init__(self, padding: Padding, floor: float = FLOAT64_NOISE) -> None:
+    def __init__(self, padding: Padding, floor: float = FLOAT64_NOISE, *, parts: bool = True) -> None:
+        """Without `parts`, only whole tensors count, and no small channel or single element of one."""
+        self._has_parts = parts
         self.padding = padding
         self.floor = floor
         self._samples: dict[_Place, list[tuple[Array, Leaf, float]]] = defaultdict(list)
@@ -100,7 +102,7 @@ class NoiseBudget:
         self, x: Leaf, y: Leaf, places: tuple[_Place, _Place], whole: Gap
     ) -> tuple[Gap, float] | None:
         """A large channel or an additive mask brings noise that would cover for all beside it."""
-        if not isinstance(x, Array) or whole.distance <= FLOAT64_NOISE * whole.scale:
+        if not self._has_parts or not isinstance(x, Array) or whole.distance <= FLOAT64_NOISE * whole.scale:
             return None
         if x not in self._parts:
             self._parts[x] = small_parts(x, self.padding.keep(x))

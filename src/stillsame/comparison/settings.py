@@ -52,7 +52,8 @@ def _finer_first(
     result = compare(a, b)
     if result.findings and finer.agrees:
         return _blamed(result, settings, left)
-    result = Result.worst([result, finer])
+    # The file was judged at the higher precision, so that says how small a change would have been seen.
+    result = replace(Result.worst([result, finer]), resolution=finer.resolution)
     return replace(result, notes=[*finer.notes, *notes]) if gap or left else result
 
 
@@ -79,11 +80,10 @@ def _setting(side: Side) -> Setting | None:
 
 def _without_setting(side: Side) -> Side:
     runner = side.runner
-    return (
-        Side(runner.without_setting(), side.inputs)
-        if isinstance(runner, HasSetting) and runner.setting
-        else side
-    )
+    if not isinstance(runner, HasSetting) or runner.setting is None:
+        return side
+    stated = side.precision if side.precision != runner.info.precision else None
+    return Side(runner.without_setting(), side.inputs, stated)
 
 
 def largest_gap(a: Side, b: Side) -> float | None:

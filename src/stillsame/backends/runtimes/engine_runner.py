@@ -14,6 +14,9 @@ from stillsame.core.capabilities.settings import HasSetting, Setting
 from stillsame.core.run import Operator
 from stillsame.core.runner import Plan, Runner, RunnerInfo
 
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_BYTES = ("int8", "uint8")
+
 
 @dataclass(frozen=True)
 class InThisProcess:
@@ -35,8 +38,22 @@ class EngineRunner(GraphRunner, HasSetting):
     @property
     def info(self) -> RunnerInfo:
         facts = self.facts
-        dtype = facts.weights if "float" in facts.weights else "float32"
-        return RunnerInfo(facts.framework, facts.name, dtype, operators=facts.operators, exported=True)
+        return RunnerInfo(
+            facts.framework,
+            facts.name,
+            facts.weights if facts.weights in _FLOATS else "float32",
+            operators=facts.operators,
+            exported=True,
+            precision=self._precision,
+        )
+
+    @property
+    def _precision(self) -> str | None:
+        """The coarser of its weights and its arithmetic, if that is narrower than float32."""
+        if self.facts.weights in _BYTES:
+            return "int8"
+        used = self.facts.weights, "float32" if self.plain else self.facts.arithmetic
+        return next((dtype for dtype in ("bfloat16", "float16") if dtype in used), None)
 
     @property
     def ports(self) -> Sequence[Port]:
@@ -50,7 +67,12 @@ class EngineRunner(GraphRunner, HasSetting):
         return self.facts.environment
 
     def notes(self, name: str) -> list[str]:
-        return [*super().notes(name), *self.facts.notes]
+        notes = [*super().notes(name), *self.facts.notes]
+        if self.facts.weights not in (*_FLOATS, *_BYTES):
+            notes.append(
+                f"{name} holds {self.facts.weights} weights. The gap includes their unmodelled rounding."
+            )
+        return notes
 
     def execute(self, feeds: Values, plan: Plan) -> tuple[Values, list[Operator]]:
         if plan.operators:

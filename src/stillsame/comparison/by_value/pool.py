@@ -26,6 +26,8 @@ Values = NDArray[Any]
 _FILL = np.float32(1e30)  # a Python number would overflow beside float16
 _SAMPLES = 512
 _MOST_AXES = 5
+# Once sorted, the results of other weights may be this near. With more noise, values must be in place.
+_TELLS_IN_ANY_ORDER = 1e-4
 
 
 def is_informative(value: Array | None) -> bool:
@@ -65,7 +67,28 @@ class _Bag:
         # Sorting can only bring them closer, and most that are near are in one order already.
         if measure(Array(self.values.ravel(), ""), Array(other.values.ravel(), "")).distance <= distance:
             return True
+        if distance > _TELLS_IN_ANY_ORDER * self.norm:
+            return _is_transposition(self.values, other.values, distance) or _is_transposition(
+                other.values, self.values, distance
+            )
         return measure(self.ordered, other.ordered).distance <= distance
+
+
+def _is_transposition(values: Values, other: Values, distance: float) -> bool:
+    if not 1 < (other := other.squeeze()).ndim <= _MOST_AXES:
+        return False
+    order, _ = _best_order(values, other)
+    turned = other.transpose(order).reshape(values.shape)
+    return measure(Array(values, ""), Array(turned, "")).distance <= distance
+
+
+def _best_order(values: Values, other: Values) -> tuple[tuple[int, ...], float]:
+    """The transposition of `other` that is most like `values`, and how alike they then are."""
+    places = np.random.default_rng(0).integers(values.size, size=min(_SAMPLES, 4 * values.size))
+    sample = _sampled(values, (), places)
+    orders = itertools.permutations(range(other.ndim)) if other.ndim <= _MOST_AXES else [()]
+    likeness = {order: _likeness(sample, _sampled(other, order, places)) for order in orders}
+    return max(likeness.items(), key=lambda entry: entry[1])
 
 
 @dataclass(frozen=True)
@@ -110,15 +133,8 @@ class ValueIndex:
 
     def counterparts(self, values: Values, among: Iterable[int]) -> list[Counterpart]:
         """Of those operators, the ones with as many values: each in its best layout, the most alike first."""
-        places = np.random.default_rng(0).integers(values.size, size=min(_SAMPLES, 4 * values.size))
-        sample = values[np.unravel_index(places, values.shape)] if values.ndim else values.ravel()
-        found = []
-        for index in sorted(set(among).intersection(self._by_size.get(values.size, ()))):
-            other = self.values(index)
-            orders = itertools.permutations(range(other.ndim)) if other.ndim <= _MOST_AXES else [()]
-            likeness = {order: _likeness(sample, _sampled(other, order, places)) for order in orders}
-            best = max(likeness, key=likeness.__getitem__)
-            found.append(Counterpart(index, best, likeness[best]))
+        sized = sorted(set(among).intersection(self._by_size.get(values.size, ())))
+        found = [Counterpart(index, *_best_order(values, self.values(index))) for index in sized]
         return sorted(found, key=lambda counterpart: -counterpart.likeness)
 
     def values(self, index: int) -> Values:

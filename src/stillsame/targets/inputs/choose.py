@@ -152,6 +152,7 @@ def sized(made: dict[str, Any], targets: Sequence[Target], notes: list[str]) -> 
         shapes = target.model.input_shapes
         names = list(shapes) if made.keys() & shapes.keys() else list(made)  # renamed ones go by order
         wanted = {name: shape for name, shape in zip(names, shapes.values(), strict=False) if name in made}
+        wanted = {name: _channels_first(shape, made[name]) for name, shape in wanted.items()}
         # An input that the file dropped, such as a mask, follows the one that has its shape.
         changes = {
             made[name].shape: [size or own for size, own in zip(shape, made[name].shape, strict=True)]
@@ -168,6 +169,13 @@ def sized(made: dict[str, Any], targets: Sequence[Target], notes: list[str]) -> 
             )
         made = new
     return made
+
+
+def _channels_first(shape: list[int | None] | None, made: Any) -> list[int | None] | None:
+    """A file that takes images with channels last is given them that way by its runner."""
+    if shape and len(shape) == made.ndim == 4 and shape[-1] == made.shape[1] != shape[1]:
+        return [shape[0], shape[3], *shape[1:3]]
+    return shape
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

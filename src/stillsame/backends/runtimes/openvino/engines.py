@@ -19,7 +19,9 @@ from stillsame.errors import UsageError
 from stillsame.portable.constants import rounded
 
 _SOURCE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+: ")
-_UNSUPPORTED = re.compile(r"unsupported opset|Unsupported operation|Cannot create \S+ layer|is not supported")
+_UNSUPPORTED = re.compile(
+    r"unsupported opset|doesn't contain the operation|Unsupported operation|not supported"
+)
 
 
 def _reason(error: Exception) -> str:
