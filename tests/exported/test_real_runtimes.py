@@ -56,16 +56,17 @@ def with_weight(model, path):
 @pytest.mark.parametrize(("convert", "name"), RUNTIMES)
 def test_a_conversion_is_the_same_and_a_late_fault_is_found(convert, name, load, tmp_path):
     model, inputs, activation, layer = load()
-
-    def compared(source):
-        return stillsame.compare(model, convert(source, (), tmp_path / name, kwargs=inputs), inputs)
-
-    assert compared(model).verdict == "same"
+    file = convert(model, (), tmp_path / name, kwargs=inputs)
+    report = stillsame.compare(model, file, inputs)
+    print(report)
+    assert report.verdict == "same"
+    # The faults go into the model, since each conversion takes longer than the comparison.
     for faulty, place in (
         (with_activation(model, activation), activation),
         (with_weight(model, layer), layer),
     ):
-        report = compared(faulty)
+        report = stillsame.compare(faulty, file, inputs)
+        print(report)
         assert report.verdict == "differs"
         if convert is not to_executorch:
             assert [(finding.where, finding.confirmed) for finding in report.findings] == [(place, True)]
