@@ -303,7 +303,7 @@ class TorchRunner(
             return self, False
         builder = replace(self, seed=BUILD_SEED)
         with builder.restoring() as active:
-            given = None if build is None else fresh.built(build, self.model, self.placement)
+            given = None if build is None else fresh.built(build, self.placement, self.model)
             if given is not None and not fresh.same_weights(self.model, given):
                 return self._other(given), True
             if (new := attempt(fresh.from_config, self.model)) is not None:

@@ -30,7 +30,7 @@ def _timed_backends() -> list[tuple[Any, timedelta]]:
     groups: Any = list(dist.distributed_c10d._world.pg_map)
     backends = (group._get_backend(device) for group in groups for device in group._device_types)
     # Gloo raises when its time is up. NCCL's watchdog ends the process, so it keeps the user's own limit.
-    gloo = (backend for backend in backends if isinstance(backend, getattr(dist, "ProcessGroupGloo", ())))
+    gloo: list[Any] = [b for b in backends if isinstance(b, getattr(dist, "ProcessGroupGloo", ()))]
     return [(b, b.options._timeout) for b in gloo if hasattr(b, "_set_default_timeout")]
 
 

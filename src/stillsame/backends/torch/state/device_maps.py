@@ -116,7 +116,7 @@ def spread_like(model: nn.Module, new: nn.Module) -> nn.Module:
         return new
     placed_like(model, new)
     if is_dispatched(model.modules()) and (device_map := getattr(model, "hf_device_map", None)):
-        from accelerate import dispatch_model
+        from accelerate import dispatch_model  # type: ignore[import-untyped]
 
         skipped = next((hook.skip_keys for hook in private.device_hooks(model)), None)
         dispatch_model(new, device_map, skip_keys=skipped, force_hooks=True)

@@ -81,7 +81,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return plain and a.dtype == b.dtype and torch.equal(a, b.to(a.device))
 
 
-def built(build: Callable[[], object], like: object, placement: Placement) -> nn.Module:
+def built(build: Callable[[], object], placement: Placement, like: object = None) -> nn.Module:
     with users_mistake("fresh()", "It must build a model with no arguments."):
         model = build()
     if not isinstance(model, nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from stillsame.backends.torch import private
-from stillsame.backends.torch.float64.widening import each, inexact_tensors
+from stillsame.backends.torch.float64.tensors import each, inexact_tensors
 from stillsame.backends.torch.twin.formats import stored
 from stillsame.core.capabilities.emulation import Rounding
 from stillsame.core.precision import Format, Grid

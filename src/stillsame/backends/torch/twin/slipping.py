@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.torch import private
-from stillsame.backends.torch.float64.widening import inexact_tensors
+from stillsame.backends.torch.float64.tensors import inexact_tensors
 from stillsame.backends.torch.run.recorder import hooks, inner_modules
 from stillsame.backends.torch.twin import rotary
 from stillsame.core.capabilities.emulation import Change, Family, Site
