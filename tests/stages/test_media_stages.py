@@ -90,6 +90,17 @@ def test_a_vision_language_model_gets_pictures(vision_language_model, edited):
     assert places(report) == [("preprocessing.processor.num_additional_image_tokens", True)]
 
 
+def test_a_picture_reaches_the_vision_tower(vision_language_model, edited):
+    def another_epsilon(saved):
+        saved["vision_config"]["layer_norm_eps"] = 0.1
+
+    report = stillsame.compare(
+        vision_language_model, edited(vision_language_model, {"config.json": another_epsilon})
+    )
+    assert "vision_tower" in report.findings[0].where
+    assert "text alone" not in str(report)
+
+
 @pytest.mark.parametrize(
     ("file", "change", "where"),
     [

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
 from stages import saved_models
 from stages.saved_models import ADDS_BOS, TEMPLATE
+
 from stillsame.cli import main
 
 

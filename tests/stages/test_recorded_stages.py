@@ -1,17 +1,30 @@
 """The stages in traces, and in another interpreter."""
 
+import json
+import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from stages.saved_models import ADDS_BOS, TEMPLATE, places, statuses
+import transformers
+from stages.saved_models import ADDS_BOS, SIZES, TEMPLATE, places, statuses
 from stages.test_text_stages import drop_a_rare_merge
 
 import stillsame
 from stillsame.api.compare_models import Options
 from stillsame.api.compare_targets import Comparison, compare_targets
+from stillsame.cli import main
 from stillsame.cli.jobs import record_target
+from stillsame.portable.stages.files import ModelFiles
+from stillsame.portable.stages.model import ModelStages
+from stillsame.report import CheckResult
+from stillsame.stages.config import DEFAULT_DTYPE
+from stillsame.stages.judge import with_config
+from stillsame.stages.live import LiveSource
+from stillsame.stages.probes import Probes
+from stillsame.stages.recording import record_stages
+from stillsame.stages.source import Record
 from stillsame.targets.spec import parse_target
 from stillsame.targets.target import Trust
 from stillsame.traces.file import read_trace, write_trace
@@ -83,6 +96,57 @@ def test_a_trace_shows_another_image_mean(image_model, edited):
     report = stillsame.diff(recorded(image_model), recorded(copy))
     assert places(report) == [("preprocessing.image_mean", False)]
     assert statuses(report)["outputs"] == "identical"
+
+
+def test_a_text_late_in_the_file_is_recorded_too(language_model, edited, tmp_path, monkeypatch):
+    monkeypatch.setattr("stillsame.targets.inputs.choose._MOST_PROBES", 1)
+    (tmp_path / "prompts.txt").write_text("Hello\nan aqqqua park")
+    rule = {"type": "Replace", "pattern": {"String": "qqq"}, "content": "q"}
+    copies = edited(language_model), edited(language_model, {"tokenizer.json": {"normalizer": rule}})
+    (finding,) = stillsame.diff(*(recorded(copy, tmp_path / "prompts.txt") for copy in copies)).findings
+    assert finding.evidence["text"] == "an aqqqua park"
+
+
+@pytest.mark.parametrize(
+    ("by_user", "dtype", "loaded"),
+    [(False, "float32", "float16"), (True, "float16", "float16"), (True, "float32", None)],
+)
+def test_the_default_dtype_counts_unless_the_users_code_chose_one(tmp_path, by_user, dtype, loaded):
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=8, **SIZES)).half()
+    model.save_pretrained(tmp_path)
+    stages = ModelStages(
+        model.to(getattr(torch, dtype)), ModelFiles(str(tmp_path), {}), default_dtype=True, by_user=by_user
+    )
+    here = record_stages(LiveSource(stages.describe, stages.ask, stages.model_with), Probes())
+    older = Record(
+        {"config": replace(here.describe("config"), library="transformers 4.57.6")},
+        {"config": {DEFAULT_DTYPE.key: {"saved": "float16", "loaded": "float32"}}},
+    )
+    _, results = with_config(stillsame.Report([CheckResult("outputs", "identical")]), older, here)
+    assert [(f.kind, f.evidence["b"]) for f in results["config"].findings] == [
+        ("default-dtype", loaded)
+    ] * bool(loaded)
+
+
+@pytest.mark.slow
+def test_bisect_finds_the_commit_that_changed_the_template(language_model, edited, monkeypatch, capsys):
+    def git(*words):
+        identity = "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+        return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout
+
+    folder = edited(language_model)
+    monkeypatch.chdir(folder.parent)
+    git("init")
+    commits = []
+    for template in (TEMPLATE, "{# note #}" + TEMPLATE, TEMPLATE + " "):
+        (folder / "chat_template.jinja").write_text(template)
+        git("add", ".")
+        git("commit", "-m", "Edit the template")
+        commits.append(git("rev-parse", "HEAD").strip())
+    assert main(["bisect", folder.name, "--git", ".", "--good", commits[0], "--bad", "HEAD", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert report["bisect"]["first_bad"] == commits[2]
+    assert report["findings"][0]["where"] == "chat-template.chat_template"
 
 
 def test_traces_of_other_texts_are_refused(original, language_model, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,9 +24,12 @@ from stillsame.report import Report
 from stillsame.stages.config import Experiments, Outcome
 from stillsame.stages.effect import Network, Tensors, effect_of
 from stillsame.stages.judge import judge_stages, with_config, with_stages
-from stillsame.stages.probes import Probes
-from stillsame.stages.source import Settings
+from stillsame.stages.preprocessing import TAKES
+from stillsame.stages.probes import IMAGES, Probes
+from stillsame.stages.source import Question, Settings
+from stillsame.targets.inputs.choose import ChosenInputs
 from stillsame.targets.inputs.fit import argument_names, fitted
+from stillsame.targets.inputs.made import TEXT_ALONE
 from stillsame.targets.libraries.timm_models import is_timm_model
 from stillsame.targets.stages import stages_of_all
 from stillsame.targets.target import Target
@@ -61,6 +64,21 @@ class StageComparison:
             with suppress(StepFailed):  # label names are no part of a model
                 settings = {name: described.settings.get(name) for name in names}
                 self.b.model = self._sources[1].model_with("postprocessing", settings)
+
+    def with_a_picture(self, inputs: ChosenInputs) -> ChosenInputs:
+        """Made inputs are text alone where tokens stand for pictures. The processor of `a` adds a batch."""
+        described = (source.describe("preprocessing") for source in self._sources)
+        if inputs.made_for is None or not all(side and not side.problem for side in described):
+            return inputs
+        ask = partial(self._sources[0].ask, "preprocessing")
+        if not (ask([TAKES])[0] or {}).get("in_text"):
+            return inputs
+        (tensors,) = ask([Question.of("tensors", "picture", *IMAGES[1])])
+        if not tensors or "error" in tensors:
+            return inputs
+        names = argument_names(self.a.model)
+        batch = fitted({name: torch.tensor(x) for name, x in tensors.items() if name in names}, self.a)
+        return replace(inputs, more=[*inputs.more, batch], notes=[n for n in inputs.notes if n != TEXT_ALONE])
 
     def after(self, networks: Report, reached: int = 0) -> Report:
         """`reached` is the longest text that both sides ran."""

@@ -63,6 +63,7 @@ def _compare_networks(asked: Comparison) -> Report:
     stages.before(inputs.probes)
     if not asked.options.runs_networks:
         return with_loading(stages.after(Report([])), (a, b), [])
+    inputs = stages.with_a_picture(inputs)
     stop_at_the_same_step(a, b, inputs.first, inputs.first if inputs_b is None else inputs_b)
     pair = Pair(a, b, asked.options, asked.reset or _reset(a, b))
     report, reached = compare_on(pair, inputs, inputs_b, asked.batches)

@@ -14,8 +14,11 @@ from stillsame.api.record import recorded
 from stillsame.errors import UsageError
 from stillsame.portable.stages.stage import digest
 from stillsame.stages import preprocessing
+from stillsame.stages.probes import Probes
 from stillsame.stages.recording import record_stages
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
+from stillsame.targets.inputs.examples import Examples
+from stillsame.targets.inputs.files import read_inputs
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.stages import stages_of
@@ -45,6 +48,8 @@ def recorded_target(target: Target, inputs: ChosenInputs, inputs_file: Path | No
         first = target.findings[0]
         raise UsageError(f"{target.spec.label} did not load whole: {first.message}. {first.fix}")
     earlier = read_trace(inputs_file).stages if inputs_file is not None and is_trace(inputs_file) else None
+    if inputs_file is not None and (inputs.probes.texts or inputs.probes.chats):
+        inputs = replace(inputs, probes=_every_text(inputs_file, inputs.probes))
     stages = record_stages(stages_of(target), inputs.probes, earlier)
     origin = _origin(inputs)
     prepared = origin is not None and stages.descriptions.keys() & {"tokenizer", "preprocessing"}
@@ -53,6 +58,15 @@ def recorded_target(target: Target, inputs: ChosenInputs, inputs_file: Path | No
         target.model, inputs.first, batches=inputs.more or None, reset=target.reset, full=full, spare=spare
     )
     return replace(trace, stages=stages, origin=origin)
+
+
+def _every_text(file: Path, first: Probes) -> Probes:
+    """Any text of the batches may be the one that gets other ids."""
+    examples = read_inputs(file, Trust())
+    if not isinstance(examples, Examples):
+        return first
+    values = [example.value for example in examples]
+    return Probes(texts=values) if first.texts else Probes(chats=values)
 
 
 def _origin(inputs: ChosenInputs) -> str | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from stillsame.cli.bisect.programs import Interpreter, ProgramFailed, output_of
 from stillsame.cli.bisect.search import Setting, Unusable
 from stillsame.errors import UsageError
+from stillsame.targets.lfs import is_pointer
 from stillsame.targets.spec import TargetSpec
 
 # A git hook sets these, and they would point our checkouts at the user's working tree.
@@ -75,6 +76,10 @@ class Commits:
         if spec.kind == "file" and (there := self._in_clone(Path(spec.location))):
             self._lend(Path(spec.location).resolve())  # it may be younger than this commit
             spec = replace(spec, location=str(there))
+        elif spec.kind == "pretrained" and (there := self._in_clone(Path(spec.location))) and there.is_dir():
+            # A saved model in the repository has a history too. Git LFS leaves no weights in a clone.
+            if any(there.glob("*.safetensors")) and not any(map(is_pointer, there.glob("*.safetensors"))):
+                spec = replace(spec, location=str(there))
         elif spec.kind == "module":  # such a target is imported from the working directory first
             folder = self._in_clone(Path.cwd())
         paths = (there for there in map(self._in_clone, self._paths) if there and there.is_dir())

@@ -91,10 +91,10 @@ class ModelFiles:
         if os.path.isdir(name):
             path = os.path.join(name, self.options.get("subfolder", ""), file)
             return path if os.path.isfile(path) else None
-        from transformers.utils.hub import cached_file
-
         where = {key: value for key, value in self.options.items() if key != "trust_remote_code"}
         try:
+            from transformers.utils.hub import cached_file
+
             found: str | None = cached_file(
                 name,
                 file,
@@ -102,7 +102,7 @@ class ModelFiles:
                 _raise_exceptions_for_connection_errors=False,
                 **where,
             )
-        except (OSError, ValueError):
+        except (OSError, ValueError, ImportError):
             if not where.get("local_files_only"):
                 raise
             return None  # the name that a model in memory remembers may be of a folder that is gone

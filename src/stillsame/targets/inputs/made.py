@@ -20,6 +20,7 @@ from stillsame.targets.libraries.timm_models import is_timm_model, pixels
 from stillsame.targets.pretrained import import_transformers, is_sentence_model, is_transformers_model
 from stillsame.targets.target import Target
 
+TEXT_ALONE = "The made inputs are text alone, so the layers for images did not run."
 _TEXT_ROWS = 3
 _IMAGES = 2
 _IMAGE_SIZE = 224
@@ -66,7 +67,7 @@ def made_inputs(target: Target, notes: list[str]) -> dict[str, Any]:
         if wants_images:
             inputs.update(_images(target, notes))
         elif "pixel_values" in names:
-            notes.append("The made inputs are text alone, so the layers for images did not run.")
+            notes.append(TEXT_ALONE)
         if "input_ids" in names:
             rows = _IMAGES if wants_images else _TEXT_ROWS if takes_batches(model) else 1
             inputs.update(made_tokens(target, rows, notes))
