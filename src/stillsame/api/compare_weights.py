@@ -31,6 +31,7 @@ def _require_nothing_to_run(asked: Comparison) -> None:
         "the search": options.search or options.max_length is not None,
         "the other checks": bool(set(options.checks or ()) - {CHECK}),
         "the map of names": options.names is not None,
+        "the precision": bool(options.precision or options.precision_a),
         "--device": any(asked.devices),
         "--python": any(asked.pythons),
     }
