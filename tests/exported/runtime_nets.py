@@ -80,6 +80,13 @@ class RuntimeTests:
         if self.shows_layers:
             assert [(f.where, f.confirmed) for f in report.findings] == [(PLACES[fault], True)]
 
+    def test_sound_blocks_after_the_fault_are_not_named(self, file):
+        net = SmallResNet()
+        net.blocks[0].conv.weight.data[:2] *= 1.2
+        (finding,) = stillsame.compare(net, file(), IMAGES).findings
+        assert finding.where == ("blocks.0.conv" if self.shows_layers else None)
+        assert "also_at" not in finding.evidence
+
     def test_a_file_cut_short_is_called_damaged(self, file, tmp_path):
         content = file().read_bytes()
         (cut := tmp_path / f"cut{self.suffix}").write_bytes(content[: len(content) // 2])

@@ -70,3 +70,4 @@ def test_a_conversion_is_the_same_and_a_late_fault_is_found(convert, name, load,
         assert report.verdict == "differs"
         if convert is not to_executorch:
             assert [(finding.where, finding.confirmed) for finding in report.findings] == [(place, True)]
+            assert "also_at" not in report.findings[0].evidence

@@ -201,12 +201,12 @@ class ValueSearch:
         if graph is None or len(kept) < len(renames):
             graph = self._with(slip, kept)
         assert graph is not None, "the change alone has run before"
-        self._edits |= _in_all(slip, kept)
+        edits, self._edits = self._edits, self._edits | _in_all(slip, kept)
         self._graph = graph
         path = before.operators[slip.at].key.path
         where = path if slip.where is None else slip.where
         if step.swap is not None:
-            kept = [rename for rename in kept if rename(path) in step.swap.changed]
+            kept = self._needed(step, [rename for rename in kept if rename(path) in step.swap.changed], edits)
         fault = self._fault(before, where, slip)
         fault.also_at = [place for rename in kept if (place := rename(where)) != where]
         changed = graph.places.get(identity(before.operators[slip.at]))
@@ -221,6 +221,17 @@ class ValueSearch:
                 both = (Array(ours.data, ours.data.dtype.name), theirs)[:: 1 if self._named == "a" else -1]
                 fault.sample = sample_of(fault.call.a.inputs if fault.call else {}, *both)
         return fault
+
+    def _needed(self, step: _Step, renames: list[Rename], earlier: Edits) -> list[Rename]:
+        """A result that the other side has fused away is replaced in every block, sound ones included."""
+        if not renames:
+            return renames
+        alone = self._graph_of(
+            self._side.run(replace(self._plan, edits=earlier | step.slip.edits(same_place)))
+        )
+        key, occurrence = identity(step.region.graph.operators[step.slip.at])
+        places = (alone.places.get((key._replace(path=rename(key.path)), occurrence)) for rename in renames)
+        return [rename for rename, place in zip(renames, places, strict=True) if place not in alone.settled]
 
     def _with(self, slip: Slip, renames: list[Rename]) -> Graph | None:
         run = self._side.run(replace(self._plan, edits=self._edits | _in_all(slip, renames)))
