@@ -62,6 +62,8 @@ def test_parquet_with_a_column_of_texts_chats_or_images():
     [
         ("x.csv", CSV, ["--column", "txet"], "has no column 'txet'"),
         ("x.csv", "prompt,text\na,b", [], "Name one with --column"),
+        ("x.csv", "body,type\nWhy?,question\nSo.,answer", [], "has the columns 'body' and 'type'"),
+        ("x.csv", "\ufeff", [], "holds no inputs"),
         ("x.csv", "one two\nthree", [], "If it has no header"),
         ("x.csv", "id,text\n1,one\n2,one, two", [], "Row 3 of x.csv cannot be read (3 cells"),
         ("x.csv", 'id,text\n1,"one\n2,two', [], "Row 2 of x.csv cannot be read"),

@@ -142,13 +142,25 @@ def _header(path: Path) -> tuple[str, int, list[str]]:
         for delimiter in delimiters
         for number, cells in enumerate(csv.reader(start, delimiter=delimiter, skipinitialspace=True), 1)
     ]
-    if named := [row for row in rows if _matches(row[2], path)]:
+    if not any(map(str.strip, start)):
+        raise UsageError(f"{path} holds no inputs. Save it again, or leave out --inputs.")
+
+    def under_a_title(delimiter: str, number: int, cells: list[str]) -> bool:
+        """Under a row that is as full, a cell that reads "question" or "text" is data."""
+        above = (other for own, n, other in rows if own == delimiter and n < number)
+        return bool(column_of(path)) or all(_filled(other) < _filled(cells) for other in above)
+
+    if named := [row for row in rows if _matches(row[2], path) and under_a_title(*row)]:
         # A title may be the column's name, and is then alone in its row.
-        header = min(named, key=lambda row: (sum(map(bool, row[2])) < 2, row[1], -len(row[2])))
+        header = min(named, key=lambda row: (_filled(row[2]) < 2, row[1], -len(row[2])))
     else:
-        header = max(rows, key=lambda row: (min(2, sum(map(bool, row[2]))), -row[1]))
+        header = max(rows, key=lambda row: (min(2, _filled(row[2])), -row[1]))
     _chosen([name for name in header[2] if name], path, may_be_data=True)
     return header
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
 
 
 def _cells(path: Path, delimiter: str, top: int, header: list[str]) -> Iterator[tuple[int, Any]]:
