@@ -3,15 +3,16 @@
 usage: python scripts/dev.py demo
        python scripts/dev.py test [PYTEST ARGUMENTS]
        python scripts/dev.py lint
-       python scripts/dev.py bench [false_alarms | planted | speed | scaling | checkpoints [ARGUMENTS]]
+       python scripts/dev.py bench [NAME [ARGUMENTS]]
        python scripts/dev.py timm [PYTEST ARGUMENTS]
        python scripts/dev.py edge [PYTEST ARGUMENTS]
+       python scripts/dev.py llama [PYTEST ARGUMENTS]
        python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
 The first three use .venv. `bench` runs one benchmark, or all. `core` runs the tests that need no extra,
 on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
-torchvision, in a layer on .venv. `edge` runs the tests of LiteRT and ExecuTorch. These four keep their
-environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
+torchvision, in a layer on .venv. `edge` runs the tests of LiteRT and ExecuTorch, and `llama` those that need
+llama-cpp-python. These five keep their environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -88,7 +90,7 @@ EDGE = Environment(
     ),
 )
 EDGE_TESTS = ("tests/backends/test_runtimes_contract.py", "tests/exported")
-BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "data_files", "checkpoints")
+BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "data_files", "checkpoints", "deployed")
 
 
 def main(arguments: list[str]) -> int:
@@ -100,6 +102,10 @@ def main(arguments: list[str]) -> int:
     if command == "edge":
         EDGE.install()
         return test(EDGE, "--numprocesses=0", "-m", "edge and not slow", *EDGE_TESTS, *rest)
+    if command == "llama":
+        FULL.install()
+        os.environ.update(llama_cpp_python(OTHERS / "llama-cpp-python"))
+        return test(FULL, "-m", "llama and not slow", "tests/deployed", *rest)
     if command == "timm":
         FULL.install()
         return test(timm_layer(FULL, OTHERS / "timm"), "-m", "timm", *rest)
@@ -169,6 +175,26 @@ def timm_layer(base: Environment, folder: Path) -> Environment:
         lines.append("import sys; sys.modules['torchvision._meta_registrations'] = type(sys)('unused')")
         (site / "base.pth").write_text("\n".join(lines))
     return layer
+
+
+def llama_cpp_python(folder: Path) -> dict[str, str]:
+    """The variables that let .venv import conda-forge's build. PyPI has no wheel."""
+    linked = folder / "linked"
+    if not linked.exists():
+        if shutil.which("micromamba") is None:
+            sys.exit(
+                "error: this needs micromamba on the PATH, to install llama-cpp-python from conda-forge."
+            )
+        packages = ("llama-cpp-python=0.3.16", "llama.cpp=*=cpu*", "python=3.11")
+        if subprocess.call(
+            ["micromamba", "create", "-y", "-q", "-p", folder, "-c", "conda-forge", *packages]
+        ):
+            sys.exit("error: micromamba could not install llama-cpp-python. Its messages above say why.")
+        linked.mkdir()
+        for name in ("llama_cpp", "diskcache"):
+            (linked / name).symlink_to(folder / "lib" / "python3.11" / "site-packages" / name)
+    path = os.pathsep.join([os.environ["PATH"], str(folder / "bin")])
+    return {"PYTHONPATH": str(linked), "LLAMA_CPP_LIB_PATH": str(folder / "lib"), "PATH": path}
 
 
 def own_torch(version: str) -> str | None:

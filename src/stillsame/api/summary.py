@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from stillsame.api import arguments
 from stillsame.api.guards import guarded
@@ -32,7 +32,8 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
     """
     if depth is not None and (type(depth) is not int or depth < 0):
         raise UsageError(f"depth is {depth!r}. Give the number of levels to show, such as 2.")
-    if isinstance(model, str | PurePath | Mapping) and (spec := spec_of(model, "model")).kind == "weights":
+    spec = spec_of(model, "model") if isinstance(model, str | PurePath | Mapping) else None
+    if spec is not None and spec.kind in ("weights", "gguf"):
         return summary_of_checkpoint(spec, Trust(), depth, has_inputs=inputs is not None)
     if (target := arguments.to_load(model)) is not None:
         from stillsame.api.summary_target import summarise_target
@@ -49,6 +50,10 @@ def summary(model: object, inputs: object = None, *, depth: int | None = None) -
 def summary_of_checkpoint(spec: TargetSpec, trust: Trust, depth: int | None, *, has_inputs: bool) -> Summary:
     from stillsame.targets.checkpoints import load_state_dicts, whole
 
+    if spec.kind == "gguf":
+        from stillsame.checks.gguf.summary import summary_of_gguf
+
+        return replace(summary_of_gguf(Path(spec.location), has_inputs=has_inputs), depth=depth)
     if has_inputs:
         raise UsageError(f"{spec.label} is a checkpoint, which has no code to run. Leave out the inputs.")
     found, _ = load_state_dicts(spec, trust)

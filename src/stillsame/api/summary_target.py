@@ -29,7 +29,7 @@ def summarise_target(
     trust: Trust,
     given: object = None,
 ) -> Summary:
-    if spec.kind == "weights":
+    if spec.kind in ("weights", "gguf"):
         return summary_of_checkpoint(spec, trust, depth, has_inputs=inputs_file is not None)
     require_readable([inputs_file], trust)
     target = load_target(spec, trust, device, python)

@@ -25,6 +25,11 @@ from stillsame.targets.weights import load_weights
 def load_target(
     spec: TargetSpec, trust: Trust, device: str | None = None, python: str | Path | None = None
 ) -> Target:
+    if spec.kind == "gguf":
+        raise UsageError(
+            f"{spec.label} is a GGUF file, which only compare and summary take. "
+            f"Write: stillsame compare hf:OWNER/NAME {spec.label}"
+        )
     if spec.kind == "weights":
         raise UsageError(
             f"{spec.label} is a checkpoint, which has no code to run. Load it into its model and pass that; "

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from stillsame.backends import checkpoints
+from stillsame.backends import checkpoints, gguf
 from stillsame.backends.registry import backend_for, has_model_suffix, require_arguments
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.core.precision import precision_named
 from stillsame.errors import UsageError
 from stillsame.targets.lfs import model_files, refuse_pointers
 
-Kind = Literal["file", "module", "pretrained", "exported", "weights", "object"]
+Kind = Literal["file", "module", "pretrained", "exported", "weights", "gguf", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
@@ -79,6 +79,8 @@ def parse_target(text: str) -> TargetSpec:
     precision = precision_named(arguments.pop("precision")).name if "precision" in arguments else None
     if kind == "exported" and arguments:
         require_arguments(Path(location), arguments)
+    if kind == "gguf" and arguments:
+        raise UsageError(f"{location} is a GGUF file, which takes no arguments. Leave them out.")
     weights = arguments.pop("weights", None)
     if weights is not None:
         weights = _expanded(weights)
@@ -100,6 +102,8 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
         return "pretrained", name, None
     head = _expanded(head)
     if Path(head).suffix.lower() != ".py" and _is_file(head):
+        if gguf.is_gguf(Path(head)):
+            return "gguf", head, None
         if checkpoints.is_checkpoint(Path(head)):
             return "weights", head, None
         backend_for(Path(head))  # refuses an unknown file before any model is loaded
@@ -108,7 +112,7 @@ def _locate(head: str) -> tuple[Kind, str, str | None]:
         return "pretrained", _saved_folder(head), None
 
     location, colon, function = head.rpartition(":")
-    if not colon and (has_model_suffix(head) or head.lower().endswith(checkpoints.SUFFIXES)):
+    if not colon and (has_model_suffix(head) or head.lower().endswith((*checkpoints.SUFFIXES, gguf.SUFFIX))):
         raise UsageError(f"There is no file {head}. Check the path, which starts at {Path.cwd()}.")
     if not colon or not _is_dotted_name(function):
         hint = (
