@@ -68,6 +68,11 @@ class TestExecuTorch(RuntimeTests):
         assert stillsame.compare(Weighted(), path, (tensors["first"], tensors["second"])).verdict == "same"
         assert stillsame.compare(Weighted(), path, {**tensors, "flip": True}).verdict == "differs"
 
+    def test_a_fault_of_the_size_of_16_bit_rounding_differs(self, file):
+        net = SmallResNet()
+        net.head.weight.data *= 1.003
+        assert stillsame.compare(net, file(), IMAGES).verdict == "differs"
+
     def test_another_method_and_another_size(self, file):
         with pytest.raises(stillsame.UsageError, match=r"no method 'decode'.*forward"):
             stillsame.compare(SmallResNet(), f"{file()},method=decode", IMAGES)

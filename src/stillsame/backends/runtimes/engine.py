@@ -22,6 +22,8 @@ class Facts:
     """The dtype that most of them are stored in."""
     arithmetic: str = "float32"
     """The float type that it computes in."""
+    widths_known: bool = False
+    """It shows no layers, yet is known to compute in nothing narrower than these two say."""
     operators: bool = False
     """It has `trace`."""
     setting: Setting | None = None

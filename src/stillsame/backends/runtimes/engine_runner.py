@@ -49,11 +49,12 @@ class EngineRunner(GraphRunner, HasSetting):
 
     @property
     def _precision(self) -> str | None:
-        """The coarser of its weights and its arithmetic, if that is narrower than float32."""
+        """The coarser of its weights and its arithmetic."""
         if self.facts.weights in _BYTES:
             return "int8"
+        widest = "float32" if self.facts.widths_known else None
         used = self.facts.weights, "float32" if self.plain else self.facts.arithmetic
-        return next((dtype for dtype in ("bfloat16", "float16") if dtype in used), None)
+        return next((dtype for dtype in ("bfloat16", "float16") if dtype in used), widest)
 
     @property
     def ports(self) -> Sequence[Port]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,8 @@ class ProgramInFile(Engine):
         return LoadedMethod(self._program.load_method(self._name), self._signature)
 
     def facts(self) -> Facts:
-        return self._facts
+        # Other delegates, such as Core ML's, may compute in float16 behind float32 inputs.
+        return replace(self._facts, widths_known=set(self._signature.backends) <= {"XnnpackBackend"})
 
     def run(self, feeds: Values) -> Values:
         return self._loaded().run(feeds)
