@@ -88,7 +88,7 @@ MODELS = {
             (
                 "modules.json",
                 "base.modules.normalize.Normalize",
-                "sentence_transformer.modules.dropout.Dropout",
+                'sentence_transformer.modules.dropout.Dropout", "path": "2_Dropout',
                 "postprocessing",
                 "postprocessing.normalize",
             ),
