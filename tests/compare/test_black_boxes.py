@@ -180,3 +180,10 @@ def test_either_target_takes_a_precision():
 def test_every_same_says_what_it_could_have_missed(other, low, high):
     report = stillsame.compare(Decoder(), other(), prompts())
     assert report.verdict == "same" and low < report.checks[0].resolution < high
+
+
+def test_no_slip_is_fitted_to_a_single_value():
+    torch.manual_seed(6)
+    model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 1)).eval()
+    report = stillsame.compare(model, hidden(model, torch.float16), torch.randn(1, 32), precision="float16")
+    assert report.verdict == "same" and "Not tested" in report.notes[0]

@@ -11,13 +11,12 @@ from statistics import NormalDist
 
 import numpy as np
 
-from stillsame.comparison.twin.observation import Rows
 from stillsame.comparison.twin.reference import Outputs, dot, dots
 from stillsame.comparison.twin.twin import NULL_TRIALS, Twin
 
 _FALSE_ALARMS = 1e-3
-_MOST_DAMPED = 96
-_MOST_ROWS_FOR_DAMPING = 1024
+_LEAST_NOISE = 0.1
+_FEW_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,13 @@ class Estimate:
 class Estimator:
     def __init__(self, twin: Twin, tests: int) -> None:
         self._reference = reference = twin.reference
-        nulls, training = twin.samples[:NULL_TRIALS], twin.samples[NULL_TRIALS:]
-        self._weighings = [
-            _Weighing([sample[number] for sample in training], damps=same_columns)
-            for number, same_columns in enumerate(reference.same_columns)
-        ]
+        self._weighed, self._nulls = twin.weighed, twin.nulls
         self.residual = self._weighed(reference.thinned(reference.observed, twin.base))
-        self._nulls = list(map(self._weighed, nulls))
         self._residual_size = dot(self.residual, self.residual)
         self._null_size = sum(dot(null, null) for null in self._nulls) / NULL_TRIALS
+        # A side may have less noise than the twin, but few values can look so by chance.
+        self._least_noise = min(1, _LEAST_NOISE + _FEW_VALUES / sum(x.size for x in self.residual))
         self._chance = -NormalDist().inv_cdf(_FALSE_ALARMS / 2 / tests)
-
-    def _weighed(self, outputs: Outputs) -> Outputs:
-        return [weigh(values) for weigh, values in zip(self._weighings, outputs, strict=True)]
 
     def effect(self, slipped: Outputs) -> Outputs:
         return self._weighed(self._reference.thinned(slipped, self._reference.exact))
@@ -83,7 +76,7 @@ class Estimator:
         share = float(along.sum()) / size
         left = max(self._residual_size - share**2 * size, 0)
         chance = np.array([dots(effect, null) for null in self._nulls])
-        chance *= math.sqrt(left / self._null_size) if self._null_size else 0
+        chance *= math.sqrt(max(left / self._null_size, self._least_noise)) if self._null_size else 0
         misfit = along - share * own
         # Rows may be independent, or only prompts. Rounding also has a bias that all prompts share.
         variances = [
@@ -100,31 +93,3 @@ class Estimator:
 def _student(normal: float, freedom: float) -> float:
     """About Student's quantile, from the normal one."""
     return math.sqrt(freedom * math.expm1(normal**2 * (freedom - 1.5) / (freedom - 1) ** 2))
-
-
-class _Weighing:
-    """Noisy rows count less, and so do the directions in which the noise is strongest."""
-
-    def __init__(self, samples: list[Rows], *, damps: bool) -> None:
-        power = np.mean([np.square(sample).mean(1, keepdims=True) for sample in samples], axis=0)
-        self._scales = (power + power.mean() / 4) ** -0.5 if power.any() else np.zeros_like(power)
-        noise = np.concatenate([sample * self._scales for sample in samples])
-        noise = noise[:: -(-len(noise) // _MOST_ROWS_FOR_DAMPING)]
-        damped = min(_MOST_DAMPED, len(noise) // 2, noise.shape[1] // 2) if damps and noise.any() else 0
-        self._directions = self._lost = np.zeros((0, noise.shape[1]), np.float32)
-        if damped:
-            # The smaller of the two Gram matrices has the same strongest directions.
-            tall = len(noise) > noise.shape[1]
-            powers, axes = np.linalg.eigh((noise.T @ noise if tall else noise @ noise.T).astype(np.float64))
-            floor = max(powers[-damped - 1], powers[-1] * 1e-4)
-            powers, axes = np.maximum(powers[-damped:], floor), axes[:, -damped:]
-            self._directions = (
-                axes.T.astype(np.float32) if tall else (axes / np.sqrt(powers)).T.astype(np.float32) @ noise
-            )
-            self._lost = self._directions * (1 - np.sqrt(floor / powers))[:, None].astype(np.float32)
-
-    def __call__(self, values: Rows) -> Rows:
-        with np.errstate(all="ignore"):
-            scaled: Rows = values * self._scales
-            scaled -= (scaled @ self._directions.T) @ self._lost
-        return scaled

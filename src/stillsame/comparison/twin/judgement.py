@@ -121,7 +121,7 @@ class Judgement:
     def _excess(self, left: Sizes, check: str, names: dict[str, str], when: str) -> Finding:
         far = f"{left.residual / left.noise:,.1f} times as far off as" if left.noise else "further off than"
         if left.residual <= left.allowed:
-            far = "further off in some rows or channels than"
+            far = "further off in parts of its outputs than"
         return Finding(
             check=check,
             kind="unexplained",

@@ -16,6 +16,8 @@ from stillsame.errors import StepFailed
 # Counted in runs and not in seconds, so that the answer does not depend on the machine.
 _MOST_SLIPS = 26
 _MOST_RUNS = 38
+# Some slip fits any one or two values.
+_FEWEST_VALUES = 16
 _MOST_LEADS = 3
 _MOST_STEPS = 4
 # A slip that leaves more than the noise is named only if it removes this share of the squared excess.
@@ -61,7 +63,8 @@ class Search:
 
 def search(twin: Twin) -> Search:
     slips = known_slips(twin.reference.sites, twin.precision)
-    return _Searcher(twin, slips).run() if slips else Search()
+    enough = sum(values.size for values in twin.reference.observed) >= _FEWEST_VALUES
+    return _Searcher(twin, slips).run() if slips and enough else Search(untested=slips)
 
 
 class _Searcher:

@@ -15,6 +15,7 @@ from stillsame.comparison.noise import FLOAT32_UNIT, ROUNDING_SLACK
 from stillsame.comparison.twin.observation import Rows
 from stillsame.comparison.twin.reference import Outputs, Reference, dot, minus
 from stillsame.comparison.twin.slips import Slip
+from stillsame.comparison.twin.weighing import Weighing
 from stillsame.core.capabilities.emulation import Rounding
 from stillsame.core.precision import Format, precision_named
 from stillsame.core.progress import announce
@@ -56,7 +57,7 @@ class Sizes:
     noise: float
     allowed: float
     excess: float
-    """Over 1 if the whole, a row or a column is further off than is allowed."""
+    """Over 1 if the whole, a row, a column or the weighed whole is further off than is allowed."""
 
     @property
     def healthy(self) -> bool:
@@ -76,6 +77,7 @@ class _Limits(NamedTuple):
     whole: float
     row: float
     columns: NDArray[np.float64]
+    weighed: float
 
 
 class Twin:
@@ -115,7 +117,7 @@ class Twin:
     def _row_scales(self) -> Outputs:
         residual = self.reference.thinned(self.reference.observed, self._exact)
         squares = (np.square(values).mean(1, keepdims=True) for values in residual)
-        return [np.where(own.any(), own + own.mean(), 1) ** -0.5 for own in squares]
+        return [(np.where(own.any(), own + own.mean(), 1) ** -0.5).astype(np.float32) for own in squares]
 
     @property
     def base(self) -> Outputs:
@@ -154,10 +156,21 @@ class Twin:
             trials.append((squares, self.reference.thinned(outputs, self.base)))
         return trials
 
-    @property
-    def samples(self) -> list[Outputs]:
-        """Of the noise of healthy sides, thinned."""
-        return [noise for _, noise in self._trials]
+    @cached_property
+    def _weighings(self) -> list[Weighing]:
+        """From other trials than the nulls, which would otherwise look smaller than fresh noise."""
+        return [
+            Weighing([noise[number] for _, noise in self._trials[NULL_TRIALS:]], damps=same_columns)
+            for number, same_columns in enumerate(self.reference.same_columns)
+        ]
+
+    def weighed(self, thinned: Outputs) -> Outputs:
+        return [weigh(values) for weigh, values in zip(self._weighings, thinned, strict=True)]
+
+    @cached_property
+    def nulls(self) -> list[Outputs]:
+        """The noise of healthy sides, thinned and weighed."""
+        return [self.weighed(noise) for _, noise in self._trials[:NULL_TRIALS]]
 
     # The side against them
 
@@ -166,7 +179,8 @@ class Twin:
         return self.sizes_of(self.reference.observed)
 
     def sizes_of(self, observed: Outputs) -> Sizes:
-        each = (self._sizes(number, values) for number, values in enumerate(observed))
+        weighed = self.weighed(self.reference.thinned(observed, self.base))
+        each = (self._sizes(number, values, weighed[number]) for number, values in enumerate(observed))
         return max(each, key=lambda sizes: sizes.excess)
 
     @property
@@ -182,10 +196,14 @@ class Twin:
         rows = np.array([squares[number].rows for squares, _ in self._trials])
         columns = np.mean([squares[number].columns for squares, _ in self._trials], axis=0)
         noise = math.sqrt(rows.sum(1).mean())
+        nulls = [null[number] for null in self.nulls]
+        evened = dot(nulls, nulls) / NULL_TRIALS
         if self.base is not self._exact:  # a side may fold some of its weights before it rounds them
             weights = Squares.of(self.base[number] - self._exact[number])
             rows, columns = rows + weights.rows / 4, columns + weights.columns / 4
-        slack = _slack([sample[number] for sample in self.samples])
+            effect = self._weighings[number](self.reference.thinned(self.base, self._exact)[number])
+            evened += dot([effect], [effect]) / 4
+        slack = _slack([noise[number] for _, noise in self._trials])
         # The order of a float32 sum matters more than the rounding of its result.
         slack *= ROUNDING_SLACK / _SLACK if self.precision.unit == FLOAT32_UNIT else 1
         floor = ROUNDING_SLACK * FLOAT32_UNIT
@@ -196,12 +214,14 @@ class Twin:
             slack * math.sqrt(rows.sum(1).mean()) + floor * own.norm,
             2 * slack * math.sqrt(rows.max()) + floor * own.norm,
             max(_COLUMN_SLACK, 2 * slack) * usual + max(floor, self.precision.unit) * np.sqrt(own.columns),
+            _slack(nulls) * math.sqrt(evened) if evened and self.precision.unit > FLOAT32_UNIT else math.inf,
         )
 
-    def _sizes(self, number: int, observed: Rows) -> Sizes:
+    def _sizes(self, number: int, observed: Rows, weighed: Rows) -> Sizes:
         limits, left = self._limits[number], Squares.of(observed - self.base[number])
         with np.errstate(all="ignore"):
             ratios = [np.divide(left.norm, limits.whole), np.sqrt(left.rows.max()) / limits.row]
+            ratios.append(math.sqrt(dot([weighed], [weighed])) / limits.weighed)
             if self.reference.same_columns[number] and len(observed) >= _ROWS_FOR_COLUMNS:
                 ratios.append((np.sqrt(left.columns) / limits.columns).max(initial=0, where=left.columns > 0))
         excess = float(np.nan_to_num(np.max(ratios), nan=math.inf)) if left.norm else 0.0
@@ -217,5 +237,6 @@ def _slack(samples: list[Rows]) -> float:
     norms = [math.sqrt(dot([sample], [sample])) or 1.0 for sample in samples]
     pairs = combinations(zip(samples, norms, strict=True), 2)
     cosines = [dot([x], [y]) / (x_norm * y_norm) for (x, x_norm), (y, y_norm) in pairs]
-    per_direction = min(1, max(np.var(cosines, ddof=1), np.var(np.log(norms), ddof=1), 1 / samples[0].size))
+    spreads = (float(np.var(values, ddof=1)) for values in (cosines, np.log(norms)))
+    per_direction = min(1, max(*spreads, 1 / samples[0].size))
     return float(max(_SLACK, 1.3 * (1 + 3 * math.sqrt(per_direction) + 3 * per_direction)))

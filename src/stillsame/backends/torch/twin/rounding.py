@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -68,7 +67,7 @@ class RoundingMode(private.UncompiledMode):
             result = func(*operands, **kwargs)
         made = inexact_tensors(result)
         self._mark(made, "activation" if active else "weight" if "weight" in roles else None)
-        if active and made and (dtype := self._rounding.results) and _is_stored(name, first := made[0]):
+        if active and made and (dtype := self._rounding.results) and _is_stored(func, first := made[0]):
             first.copy_(stored(first, dtype, _shift(self._rounding.trial, dtype)))
         return result
 
@@ -121,13 +120,14 @@ def _can_round(value: Any) -> bool:
     return bool(value.dtype == torch.float32 and value.layout == torch.strided and value.numel())
 
 
-def _is_stored(operator: str, result: torch.Tensor) -> bool:
-    return _can_round(result) and not (operator in _STATISTICS and result.ndim > 1 and result.shape[-1] == 1)
+def _is_stored(func: Any, result: torch.Tensor) -> bool:
+    # Only torch's own spelling of fused attention scales queries and keys with this operator.
+    if func is torch.ops.aten.mul.Scalar or not _can_round(result):
+        return False
+    return not (private.operator_name(func) in _STATISTICS and result.ndim > 1 and result.shape[-1] == 1)
 
 
 def _shift(trial: int, held: Format) -> float:
-    """A float's grid repeats with each power of two. That of integers keeps about its step."""
-    if not trial:
-        return 1.0
-    draw = random.Random(trial).random()
-    return 0.9 + 0.2 * draw if isinstance(held, Grid) else 1.05 + 0.9 * draw
+    """Enough for other errors, yet so little that a large channel keeps the size of its step."""
+    step = 0.041 if isinstance(held, Grid) else 0.019
+    return 1 + step * ((trial + 1) // 2) * (1 if trial % 2 else -1)
