@@ -9,10 +9,11 @@ usage: python scripts/dev.py demo
        python scripts/dev.py llama [PYTEST ARGUMENTS]
        python scripts/dev.py core TORCH_VERSION [PYTEST ARGUMENTS]
 
-The first three use .venv. `bench` runs one benchmark, or all. `core` runs the tests that need no extra,
-on that version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
+`demo` installs only stillsame and transformers, and runs the README's comparison. `test` and `lint` install
+everything into .venv. `bench` runs one benchmark, or all. `core` runs the tests that need no extra, on that
+version of torch; if this Python has that torch, it is used. `timm` runs the tests that need timm and
 torchvision, in a layer on .venv. `edge` runs the tests of LiteRT and ExecuTorch, and `llama` those that need
-llama-cpp-python. These five keep their environments under $STILLSAME_CACHE, or else ~/.cache/stillsame.
+llama-cpp-python. All environments but .venv are kept under $STILLSAME_CACHE, or else ~/.cache/stillsame.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_PYTHON = (3, 10)
 
-DEMO = ("compare", "hf:distilbert/distilgpt2", "hf:distilbert/distilgpt2,activation_function=gelu")
+COMPARISON = ("compare", "hf:distilbert/distilgpt2", "hf:distilbert/distilgpt2,activation_function=gelu")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Environment:
 
 FULL = Environment(ROOT / ".venv", ("--constraint", "constraints.txt", "--editable", ".[dev]"))
 OTHERS = Path(os.environ.get("STILLSAME_CACHE") or Path.home() / ".cache" / "stillsame").absolute()
+# Not the `hf` extra, which adds libraries that this comparison never imports.
+DEMO = Environment(OTHERS / "demo", ("--constraint", "constraints.txt", "transformers", "--editable", "."))
 # Apart from .venv: one of the tools that it is compared with is a pytest plugin.
 BENCH = Environment(OTHERS / "bench", ("--constraint", "constraints.txt", "--editable", ".[bench]"))
 # Not constraints.txt: LiteRT's converter needs older releases of some packages in it.
@@ -116,9 +119,9 @@ def main(arguments: list[str]) -> int:
         if command == "core":
             print("error: give torch's version in full, as in: core 2.6.0", file=sys.stderr)
         return 0 if command in ("-h", "--help") else 2
-    FULL.install()
     if command == "demo":
         return demo()
+    FULL.install()
     if command == "test":
         return test(FULL, *rest)
     # All three run, so that one pass shows everything there is to mend.
@@ -127,11 +130,13 @@ def main(arguments: list[str]) -> int:
 
 
 def demo() -> int:
-    code = FULL.run("stillsame", *DEMO)
+    DEMO.install()
+    code = DEMO.run("stillsame", *COMPARISON)
     if code != 1:
         print(f"error: the two models should differ (exit code 1), but the code was {code}.", file=sys.stderr)
         return code or 1
     print("\nstillsame exited with 1, for `differs`: the right answer for these two.", file=sys.stderr)
+    print(f"To try other models: {DEMO.python} -m stillsame --help", file=sys.stderr)
     return 0
 
 
