@@ -18,6 +18,7 @@ from stillsame.cli.options import (
     CHECKS_OPTION,
     COMMON_OPTIONS,
     EPILOG,
+    EXIT_CODES,
     JSON_OPTION,
     NO_VERDICT_EPILOG,
     TOLERANCE_OPTION,
@@ -38,16 +39,19 @@ from stillsame.report.summary import Summary
 from stillsame.targets.spec import TargetSpec, parse_target
 from stillsame.targets.text import parsed_json, read_text
 
-_DIFF_EPILOG = """\b
-Exit codes: 0 same, 1 differs, 3 inconclusive,
-            2 a mistake in the command or its files, 4 a fault in stillsame.
-"""
-
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=EPILOG)
 @click.version_option(package_name="stillsame", message="stillsame %(version)s")
 def commands() -> None:
-    """Is this still the same model?"""
+    """Is this still the same model?
+
+    When a model's outputs shift, stillsame tells rounding from a real change, and names the layer and the
+    cause. To start, compare two models or check one:
+
+    \b
+      stillsame compare hf:distilbert/distilgpt2 model.onnx
+      stillsame check model.py:build
+    """
 
 
 @commands.command(epilog=EPILOG, short_help="Are these two the same model?")
@@ -57,34 +61,38 @@ def commands() -> None:
 @click.option(
     "--precision",
     metavar="TYPE",
-    help="What the second target works in, if it does not show it: float16, bfloat16, int8, q8_0 and others.",
+    help="The precision that the second model computes in, such as float16, int8 or q8_0. "
+    "Needed only if its weights and outputs do not show it.",
 )
 @click.option("--gradients", is_flag=True, help="Also compare the gradients of parameters and inputs.")
-@click.option("--timing", is_flag=True, help="Also time the two, and name the layer that slowed most.")
+@click.option("--timing", is_flag=True, help="Also time both models, and name the layer that slowed most.")
 @click.option(
     "--timing-budget",
     type=click.FloatRange(min=0),
     metavar="SHARE",
-    help="The slowdown to allow, such as 0.1.",
+    help="Fail if the second model is slower by more than this. 0.1 means 10%.",
 )
 @click.option(
-    "--search", is_flag=True, help="If they agree, try other lengths, batch and image sizes for a minute."
+    "--search",
+    is_flag=True,
+    help="If they agree, spend up to a minute trying other lengths, batch sizes and image sizes.",
 )
-@click.option("--max-length", type=click.IntRange(min=1), metavar="N", help="The longest input to make.")
+@click.option("--max-length", type=click.IntRange(min=1), metavar="N", help="Try inputs of up to N tokens.")
 @click.option(
     "--map",
     "map_file",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="A JSON object from module paths of the first target to those of the second.",
+    help='Pair layers that have different names, with JSON such as {"encoder.0": "blocks.0"}. Optional.',
 )
 @with_options(CHECKS_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
 def compare(
     a: str, b: str, tolerance: float | None, map_file: Path | None, devices: tuple[str, ...], **options: Any
 ) -> int:
-    """Are these two the same model? If not, name the first layer that differs.
+    """Are these two the same model? If not, name the first layer that differs, and why.
 
-    Given twice, --python, --device and --inputs apply to the first target, then the second.
+    The report calls the first model a and the second b. If you give --python, --device or --inputs twice,
+    the first is for a and the second for b.
     """
     specs = parse_target(a), parse_target(b)
     if len(devices) > 2:
@@ -121,18 +129,26 @@ def compare(
     return run_and_print(work, f"compare {a} {b}", Outputs.of(options))
 
 
-@commands.command(epilog=EPILOG, short_help="Does this model survive what should leave it alone?")
+@commands.command(epilog=EPILOG, short_help="Does this model survive saving, loading and moving?")
 @click.argument("target", required=False)
-@click.option("--batch-axis", type=click.IntRange(min=0), help="The batch axis, if it is found wrongly.")
+@click.option(
+    "--batch-axis",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="The batch axis of the inputs, if stillsame gets it wrong.",
+)
 @click.option(
     "--dynamic-axes",
     multiple=True,
     metavar="INPUT=AXES",
-    help="For compile and the exports: axes whose size may change, as in input_ids=0,1. May be repeated.",
+    help="Axes whose size may change after compiling or exporting, as in input_ids=0,1. May be repeated.",
 )
 @with_options(CHECKS_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
 def check(target: str | None, **options: Any) -> int:
-    """Does this model survive what should leave it alone, such as saving and loading?
+    """Does this model give the same results after saving, loading, copying and moving?
+
+    It also checks batching, padding, seeding and generation. To try converting it too, pass --checks with
+    compile, export, torchscript or onnx.
 
     With no TARGET, check each model under [tool.stillsame] in pyproject.toml.
     """
@@ -216,7 +232,7 @@ def _name_map(file: Path) -> dict[str, str]:
     return names
 
 
-@commands.command(epilog=NO_VERDICT_EPILOG, short_help="Keep a trace of this model, to diff later.")
+@commands.command(epilog=NO_VERDICT_EPILOG, short_help="Save what this model computes, to diff later.")
 @click.argument("target")
 @click.option(
     "-o",
@@ -224,14 +240,15 @@ def _name_map(file: Path) -> dict[str, str]:
     required=True,
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="The trace to write.",
+    help="Write the trace to this file.",
 )
-@click.option("--full", is_flag=True, help="Keep every weight and every layer's results whole.")
+@click.option("--full", is_flag=True, help="Also store all weights and activations. The file gets large.")
 @with_options(*COMMON_OPTIONS)
 def record(target: str, output: Path, full: bool, devices: tuple[str, ...], **options: Any) -> int:
-    """Keep a small trace of this model, to diff with one from another day, environment or framework.
+    """Save a trace: a small file that records what this model computes, layer by layer.
 
-    To run on the inputs of an earlier trace, pass that to --inputs.
+    Record one before and one after a change, such as a library upgrade, and compare them with diff. To reuse
+    the inputs of an earlier trace, pass it to --inputs.
     """
     from stillsame.cli.jobs import print_recorded, record_target
     from stillsame.traces.file import require_writable
@@ -245,12 +262,12 @@ def record(target: str, output: Path, full: bool, devices: tuple[str, ...], **op
     return 0
 
 
-@commands.command(epilog=_DIFF_EPILOG, short_help="Are these two traces of the same model?")
+@commands.command(epilog=EXIT_CODES, short_help="Did the model change between two recorded traces?")
 @click.argument("a", metavar="FILE", type=click.Path(path_type=Path))
 @click.argument("b", metavar="FILE", type=click.Path(path_type=Path))
 @with_options(TOLERANCE_OPTION, *VERDICT_OPTIONS, JSON_OPTION)
 def diff(a: Path, b: Path, tolerance: float | None, accept: tuple[str, ...], **options: Any) -> int:
-    """Are these two traces of the same model? If not, name the first layer and what changed there."""
+    """Compare two files written by record. If the model changed, name the first layer that differs."""
     return run_and_print(
         lambda: stillsame.diff(a, b, accept=accept, tolerance=tolerance), f"diff {a} {b}", Outputs.of(options)
     )

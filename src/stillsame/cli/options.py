@@ -16,25 +16,31 @@ from stillsame.targets.target import Trust
 
 _TARGETS = """\b
 A TARGET is one of:
-  model.py:build, package.module:build   a function that returns (model, inputs)
-  hf:distilbert/distilgpt2, FOLDER       a transformers, sentence-transformers, PEFT, timm or diffusers model
-  model.onnx, model.pt2, model.pt        an ONNX, torch.export or TorchScript file
-  model.xml, model.tflite, model.pte     an OpenVINO, LiteRT or ExecuTorch file
-  model.safetensors, weights.pt          a checkpoint with no code, for compare and summary
-Arguments follow commas: model.py:build,depth=4,weights=model.safetensors
+  model.py:build, pkg.module:build   your function, returning (model, inputs)
+  hf:OWNER/NAME, FOLDER              a Hugging Face model, on the hub or saved
+  model.onnx, model.pt2, model.pt    ONNX, torch.export or TorchScript
+  model.xml, .tflite, .pte, .keras   OpenVINO, LiteRT, ExecuTorch or Keras
+  model.gguf                         a llama.cpp model (compare and summary)
+  model.safetensors, weights.pt      weights alone (compare and summary)
+Add arguments after commas: model.py:build,depth=4,weights=model.safetensors
 """
-EPILOG = f"""{_TARGETS}
-\b
-Exit codes: 0 same, 1 differs, 3 inconclusive,
-            2 a mistake in the command or its files, 4 a fault in stillsame.
+EXIT_CODES = """\b
+Exit codes: 0 same, 1 differs, 3 inconclusive (could not decide),
+            2 a mistake in the command or its files, 4 a bug in stillsame.
 """
+EPILOG = f"{_TARGETS}\n{EXIT_CODES}"
 NO_VERDICT_EPILOG = f"""{_TARGETS}
-Exit codes: 0, or 2 for a mistake in the command or its files, 4 for a fault in stillsame.
+Exit codes: 0 done, 2 a mistake in the command or its files, 4 a bug in stillsame.
 """
 
-CHECKS_OPTION = click.option("--checks", multiple=True, metavar="A,B", help="Run only these checks.")
+CHECKS_OPTION = click.option(
+    "--checks", multiple=True, metavar="A,B", help="Run only these checks, named as in the report."
+)
 TOLERANCE_OPTION = click.option(
-    "--tolerance", type=float, help="The relative gap allowed for a change made on purpose."
+    "--tolerance",
+    type=float,
+    metavar="GAP",
+    help="Allow this relative difference, for a change that you made on purpose. Rounding needs none.",
 )
 JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 VERDICT_OPTIONS = (
@@ -42,7 +48,8 @@ VERDICT_OPTIONS = (
         "--accept",
         multiple=True,
         metavar="RULE",
-        help="A finding that is intended, as KIND or KIND:WHERE-GLOB. May be repeated.",
+        help="Do not fail on this kind of finding, as in quantisation or parameter:head.*. "
+        "The report shows each kind in brackets. May be repeated.",
     ),
     *OUTPUT_OPTIONS,
 )
@@ -53,17 +60,20 @@ COMMON_OPTIONS = (
         multiple=True,
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Run on arrays (.npy, .npz, .safetensors, .json), texts or chats (.txt, .jsonl, .csv, .tsv, "
-        ".parquet), images or audio (a file or a folder), or a trace.",
+        help="Run on your own data: arrays (.npy, .npz, .safetensors, .json), texts or chats (.txt, .jsonl, "
+        ".csv, .tsv, .parquet), images or audio (a file or a folder), or the inputs of a trace.",
     ),
-    click.option("--column", metavar="NAME", help="The column of --inputs to read."),
-    click.option("--device", "devices", multiple=True, metavar="DEVICE", help="Run there, as in cuda:0."),
+    click.option("--column", metavar="NAME", help="Read this column, if --inputs is a table."),
+    click.option(
+        "--device", "devices", multiple=True, metavar="DEVICE", help="Run on this device, as in cuda:0."
+    ),
     click.option(
         "--python",
         "pythons",
         multiple=True,
         metavar="INTERPRETER",
-        help="Run the model in that environment, which needs no stillsame. '-' is this one.",
+        help="Run the model with this Python or virtual environment, which does not need stillsame "
+        "installed. '-' means the current one.",
     ),
     JSON_OPTION,
     click.option("--trust-pickle", is_flag=True, help="Allow unpickling files, which can run code."),

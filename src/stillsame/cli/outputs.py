@@ -18,9 +18,16 @@ from stillsame.wording import listing, printable
 _PATH = click.Path(path_type=Path)
 OUTPUT_OPTIONS = (
     click.option("--markdown", is_flag=True, help="Print the report as Markdown."),
-    click.option("--html", type=_PATH, metavar="FILE", help="Also write the report as one page, with plots."),
-    click.option("--junit", type=_PATH, metavar="FILE", help="Also write it as JUnit XML."),
-    click.option("--repro", type=_PATH, metavar="DIR", help="Write the faulty layer's values and a script."),
+    click.option(
+        "--html", type=_PATH, metavar="FILE", help="Also write the report as a web page, with plots."
+    ),
+    click.option("--junit", type=_PATH, metavar="FILE", help="Also write the report as JUnit XML."),
+    click.option(
+        "--repro",
+        type=_PATH,
+        metavar="DIR",
+        help="Save the faulty layer's inputs and outputs, for a bug report.",
+    ),
 )
 
 

@@ -27,17 +27,15 @@ from stillsame.targets.spec import parse_target
 
 @click.command(epilog=EPILOG, short_help="Which release or commit changed this model?")
 @click.argument("target")
-@click.option(
-    "--good", required=True, metavar="V", help="A release or commit with the model as it should be."
-)
-@click.option("--bad", required=True, metavar="V", help="A later one, at which it has changed.")
+@click.option("--good", required=True, metavar="V", help="A release or commit where the model was right.")
+@click.option("--bad", required=True, metavar="V", help="A release or commit where it has changed.")
 @click.option("--package", metavar="NAME", help="Search the releases of this package.")
 @click.option(
     "--git",
     "repository",
     type=click.Path(path_type=Path),
     metavar="REPO",
-    help="Search the commits of this working tree.",
+    help="Search the commits of this Git repository.",
 )
 @with_options(TOLERANCE_OPTION, *VERDICT_OPTIONS, *COMMON_OPTIONS)
 def bisect(
@@ -51,7 +49,7 @@ def bisect(
 ) -> int:
     """Find the first release of a package, or commit of a repository, at which the model changes.
 
-    Each version is laid over the environment for one run. The environment and the working tree are only read.
+    Each version is tried in a separate folder. Your environment and working tree are not changed.
     """
     spec = parse_target(target)
     if (package is None) == (repository is None):
