@@ -1,12 +1,14 @@
 """The manual's examples run, and its tables name what the product has."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 import stillsame
 from stillsame.checks import BATTERY
+from stillsame.cli.entry import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -44,3 +46,22 @@ def test_the_readme_links_every_page():
     assert [
         name for name in PAGES if name != "README.md" and f"(docs/{name})" not in PAGES["README.md"]
     ] == []
+
+
+def test_every_option_is_documented():
+    manual = "".join(PAGES.values())
+    options = [option.opts for command in commands.commands.values() for option in command.params]
+    flags = [names for names in options if names[0].startswith("-")]
+    assert len(flags) > 20
+    assert [
+        names for names in flags if not any(re.search(rf"[` ]{name}[` ]", manual) for name in names)
+    ] == []
+
+
+def test_every_command_shown_parses():
+    blocks = re.findall(r"```(?:sh|console)\n(.*?)```", "".join(PAGES.values()), re.DOTALL)
+    lines = re.findall(r"^(?:\$ )?stillsame (.*)", "".join(blocks), re.MULTILINE)
+    assert len(lines) > 20
+    for line in lines:
+        name, *arguments = shlex.split(line, comments=True)
+        commands.commands[name].make_context(name, arguments)
