@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from stillsame.core.values import unit_roundoff
@@ -17,6 +17,10 @@ class Grid:
     block: int | Literal["row", "tensor"]
     form: Literal["symmetric", "half-step", "signed", "offset"] = "symmetric"
     """For 8 bits: the largest value becomes 127, 127.5 or -128, or else the range becomes 0 to 255."""
+    narrow: Grid | None = None
+    """In its place where rows are no multiple of 256 long, as llama.cpp's K-quants need."""
+    head: Grid | None = None
+    """In its place for the matrix that gives the logits."""
 
 
 Format = str | Grid
@@ -48,7 +52,10 @@ class Precision:
 def _llama_cpp(name: str) -> Precision:
     """Its kernels round activations to 8-bit blocks, and its attention works in float16."""
     bits, variant = int(name.lstrip("iq")[0]), name.partition("_")[2]
-    weights = Grid(8, 32) if bits == 8 else Grid(bits, 32, "signed" if variant == "0" else "offset")
+    q8_0, weights = Grid(8, 32), Grid(bits, 32, "signed" if variant == "0" else "offset")
+    narrow = {4: Grid(5, 32, "signed"), 6: q8_0}.get(bits) if variant.startswith("k") else None
+    head = Grid(6 if name[0] == "q" or bits > 3 else 5, 32, "signed", narrow=q8_0)
+    weights = q8_0 if bits == 8 else replace(weights, narrow=narrow, head=head)
     return Precision(name, (weights,), (Grid(8, 32 if variant in ("0", "1") else 256),), "float16")
 
 

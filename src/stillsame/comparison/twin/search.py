@@ -25,6 +25,7 @@ _MOST_OF_IT = 0.8
 _AS_GOOD = 0.9
 _CLEARLY_BETTER = 8
 _ERRORS = 2.5
+_LEAST_SHARE = 0.65
 
 
 class Trial(NamedTuple):
@@ -106,7 +107,7 @@ class _Searcher:
         effect = self._estimator.effect(outputs)
         if (estimate := self._estimator.estimate(effect)) is None:
             return None, []
-        if (counts or not slip.fitted) and estimate.significant and estimate.near_one:
+        if (counts or not slip.fitted) and estimate.significant and self._is_whole(estimate):
             exact = self._reference.exact
             moved = minus(outputs, exact)
             size = max(
@@ -115,6 +116,11 @@ class _Searcher:
             left = self._twin.sizes_of(minus(self._reference.observed, moved))
             self._fitting.append(_Fitting(slip, estimate, size, left))
         return Trial(slip, estimate), effect
+
+    def _is_whole(self, estimate: Estimate) -> bool:
+        """On coarsely quantised weights a slip has an effect that is only partly that on the reference."""
+        lost = self._twin.sizes.noise**2 if self._twin.precision.quantised else 0.0
+        return estimate.near_one or max(1 - lost, _LEAST_SHARE) <= estimate.share <= 1
 
     @property
     def _settled(self) -> bool:
@@ -127,7 +133,8 @@ class _Searcher:
         return self._settled
 
     def _far_values(self) -> bool:
-        for slip in () if self._twin.sizes.healthy else self._slips:
+        # A quantiser's noise can be as large as their effect.
+        for slip in () if self._twin.sizes.healthy and not self._twin.precision.quantised else self._slips:
             for value in slip.fitted.far if slip.fitted else ():
                 self._tried(replace(slip, theirs=value), counts=True)
                 if self._settled:

@@ -7,13 +7,13 @@ import torch
 from stillsame.core.precision import Format, Grid
 
 _TF32_DROPPED = 1 << 13
-_SMALL_BLOCK = 32
+_SMALL_BLOCK, _K_BLOCK = 32, 256
 
 
 def stored(values: torch.Tensor, held: Format, shift: float = 1.0) -> torch.Tensor:
     """A new tensor. Rows and blocks run along the last axis. `shift` stretches the grid."""
     if isinstance(held, Grid):
-        return _on_grid(values, held, shift)
+        return _on_grid(values, held.narrow if held.narrow and values.shape[-1] % _K_BLOCK else held, shift)
     result = _as_float(values * shift, held).div_(shift) if shift != 1 else _as_float(values, held)
     # Real code keeps what would overflow, such as squares and mask fills, in a wider type.
     return result if result.sum().isfinite() else torch.where(result.isfinite(), result, values)

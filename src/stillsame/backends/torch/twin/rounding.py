@@ -33,7 +33,13 @@ class RoundingMode(private.UncompiledMode):
         self._rounding = rounding
         self._all_constants = rounding.weights in NARROW_DTYPES
         self._roles: dict[int | None, Role | None] = {}
+        self._tables: set[torch.Size] = set()
+        self._heads: set[int | None] = set()
         for module in modules:
+            if isinstance(module, nn.Embedding):
+                self._tables.add(module.weight.shape)
+            elif isinstance(module, nn.Linear) and module.weight.shape in self._tables:
+                self._heads.add(private.storage_key(module.weight))
             self._mark(module.buffers(recurse=False), "buffer")
             self._mark(module.parameters(recurse=False), "weight")
         self._mark((x for x in inputs if x.is_floating_point() and not torch.equal(x, x.round())), "input")
@@ -58,7 +64,7 @@ class RoundingMode(private.UncompiledMode):
         if name in _LOOKUPS:
             result = func(*args, **kwargs)
             if self._role(args[0]) == "weight" and _can_round(result):
-                result = self._looked_up(result)
+                result = self._looked_up(result, args[0])
         else:
             kept = private.written_tensors(func, args, kwargs)
             operands = self._factors(name, args) if active and name in _PRODUCTS else args
@@ -71,15 +77,20 @@ class RoundingMode(private.UncompiledMode):
             first.copy_(stored(first, dtype, _shift(self._rounding.trial, dtype)))
         return result
 
-    def _weight(self, values: torch.Tensor) -> torch.Tensor:
+    def _weight(self, values: torch.Tensor, source: torch.Tensor | None = None) -> torch.Tensor:
         held = self._rounding.weights
+        if (
+            isinstance(held, Grid)
+            and private.storage_key(values if source is None else source) in self._heads
+        ):
+            held = held.head or held
         return values if held is None else stored(values, held, _shift(self._rounding.weights_trial, held))
 
-    def _looked_up(self, rows: torch.Tensor) -> torch.Tensor:
+    def _looked_up(self, rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
         """Of the quantisers, only llama.cpp's takes embedding tables as a rule."""
         held = self._rounding.weights
         in_blocks = isinstance(held, Grid) and isinstance(held.block, int)
-        return self._weight(rows) if self._all_constants or in_blocks else rows
+        return self._weight(rows, table) if self._all_constants or in_blocks else rows
 
     def _constant(self, value: Any, kept: list[torch.Tensor], *, active: bool) -> Any:
         if not _can_round(value) or any(value is tensor for tensor in kept):
