@@ -12,6 +12,7 @@ from stillsame.api.guards import reporting
 from stillsame.checks.generation import judged
 from stillsame.comparison.result import report_of
 from stillsame.core.capabilities.decoding import Request
+from stillsame.core.precision import precision_named
 from stillsame.errors import UsageError
 from stillsame.generation.settings import declared
 from stillsame.report import AcceptRules, Report
@@ -34,6 +35,7 @@ def check_generation(
     seed: int = 0,
     accept: str | Iterable[str] | None = None,
     tolerance: float | None = None,
+    precision: str | None = None,
     **settings: Any,
 ) -> Report:
     """Does decoding do what its settings say?
@@ -49,18 +51,20 @@ def check_generation(
         samples: the most new tokens to judge; by default from 256 for large models to 2,048 for small ones.
         seed: decides the seeds that the loop is run with.
         accept: findings that are intended, as "kind" or "kind:where-glob".
-        tolerance: the relative gap in the logits to allow, for a loop that runs a quantised copy.
+        tolerance: the relative gap in the logits to allow, for a loop that runs a copy changed on purpose.
+        precision: what the loop's engine works in, such as "float16" or "q8_0". Its noise is then measured.
         settings: more of transformers' generation settings, such as `min_p` or `eos_token_id`.
     """
     rules = AcceptRules(accept)
     arguments.require_tolerance(tolerance)
+    precision = None if precision is None else precision_named(precision).name
     if samples is not None and not (isinstance(samples, Integral) and samples >= _FEWEST_SAMPLES):
         raise UsageError(f"samples is {samples!r}. Give a number of tokens, at least {_FEWEST_SAMPLES}.")
     if not isinstance(seed, Integral):
         raise UsageError(f"seed is {seed!r}. Give a whole number.")
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, **settings}
     request = requested(model, prompt, generate, given, tokenizer=tokenizer, reset=reset)
-    result = judged(request, samples=samples, seed=int(seed), tolerance=tolerance)
+    result = judged(request, samples=samples, seed=int(seed), tolerance=tolerance, precision=precision)
     return rules.apply(report_of({"generation": result.as_requested()}))
 
 

@@ -12,6 +12,7 @@ from stillsame.core.capabilities.decoding import Decoder, LoopFailed, Tokens, Wa
 from stillsame.core.progress import announce
 from stillsame.errors import NothingToCheck
 from stillsame.generation.diagnosis import diagnose
+from stillsame.generation.engine import Engine
 from stillsame.generation.reference import ReferenceModel, loop_finding, token_name
 from stillsame.generation.sampling import SampleTest, run_sample_test
 from stillsame.generation.sequential_test import ALARM_ODDS
@@ -40,7 +41,9 @@ class GenerationCheck:
         samples: int | None,
         seed: int,
         tolerance: float | None,
+        engine: Engine,
     ) -> None:
+        self._engine = engine
         self._setup, self._given = decoder.setup, given
         settings, self._not_modelled = effective(self._setup.config, given)
         if not settings.max_new_tokens:
@@ -118,13 +121,32 @@ class GenerationCheck:
             shown = listing(f"{name}={value!r}" for name, value in self._not_modelled.items())
             self._undecided(f"{shown} cannot be modelled, so the choice of tokens was not judged")
             return
+        reference, engine = self._reference, self._engine
+        if engine.precision is not None:
+            texts = texts or next(self._source.rounds(1, 1, []))
+            engine.allow_for(reference, self._settings, texts)
         test = self._tested(texts)
-        if not test.rejected:
+        if self._logits_are_off and test.rejected:  # which would be the cause
+            return
+        if reference.noise and (finding := engine.beyond_its_noise(test)):
+            self._result.findings.append(finding)
+        elif test.rejected:
+            self._rejected(test)
+        else:
             self._passed(test)
-        elif not self._logits_are_off:  # which would be the cause
-            announce("looking for settings that fit")
-            self._result.findings.append(diagnose(test, self._source, self._budget))
-            self._note_inherited_settings()
+
+    def _rejected(self, test: SampleTest) -> None:
+        announce("looking for settings that fit")
+        finding = diagnose(test, self._source, self._budget)
+        unseen = not self._setup.own_loop and "the loop's" not in self._gaps
+        if unseen and test.impossible and not finding.confirmed and not self._reference.noise:
+            explanation = self._engine.explanation(test, self._source)
+            if isinstance(explanation, str):
+                self._undecided(explanation)
+                return
+            finding = explanation or finding
+        self._result.findings.append(finding)
+        self._note_inherited_settings()
 
     def _tested(self, texts: list[Tokens]) -> SampleTest:
         """A loop that keeps its end token to itself looks as if it never drew that token."""
@@ -163,7 +185,12 @@ class GenerationCheck:
             parts.append(f"{listing(self._gaps)} logits match a full pass")
         exact = settings.greedy and not test.near_ties and not any(self._gaps.values())
         result.status, result.reason = "identical" if exact else "rounding", "; ".join(parts)
-        if test.near_ties:
+        if test.near_ties and self._reference.noise:
+            result.notes.append(
+                f"{count(test.near_ties, 'token')} lie outside the settings, no more often and no further "
+                f"than an error of {self._reference.noise:.2g} in each logit explains."
+            )
+        elif test.near_ties:
             result.notes.append(
                 f"{count(test.near_ties, 'token')} won a near-tie, within the {rounding.most:.2g} "
                 f"by which {rounding.dtype} rounding can move two logits apart."

@@ -26,6 +26,8 @@ _RELEVANT = 40.0
 _WORST_CASE = 3.0
 # The sampler's own float32 arithmetic is in no measurement, and some models cannot run in float64.
 _FLOAT32_ROUNDINGS = 256
+# The largest of many errors is about four times their root mean square.
+_LARGEST_OF_MANY = 4
 _MEASURED_POSITIONS = 16
 _REMEMBERED_VALUES = 2**26
 
@@ -108,6 +110,8 @@ class ReferenceModel:
         self.rounding = LogitRounding()
         self.longest = sys.maxsize
         """The most tokens that a text may have to be scored."""
+        self.noise = 0.0
+        """The typical error of a logit that is allowed for beyond rounding, in a loop that runs a copy."""
         self.causal = True
         self.notes: list[str] = []
         self._tolerance = tolerance or 0.0
@@ -196,12 +200,18 @@ class ReferenceModel:
             found = errors(coarse, exact)
             most, typical = float(np.nanmax(np.abs(found))), math.sqrt(np.nanmean(np.square(found)))
         most = max(_WORST_CASE * most, _FLOAT32_ROUNDINGS * FLOAT32_UNIT * peak)
-        # The largest of many errors is about four times their root mean square.
-        most += _WORST_CASE * 4 * self._tolerance * spread
-        typical = math.sqrt(2) * typical + self._tolerance * spread
+        self.noise = max(self.noise, self._tolerance * spread)
+        most += _WORST_CASE * _LARGEST_OF_MANY * self.noise
+        typical = math.sqrt(2) * typical + self.noise
         known = self.rounding
         self.rounding = LogitRounding(max(most, known.most), max(typical, known.typical), dtype)
         return most > known.most
+
+    def allow(self, noise: float) -> None:
+        more, known = max(noise - self.noise, 0.0), self.rounding
+        self.noise += more
+        most = known.most + _WORST_CASE * _LARGEST_OF_MANY * more
+        self.rounding = LogitRounding(most, known.typical + more, known.dtype)
 
 
 def token_name(reference: ReferenceModel, token: int) -> str:
