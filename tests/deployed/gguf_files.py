@@ -4,6 +4,7 @@ It lays a file out as llama.cpp's converter does, and shares no code with the re
 """
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -81,10 +82,11 @@ A language model reads a text and predicts the next word; a helpful assistant an
 
 
 def llama_program(name):
-    """The path of one of llama.cpp's programs. The test is skipped without it."""
+    """The path of one of llama.cpp's programs. The test is skipped without it, except in CI."""
     path = shutil.which(name)
     if path is None:
-        pytest.skip(f"needs {name} on the PATH: micromamba install -c conda-forge 'llama.cpp=*=cpu*'")
+        stop = pytest.fail if os.environ.get("STILLSAME_NEEDS_LLAMA_CPP") else pytest.skip
+        stop(f"needs {name} on the PATH: micromamba install -c conda-forge 'llama.cpp=*=cpu*'")
     return path
 
 

@@ -25,6 +25,7 @@ from stillsame.targets.target import Target, Trust
 # Kinds of target that are no network to run on tensors, each with "module:function" from a `Comparison` to a
 # `Report`. The first that either side is takes the pair.
 _BY_KIND: dict[Kind, str] = {
+    "server": "stillsame.api.compare_servers:compare_servers",
     "gguf": "stillsame.api.compare_gguf:compare_gguf",
     "weights": "stillsame.api.compare_weights:compare_weights",
 }

@@ -31,4 +31,9 @@ def diff(
     arguments.require_tolerance(tolerance)
     a, b = as_path(path_a, "path_a"), as_path(path_b, "path_b")
     names = (a.name, b.name) if a.name != b.name else (str(a), str(b))
-    return diff_traces(read_trace(a), read_trace(b), names, tolerance=tolerance, rules=rules)
+    first, second = read_trace(a), read_trace(b)
+    if first.served is not None or second.served is not None:
+        from stillsame.api.server_traces import diff_servers
+
+        return rules.apply(diff_servers(first, second, names, tolerance))
+    return diff_traces(first, second, names, tolerance=tolerance, rules=rules)

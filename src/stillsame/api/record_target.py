@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from stillsame.api.record import recorded
+from stillsame.api.server_traces import record_server
 from stillsame.errors import UsageError
 from stillsame.portable.stages.stage import digest
 from stillsame.stages import preprocessing
@@ -19,6 +20,7 @@ from stillsame.stages.recording import record_stages
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
 from stillsame.targets.inputs.examples import Examples
 from stillsame.targets.inputs.files import read_inputs
+from stillsame.targets.inputs.paths import input_file
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.stages import stages_of
@@ -37,6 +39,9 @@ def recorded_spec(
     *,
     full: bool,
 ) -> Trace:
+    if spec.kind == "server":
+        files = input_file(inputs, None, [spec])
+        return record_server(spec, None if files else inputs, batches, files, Trust())[0]
     target = load_target(spec, Trust())
     target.reset = reset or target.reset
     chosen = choose_inputs((target,), None, Trust()) if inputs is None else ChosenInputs(inputs)

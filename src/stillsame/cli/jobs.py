@@ -10,8 +10,10 @@ from typing import Any
 from rich.text import Text
 
 from stillsame.api.record_target import recorded_target
+from stillsame.api.server_traces import record_server
 from stillsame.cli import terminal
 from stillsame.core.state import in_training
+from stillsame.errors import UsageError
 from stillsame.targets.inputs.choose import choose_inputs
 from stillsame.targets.inputs.files import require_readable
 from stillsame.targets.load import load_target
@@ -44,13 +46,21 @@ def record_target(
     inputs_file: Path | None,
     trust: Trust,
 ) -> Written:
-    require_readable([inputs_file], trust)
-    target = load_target(spec, trust, device, python)
-    inputs = choose_inputs((target,), inputs_file, trust)
-    trace = recorded_target(target, inputs, inputs_file, full=full)
+    if spec.kind == "server":
+        if full or device or python:
+            raise UsageError(
+                "A server shows no layers and runs where it is. Leave out --full, --device and --python."
+            )
+        trace, notes = record_server(spec, None, None, [inputs_file] if inputs_file else [], trust)
+    else:
+        require_readable([inputs_file], trust)
+        target = load_target(spec, trust, device, python)
+        inputs = choose_inputs((target,), inputs_file, trust)
+        trace = recorded_target(target, inputs, inputs_file, full=full)
+        notes = [*target.notes, *inputs.notes]
     write_trace(trace, output)
     calls = sum(len(batch.layers) - 1 for batch in trace.batches)
-    notes = [*target.notes, *inputs.notes, *_limits(trace)]
+    notes += _limits(trace)
     return Written(
         str(output), output.stat().st_size, calls, notes, list(trace.stages.answers if trace.stages else ())
     )
@@ -85,7 +95,8 @@ def print_recorded(work: Callable[[], Written], *, as_json: bool) -> None:
 
 def _render(written: Written) -> Text:
     size = f"{written.bytes / 1e6:,.1f} MB" if written.bytes >= 1e6 else f"{written.bytes / 1e3:,.0f} kB"
-    lines = [f"Wrote {written.path}: {count(written.layer_calls, 'layer call')}, {size}."]
+    held = count(written.layer_calls, "layer call") if written.layer_calls else "outputs alone"
+    lines = [f"Wrote {written.path}: {held}, {size}."]
     if written.stages:
         lines.append(f"It also holds these stages: {listing(written.stages)}.")
     return Text("\n".join(map(printable, [*lines, *(f"note: {note}" for note in written.notes)])))

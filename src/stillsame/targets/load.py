@@ -25,9 +25,10 @@ from stillsame.targets.weights import load_weights
 def load_target(
     spec: TargetSpec, trust: Trust, device: str | None = None, python: str | Path | None = None
 ) -> Target:
-    if spec.kind == "gguf":
+    if spec.kind in ("gguf", "server"):
+        what, other = ("a GGUF file", "summary") if spec.kind == "gguf" else ("a server", "record")
         raise UsageError(
-            f"{spec.label} is a GGUF file, which only compare and summary take. "
+            f"{spec.label} is {what}, which only compare and {other} take. "
             f"Write: stillsame compare hf:OWNER/NAME {spec.label}"
         )
     if spec.kind == "weights":

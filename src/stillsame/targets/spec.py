@@ -12,12 +12,13 @@ from typing import Any, Literal
 
 from stillsame.backends import checkpoints, gguf
 from stillsame.backends.registry import backend_for, has_model_suffix, require_arguments
+from stillsame.backends.servers import address
 from stillsame.core.limits import DEEPEST, LONGEST_TARGET, is_too_deep
 from stillsame.core.precision import precision_named
 from stillsame.errors import UsageError
 from stillsame.targets.lfs import model_files, refuse_pointers
 
-Kind = Literal["file", "module", "pretrained", "exported", "weights", "gguf", "object"]
+Kind = Literal["file", "module", "pretrained", "exported", "weights", "gguf", "server", "object"]
 
 _FORMS = (
     "Write model.py:build, package.module:build, hf:OWNER/NAME, a folder saved by transformers, "
@@ -69,6 +70,8 @@ def parse_target(text: str) -> TargetSpec:
             f"The target has {len(text):,} characters, over the limit of {LONGEST_TARGET:,}. "
             "Put its arguments into a function that builds the model."
         )
+    if address.is_address(text):
+        return _server(text)
     if "\0" in text:
         raise UsageError(
             f"The target {text!r} holds a NUL character, which no path or name can. Take it out."
@@ -90,6 +93,18 @@ def parse_target(text: str) -> TargetSpec:
     if kind == "pretrained" and _exists(folder := str(Path(location, str(arguments.get("subfolder", ""))))):
         refuse_pointers(*model_files(Path(folder), arguments.get("variant")))
     return TargetSpec(kind, location, function, arguments, weights, precision=precision)
+
+
+def _server(text: str) -> TargetSpec:
+    head, *written = text.split(",")
+    location = address.checked_address(head)
+    # No value is read as JSON, so that a model may be named 1.10. No message repeats one: it may be a key.
+    arguments = {name.strip(): value.strip() for name, _, value in (part.partition("=") for part in written)}
+    if len(arguments) < len(written) or not all(arguments.values()):
+        raise UsageError(f"After {location}, write each argument once, as in ,model=NAME.")
+    address.require_arguments(arguments)
+    precision = precision_named(arguments.pop("precision")).name if "precision" in arguments else None
+    return TargetSpec("server", location, arguments=arguments, precision=precision)
 
 
 def _locate(head: str) -> tuple[Kind, str, str | None]:

@@ -104,7 +104,7 @@ class _Decoder:
     def trace(self) -> Trace:
         document = self._document
         batches = [self._batch(_a(dict, entry)) for entry in _a(list, document["batches"])]
-        _require(batches, "it holds no run")
+        _require(batches or "served" in document, "it holds no run")
         return Trace(
             environment={name: _a(str, text) for name, text in _items(document["environment"])},
             dtype=_text_or_none(document["dtype"]),
@@ -115,6 +115,7 @@ class _Decoder:
             stages=_stages(document["stages"]) if "stages" in document else None,
             origin=_text_or_none(document.get("origin")),
             spare=self._batch(_a(dict, document["spare"])) if document.get("spare") else None,
+            served=_a(dict, document["served"]) if "served" in document else None,
         )
 
     def _value(self, entry: dict[str, Any], table: str) -> Value:

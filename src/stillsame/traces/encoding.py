@@ -43,6 +43,7 @@ def encoded(trace: Trace) -> tuple[dict[str, Any], Arrays]:
             if trace.stages is None
             else {"stages": _stages(trace.stages), "origin": trace.origin, "spare": spare}
         ),
+        **({} if trace.served is None else {"served": trace.served}),
         **encoder.values,
         "crc32": crc32(arrays),
     }

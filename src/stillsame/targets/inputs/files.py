@@ -100,7 +100,9 @@ def _read_trace(path: Path, trust: Trust) -> Content:
         return made.to(dtype) if isinstance(dtype, torch.dtype) else made
 
     batches: list[tuple[Any, ...] | dict[str, Any]] = []
-    for batch in read_trace(path).batches:
+    if (trace := read_trace(path)).served is not None:
+        raise UsageError(f"{path} is a trace of a server. Its prompts serve only to record a server again.")
+    for batch in trace.batches:
         if batch.call is None:
             raise UsageError(
                 f"The inputs of {path} include objects other than tensors, numbers, text, lists and dicts, "

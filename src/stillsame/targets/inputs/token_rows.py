@@ -57,11 +57,9 @@ def token_rows(
 ) -> TokenRows:
     """`limits` are the vocabulary's size and the longest row. The first tokenizer that works is used."""
     vocabulary, longest = limits
-    given = [batch for batch in (inputs,) if batch is not None]
-    items = _items(itertools.chain(given, batches or (), (read_inputs(file, trust) for file in files)))
     rows: list[list[int]] = []
     texts, chats, notes = list[Any](), list[Any](), list[str]()
-    for kind, item in items:
+    for kind, item in given_items(inputs, batches, files, trust):
         if kind == "tokens":
             row = item
         elif (row := _encoded(item, tokenizers)) is None:
@@ -81,7 +79,7 @@ def token_rows(
         rows += [row] if row else []
     if rows:
         return TokenRows(rows, Probes(texts[:_MOST_TEXTS], chats[:_MOST_TEXTS]), notes)
-    if given or files or batches is not None:
+    if inputs is not None or files or batches is not None:
         raise UsageError("The inputs hold no tokens. Give some text or token ids, or leave the inputs out.")
     length = min(longest, _MADE_LENGTH)
     rows = [(_encoded(text, tokenizers) or [])[:length] for text in PASSAGES]
@@ -109,6 +107,14 @@ def _encoded(item: str | list[Any], tokenizers: Sequence[Source]) -> list[int] |
     return None
 
 
+def given_items(
+    inputs: object, batches: Iterable[object] | None, files: Sequence[Path], trust: Trust
+) -> Iterator[tuple[str, Any]]:
+    """Each "text", "chat" or row of "tokens" that the user gave, with that word."""
+    given = [batch for batch in (inputs,) if batch is not None]
+    return _items(itertools.chain(given, batches or (), (read_inputs(file, trust) for file in files)))
+
+
 def _items(batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     for batch in batches:
         if isinstance(batch, Replay):
@@ -116,7 +122,7 @@ def _items(batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         elif isinstance(batch, Examples):
             if batch.kind in ("image", "audio"):
                 raise UsageError(
-                    f"A GGUF file is run on text alone, and {batch.path} holds none. Give texts."
+                    f"A GGUF file or a server is run on text alone, and {batch.path} holds none. Give texts."
                 )
             yield from ((batch.kind, example.value) for example in batch)
         elif isinstance(batch, str):
@@ -139,7 +145,7 @@ def _unpadded(batch: Any) -> Iterator[list[int]]:
         fits = False
     if not fits or named.keys() - {"input_ids", "attention_mask", "use_cache"}:
         raise UsageError(
-            "A GGUF file takes texts, or input_ids as integers with any attention_mask. Give one of those."
+            "A GGUF file or a server takes texts, or integer input_ids with any attention_mask. Give those."
         )
     return (row[keep].tolist() for row, keep in zip(ids, real, strict=True))
 

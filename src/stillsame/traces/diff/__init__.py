@@ -31,7 +31,7 @@ def diff_traces(
             rules.apply(after_the_networks(report, a, b, names, stages, [])), environments=environments
         )
     report = report_of({"outputs": Result.worst(judge(TraceEvidence(pair), tolerance) for pair in pairs)})
-    changed = _changed_environment(a, b)
+    changed = changed_environment(a, b)
     others = _spread(report, changed_attributes(pairs[0]))
     if changed and report.findings:
         report.findings[0].evidence["environment"] = changed
@@ -39,11 +39,11 @@ def diff_traces(
     networks = rules.apply(report, proved=proved)
     report = rules.apply(after_the_networks(report, a, b, names, stages, pairs), proved=proved)
     notes += [*report.notes, *_about_the_models(pairs[0], networks, others)]
-    notes = list(dict.fromkeys([*notes, *_about_environments(changed, report)]))
+    notes = list(dict.fromkeys([*notes, *about_environments(changed, report)]))
     return replace(report, notes=notes, environments=environments)
 
 
-def _changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:
+def changed_environment(a: Trace, b: Trace) -> dict[str, list[str | None]]:
     old, new = ({**trace.environment, "dtype": trace.dtype} for trace in (a, b))
     return {name: [old.get(name), new.get(name)] for name in {**old, **new} if old.get(name) != new.get(name)}
 
@@ -118,7 +118,7 @@ def _about_the_models(pair: Pair, report: Report, others: list[str]) -> Iterator
         yield f"These weights or settings differ too, to an unknown effect: {listing(others, 4)}."
 
 
-def _about_environments(changed: dict[str, list[str | None]], report: Report) -> Iterator[str]:
+def about_environments(changed: dict[str, list[str | None]], report: Report) -> Iterator[str]:
     # Back ends state different things, and a long list of absences would bury the rest.
     steps = [f"{name} {old} -> {new}" for name, (old, new) in changed.items() if None not in (old, new)]
     if steps:

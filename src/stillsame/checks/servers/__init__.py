@@ -1,0 +1,1 @@
+"""Judges a running server: against its source model, another server, or a trace of itself."""
