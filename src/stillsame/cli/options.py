@@ -21,6 +21,7 @@ A TARGET is one of:
   model.onnx, model.pt2, model.pt    ONNX, torch.export or TorchScript
   model.xml, .tflite, .pte, .keras   OpenVINO, LiteRT, ExecuTorch or Keras
   model.gguf                         a llama.cpp model (compare and summary)
+  http://HOST:PORT                   a running server (compare and record)
   model.safetensors, weights.pt      weights alone (compare and summary)
 Add arguments after commas: model.py:build,depth=4,weights=model.safetensors
 """
