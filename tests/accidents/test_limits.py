@@ -59,7 +59,7 @@ def refusals():
         sparse("long.npy", long_header, 2**31 + 99): "header states a length",
         npz("bzip.npz", npy_header((0,)), method=zipfile.ZIP_BZIP2): "NumPy never writes",
         sparse("big.json", b"[", limits.LARGEST_TEXT + 1): "over the limit of 256 MiB",
-        sparse("big.txt", b"one", limits.LARGEST_TEXT + 1): "over the limit of 256 MiB",
+        sparse("big.txt", b"one", limits.LARGEST_TEXT + 1): "over the limit of 16 MiB",
         write("deep.json", brackets(limits.DEEPEST + 1)): "limit of 100 levels",
         write("deeper.json", brackets(10**6)): "limit of 100 levels",
         write("axes.json", brackets(70)): "more axes than an array can",

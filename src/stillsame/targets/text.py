@@ -6,10 +6,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillsame.core.limits import DEEPEST, MIB, is_too_deep
+from stillsame.core.limits import DEEPEST, LONGEST_LINE, MIB, is_too_deep
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.lfs import refuse_pointers
 
@@ -43,7 +44,12 @@ def text_lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="surrogateescape" if "8" in encoding else "strict") as lines:
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(iter(partial(lines.readline, LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise UsageError(
+                    f"Line {number} of {path} is over the limit of {LONGEST_LINE // MIB} MiB. "
+                    "Put each example on a line of its own."
+                )
             if _UNDECODED.search(line):
                 raise UsageError(f"{path} is not UTF-8 text (see line {number}). Save it as UTF-8.")
             yield line.replace("\ufeff", "").rstrip("\x1a")
