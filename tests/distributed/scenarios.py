@@ -291,7 +291,9 @@ def llama():
         }
         return parallelize_module(model, MESH, plan)
 
-    alone, spread = FOLDER / f"llama-{RANK}.trace", FOLDER / "llama.trace"
+    # Reports name the files, and the two ranks' reports must be equal.
+    alone, spread = FOLDER / str(RANK) / "alone.trace", FOLDER / "llama.trace"
+    alone.parent.mkdir(exist_ok=True)
     stillsame.record(reference, inputs, alone)
     stillsame.record(parallel(), inputs, spread)
     reports = {
