@@ -101,7 +101,12 @@ def test_the_command_line(files, command, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
-    [({"z": X}, "lack x"), ((X, X), "takes 1 input, not 2"), ("text", "no array of numbers")],
+    [
+        ({"z": X}, "lack x"),
+        ((X, X), "takes 1 input, not 2"),
+        (("text",), "no array of numbers"),
+        ("text", "no file text"),
+    ],
 )
 def test_a_mistake_in_the_call_is_named(files, inputs, message):
     with pytest.raises(stillsame.UsageError, match=message):

@@ -24,11 +24,16 @@ def script(path, text):
 
 
 def test_a_change_differs_between_two_workers_and_its_twin_is_same(command, with_numpy):
-    def compared(scale):
-        return command("compare", f"{PLAIN}:build", f"{PLAIN}:build,scale={scale}", "--python", with_numpy)
+    def compared(scale, *options):
+        sides = f"{PLAIN}:build", f"{PLAIN}:build,scale={scale}"
+        return command("compare", *sides, "--python", with_numpy, *options)
 
     assert compared(1).statuses == {"outputs": "identical"}
-    assert compared(1.01).statuses == {"outputs": "differs"}
+    assert compared(1.01, "--precision", "float32").statuses == {"outputs": "differs"}
+    assert compared(1.1).statuses == {"outputs": "differs"}
+    # Neither function shows what it computes in, and bfloat16 would explain 1%.
+    (check,) = compared(1.01).report["checks"]
+    assert check["status"] == "inconclusive" and "--precision" in check["reason"]
 
 
 def test_inputs_from_a_file_reach_the_worker(command, with_numpy, tmp_path):
