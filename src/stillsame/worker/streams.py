@@ -8,7 +8,9 @@ import sys
 from typing import Any
 
 
-class _Output(io.FileIO):
+class _Output(io.BufferedWriter):
+    """Not the raw file: after Ctrl-C in a Python method of that, the buffer would be written twice."""
+
     ignored: type[OSError]
 
     def write(self, data: Any) -> int:
@@ -17,6 +19,13 @@ class _Output(io.FileIO):
         except self.ignored:
             _discard(self.fileno())
             return super().write(data)
+
+    def flush(self) -> None:
+        try:
+            super().flush()
+        except self.ignored:
+            _discard(self.fileno())
+            super().flush()
 
 
 def _discard(descriptor: int) -> None:
@@ -40,10 +49,10 @@ def protect_streams(stdout_ignores: type[OSError] = OSError) -> None:
             continue
         if old is not None:
             old.flush()
-        raw = _Output(descriptor, "w", closefd=False)
-        raw.ignored = ignored
+        output = _Output(io.FileIO(descriptor, "w", closefd=False))
+        output.ignored = ignored
         new = io.TextIOWrapper(
-            io.BufferedWriter(raw), getattr(old, "encoding", "utf-8"), "backslashreplace", line_buffering=True
+            output, getattr(old, "encoding", "utf-8"), "backslashreplace", line_buffering=True
         )
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
