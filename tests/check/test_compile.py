@@ -88,6 +88,15 @@ def test_an_operator_that_hides_its_write_is_a_fault_of_aot_autograd(no_code_gen
     assert compiled(nested(Doubles("declared")))
 
 
+def test_a_hidden_write_reaches_the_float64_run_too():
+    model = nested(Doubles("undeclared"))
+    other = copy.deepcopy(model)
+    other[1][1] = Apply(lambda x: (x + 1) / 3 * 6)
+    assert stillsame.compare(model, other, rows()).verdict == "same"
+    other[1][1] = Apply(lambda x: x + 1)
+    assert stillsame.compare(model, other, rows()).verdict == "differs"
+
+
 def test_two_faults_of_two_stages(no_code_generation):
     report = compiled(nested(Halves(0.6), Doubles("undeclared")))
     found = [(f.evidence["stage"], f.where, f.confirmed) for f in report.findings]

@@ -40,6 +40,10 @@ def raised_by_extension(error: BaseException) -> bool:
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]].startswith(("CALL", "PRECALL"))
 
 
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 class Islands:
     def __init__(self, tensors: WideTensors) -> None:
         self._tensors = tensors
@@ -95,6 +99,7 @@ class Islands:
     ) -> Any:
         """With each operand in its native dtype, or all in `dtype`. Writes reach the caller's tensors."""
         given: dict[int, torch.Tensor] = {}
+        watched: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def narrowed(value: Any) -> Any:
             if dtype and isinstance(value, torch.dtype) and value.is_floating_point:
@@ -103,14 +108,20 @@ class Islands:
                 return value
             if id(value) not in given:
                 narrow = dtype if dtype and value.is_floating_point() else self._narrow_dtype(value)
-                given[id(value)] = self._narrowed(value, narrow)
+                copy = given[id(value)] = self._narrowed(value, narrow)
+                # A custom operator may write to an operand that its schema calls read-only.
+                if copy is not value and copy.layout == torch.strided and is_extension(func):
+                    watched.append((value, _bytes(copy)))
             return given[id(value)]
 
         with self.natively():
             args, kwargs = each(narrowed, (args, kwargs))
             result = func(*args, **kwargs)
             self._note(name, inexact_tensors((args, kwargs, result)))
-            originals = {id(given[id(tensor)]): tensor for tensor in written if id(tensor) in given}
+            changed = [wide for wide, before in watched if not torch.equal(_bytes(given[id(wide)]), before)]
+            originals = {
+                id(given[id(tensor)]): tensor for tensor in (*written, *changed) if id(tensor) in given
+            }
             for tensor in originals.values():
                 if (stand_in := given[id(tensor)]) is not tensor:
                     resized = tensor if tensor.shape == stand_in.shape else tensor.resize_(stand_in.shape)
