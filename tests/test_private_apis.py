@@ -25,7 +25,7 @@ NOT_TORCHS = {
     *("_getframe", "_fields", "_make", "_asdict", "_replace", "_find_and_load"),  # Python's
     *("_bit_generator", "_tqdm_active", "_attn_implementation"),  # NumPy's and transformers'
     *("_keys_to_ignore_on_load_unexpected", "_class_name"),  # transformers' and diffusers'
-    *("_ns", "_ids", "_mask", "_sym_", "_extra_state"),  # parts of names
+    *("_ns", "_ids", "_mask", "_sym_", "_extra_state", "_NL"),  # parts of names
 }
 # The simulated device knows it as a function that it is shown, and never calls it.
 ONLY_RECOGNISED = {"_parse_to"}

@@ -52,7 +52,7 @@ def test_files_alone_need_inputs(command, export, name):
 def test_summary_lists_a_program_and_refuses_a_graph(command):
     assert command("summary", export_mlp(to_program, "m.pt2"), "--json").report["parameters"] == 58
     outcome = command("summary", export_mlp(to_onnx, "m.onnx"))
-    assert outcome.code == 2 and "ONNX" in outcome.err
+    assert outcome.code == 2 and "cannot list the graph in m.onnx" in outcome.err
 
 
 def test_inputs_given_twice_go_to_each_side(command):
