@@ -220,3 +220,16 @@ def test_a_setting_is_not_blamed_for_other_weights(language_model, edited):
 def test_a_check_that_compare_lacks_is_refused(language_model):
     with pytest.raises(stillsame.UsageError, match="Did you mean 'tokenizer'"):
         stillsame.compare(language_model, language_model, checks=["tokeniser"])
+
+
+def test_a_generation_config_that_is_cut_short_is_not_passed_over(language_model, edited):
+    report = stillsame.compare(language_model, edited(language_model, {"generation_config.json": '{"eos'}))
+    assert statuses(report)["generation-config"] == "inconclusive"
+    assert "generation_config.json is not valid JSON" in str(report)
+
+
+def test_totals_say_that_they_leave_out_a_changed_tokenizer(language_model, edited, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("One Two\nThree\n")
+    for copy, said in ((edited(language_model, LOWER_CASE), True), (language_model, False)):
+        report = stillsame.compare(language_model, copy, prompts)
+        assert any("leave out the change in the tokenizer" in note for note in report.notes) is said

@@ -48,6 +48,13 @@ def test_other_pooling_is_named(sentences):
     assert "pooling" in report.findings[0].message
 
 
+def test_a_copy_that_lost_its_pooling_is_not_the_same(sentences):
+    copy = shutil.copytree(sentences, "copy", ignore=shutil.ignore_patterns("modules.json"))
+    report = stillsame.compare(sentences, copy)
+    assert report.verdict == "inconclusive" and "copy has no modules.json" in str(report)
+    assert stillsame.compare(f"{sentences},library=transformers", copy).verdict == "same"
+
+
 def test_against_its_transformer_alone_the_pooling_is_said_to_be_left_out(sentences):
     report = stillsame.compare(sentences, f"{sentences},library=transformers")
     assert report.verdict == "same"

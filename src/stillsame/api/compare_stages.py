@@ -58,12 +58,30 @@ class StageComparison:
         """It may give `b` the pooling of `a`, so that the networks are then judged alone."""
         network = network_of(self.a, self.inputs)
         self._results = judge_stages(*self._sources, probes, checks=self.checks, network=network)
+        if "postprocessing" in self._results and (lost := self._lost_pooling()):
+            self._results["postprocessing"] = lost
         findings = self._results.get("postprocessing", Result("skipped")).findings
         described = self._sources[0].describe("postprocessing") if findings else None
         if described and (names := [str(f.where).partition(".")[2] for f in findings if f.confirmed]):
             with suppress(StepFailed):  # label names are no part of a model
                 settings = {name: described.settings.get(name) for name in names}
                 self.b.model = self._sources[1].model_with("postprocessing", settings)
+
+    def _lost_pooling(self) -> Result | None:
+        """Of a folder with no modules.json, sentence-transformers takes the mean, and raises nothing."""
+        specs = self.a.spec, self.b.spec
+        if self._results["postprocessing"].status != "skipped" or any(
+            spec.kind != "pretrained" or "library" in spec.arguments for spec in specs
+        ):
+            return None
+        for source, (ours, other) in zip(self._sources, (specs, specs[::-1]), strict=True):
+            if (described := source.describe("postprocessing")) and "normalize" in described.settings:
+                return Result(
+                    "inconclusive",
+                    f"{other.label} has no modules.json, so it lacks the pooling of {ours.label}. Copy that "
+                    "file and the folders it names, or add ,library=transformers to compare without pooling",
+                )
+        return None
 
     def with_a_picture(self, inputs: ChosenInputs) -> ChosenInputs:
         """Made inputs are text alone where tokens stand for pictures. The processor of `a` adds a batch."""

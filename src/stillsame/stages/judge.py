@@ -101,9 +101,15 @@ def with_stages(report: Report, results: dict[str, Result]) -> Report:
     after = {name: result for name, result in results.items() if name not in before}
     first, last = ([CheckResult(n, r.status, r.reason) for n, r in part.items()] for part in (before, after))
     earlier, later = ([f for r in part.values() for f in r.findings] for part in (before, after))
+    notes = [*report.notes, *(note for result in results.values() for note in result.notes)]
+    if earlier and report.data:
+        notes.append(
+            "Both networks were given the same tensors, so the totals over the examples leave out the "
+            f"change in the {earlier[0].check} stage."
+        )
     return replace(
         report,
         checks=[*first, *report.checks, *last],
         findings=[*earlier, *report.findings, *(f for f in later if f not in report.findings)],
-        notes=list(dict.fromkeys([*report.notes, *(note for r in results.values() for note in r.notes)])),
+        notes=list(dict.fromkeys(notes)),
     )

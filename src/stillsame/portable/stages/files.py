@@ -75,6 +75,12 @@ class ModelFiles:
             found = (weights.get_slice(name).get_dtype() for name in list(weights.keys()))
             return next((_DTYPES[name] for name in found if name in _DTYPES), None)
 
+    def require_readable(self, file: str) -> None:
+        try:
+            self._json(file)
+        except ValueError as error:
+            raise ValueError(f"{file} is not valid JSON: {error}") from None
+
     def _json(self, file: str) -> dict[str, Any]:
         path = self._path(file)
         if path is None:
