@@ -93,7 +93,16 @@ EDGE = Environment(
     ),
 )
 EDGE_TESTS = ("tests/backends/test_runtimes_contract.py", "tests/exported")
-BENCHMARKS = ("false_alarms", "planted", "speed", "scaling", "data_files", "checkpoints", "deployed")
+BENCHMARKS = (
+    "false_alarms",
+    "planted",
+    "speed",
+    "scaling",
+    "data_files",
+    "checkpoints",
+    "deployed",
+    "real_bugs",
+)
 
 
 def main(arguments: list[str]) -> int:
