@@ -24,6 +24,7 @@ from stillsame.report import Report
 from stillsame.stages.config import Experiments, Outcome
 from stillsame.stages.effect import Network, Tensors, effect_of
 from stillsame.stages.judge import judge_stages, with_config, with_stages
+from stillsame.stages.live import LiveSource
 from stillsame.stages.preprocessing import TAKES
 from stillsame.stages.probes import IMAGES, Probes
 from stillsame.stages.source import Question, Settings
@@ -102,8 +103,7 @@ class StageComparison:
         """`reached` is the longest text that both sides ran."""
         experiments = None
         if self.b.spec.kind == "pretrained":
-            build = partial(self._sources[1].model_with, "config")
-            rebuilt = _Rebuilt(self.a, self.b, build, self._showing(networks))
+            rebuilt = _Rebuilt((self.a, self.b), self._sources, self._showing(networks))
             experiments = Experiments(rebuilt.with_settings, rebuilt.effect_of_dtypes)
         longest = max(reached, _length(self.inputs) or 0) or None
         networks, config = with_config(
@@ -164,41 +164,44 @@ def _outputs(model: Any, inputs: Any) -> Tree | None:
 
 @dataclass
 class _Rebuilt:
-    """Experiments on `b`, built again with other settings."""
+    """Experiments on one side, built again with other settings."""
 
-    a: Target
-    b: Target
-    build: Any
+    targets: tuple[Target, Target]
+    sources: tuple[LiveSource, LiveSource]
     batch: Any
 
     @cached_property
-    def _own(self) -> tuple[Tree | None, Tree | None]:
-        return _outputs(self.a.model, self.batch), _outputs(self.b.model, self.batch)
+    def _own(self) -> list[Tree | None]:
+        return [_outputs(target.model, self.batch) for target in self.targets]
 
-    def with_settings(self, settings: Settings) -> Outcome:
-        a, b = self._own
-        before = math.inf if a is None or b is None else _gap(a, b)
-        if a is None or not before:
+    def _build(self, side: int, settings: Settings) -> Any:
+        if self.targets[side].spec.kind != "pretrained":
+            raise StepFailed("the model was not built from its config alone")
+        return self.sources[side].model_with("config", settings)
+
+    def with_settings(self, side: int, settings: Settings) -> Outcome:
+        own, other = self._own[side], self._own[1 - side]
+        before = math.inf if own is None or other is None else _gap(other, own)
+        if other is None or not before:
             raise StepFailed("the difference does not show on the batch at hand")
-        model = self.build(settings)
+        model = self._build(side, settings)
         if (new := _outputs(model, self.batch)) is None:
             raise StepFailed("the model does not run with these settings")
-        left = _gap(a, new)
+        left = _gap(other, new)
         # A full comparison is for a gap that may now be rounding alone.
-        agrees = not left or (left < before / 2 and self._agrees(model))
-        return Outcome(b is None or _gap(b, new) > 0, agrees)
+        agrees = not left or (left < before / 2 and self._agree(self.targets[1 - side].model, model))
+        return Outcome(own is None or _gap(own, new) > 0, agrees)
 
-    def _agrees(self, model: Any) -> bool:
-        with running(self.a.model, "a") as a, running(model, "b") as b:
+    def _agree(self, other: Any, rebuilt: Any) -> bool:
+        with running(other, "a") as a, running(rebuilt, "b") as b:
             inputs = Inputs.of(self.batch)
             return compare_sides(Side(a, inputs), Side(b, inputs), A_AND_B, None).agrees
 
     def effect_of_dtypes(self, *dtypes: str) -> dict[str, Any]:
-        answers = []
+        answers, b = [], self.targets[1]
         for dtype in dtypes:
-            model = self.b.model if dtype == "float32" else self.build({"dtype": dtype})
-            network = network_of(Target(self.b.spec, model), self.batch)
-            answers.append(network.answer({}))
+            model = b.model if dtype == "float32" else self._build(1, {"dtype": dtype})
+            answers.append(network_of(Target(b.spec, model), self.batch).answer({}))
         return effect_of([(answers[0], answers[1])])
 
 

@@ -1,9 +1,10 @@
-"""The `config` check: which of the settings that differ matter, and which did no input reach?"""
+"""The `config` check: which of the settings that differ matter, and which have no effect on these inputs?"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stillsame.comparison.result import Result
@@ -19,18 +20,29 @@ _MOST_TRIED_SINGLY = 12
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of `b`, built again with some settings of `a`."""
+    """Of one side, built again with some settings of the other."""
 
-    changes_b: bool
-    agrees_with_a: bool
+    changes: bool
+    agrees: bool
 
 
 @dataclass(frozen=True)
 class Experiments:
     """Each raises `StepFailed` if the model cannot be built with those settings."""
 
-    with_settings: Callable[[Settings], Outcome]
+    with_settings: Callable[[int, Settings], Outcome]
     effect_of_dtypes: Callable[[str, str], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    """What came of giving `side` the settings of the other. Those in neither list could not be tried."""
+
+    side: int
+    matter: list[str] = field(default_factory=list)
+    idle: list[str] = field(default_factory=list)
+    whole: bool = False
+    """Those that matter explain the whole difference."""
 
 
 def judge(trial: Trial, networks: Report, reached: int | None, experiments: Experiments | None) -> Result:
@@ -44,6 +56,7 @@ def judge(trial: Trial, networks: Report, reached: int | None, experiments: Expe
 
 
 def _settings(trial: Trial, networks: Report, reached: int | None, experiments: Experiments | None) -> Result:
+    trial, paths = _with_moved_settings(trial)
     changed = trial.changed_settings
     if "model_type" in changed:
         return Result.does_not_apply(f"the architectures differ: {trial.values('model_type')}")
@@ -51,57 +64,105 @@ def _settings(trial: Trial, networks: Report, reached: int | None, experiments: 
         return Result("identical")
     inputs = "these inputs" if reached is None else f"these inputs, of up to {count(reached, 'token')}"
     if networks.verdict == "same" and not networks.findings:
-        return Result("skipped", f"not reached by {inputs}: {_listed(trial, changed)}")
-    matter, idle, whole = _sorted_out(trial, experiments) if networks.findings else ([], [], False)
-    untried = [name for name in changed if name not in (*matter, *idle)]
-    groups = (("changes the outputs", matter), (f"not reached by {inputs}", idle), ("not tried", untried))
-    reason = "; ".join(f"{words}: {_listed(trial, names)}" for words, names in groups if names)
-    if not matter:
+        return Result("skipped", f"no effect on {inputs}: {_listed(trial, changed)}")
+
+    def borrowed(side: int, names: Sequence[str]) -> Settings:
+        return {paths[side].get(name, name): trial.settings[1 - side].get(name) for name in names}
+
+    def tried(side: int, names: Sequence[str]) -> Outcome | None:
+        if experiments is None or not networks.findings:
+            return None
+        try:
+            return experiments.with_settings(side, borrowed(side, names))
+        except StepFailed:
+            return None
+
+    in_b = _sorted_out(1, changed, tried)
+    # The code of `a` may read a setting that the code of `b` ignores.
+    in_a = _sorted_out(0, in_b.idle, tried) if in_b.idle and not in_b.whole else _Sorted(0, idle=in_b.idle)
+    groups = {
+        "changes the outputs": [*in_b.matter, *in_a.matter],
+        f"no effect on {inputs}": in_a.idle,
+        f"no effect in {trial.names[1]}": [n for n in in_b.idle if n not in (*in_a.matter, *in_a.idle)],
+        "not tried": [name for name in changed if name not in (*in_b.matter, *in_b.idle)],
+    }
+    reason = "; ".join(f"{words}: {_listed(trial, names)}" for words, names in groups.items() if names)
+    best = in_b if in_b.matter and not in_a.whole else in_a
+    if not best.matter:
         return Result("skipped", reason)
-    a, b = trial.names
-    proof = f"with the {listing(matter)} of {a}, " + (
-        f"{b} agrees with it" if whole else f"the outputs of {b} change, but still differ"
+    finding = _joined(networks.findings[0], trial, best, borrowed(best.side, best.matter))
+    return Result("differs", reason if len(best.matter) < len(changed) else None, [finding])
+
+
+def _with_moved_settings(trial: Trial) -> tuple[Trial, tuple[dict[str, str], dict[str, str]]]:
+    """A release may keep a setting in another group, as rope_theta went into rope_parameters.
+
+    Both sides then get it under one name. The mappings lead back to each side's own path.
+    """
+    paths: tuple[dict[str, str], dict[str, str]] = ({}, {})
+    settings = [dict(side) for side in trial.settings]
+    for side in () if trial.one_library else (1, 0):
+        own, other = trial.settings[side], trial.settings[1 - side]
+        for path in (p for p in other if p not in own and p not in paths[1 - side].values()):
+            alike = [p for p in own if p.rpartition(".")[2] == path.rpartition(".")[2]]
+            if len(alike) == 1 and _one_group_apart(path, alike[0]):
+                settings[side][path], paths[side][path] = own[alike[0]], alike[0]
+    a, b = (replace(d, settings=s) for d, s in zip(trial.descriptions, settings, strict=True))
+    return replace(trial, descriptions=(a, b)), paths
+
+
+def _one_group_apart(one: str, other: str) -> bool:
+    """The config of a part, such as vision_config, is no group: its hidden_size is a setting of its own."""
+    apart = set(one.split(".")) ^ set(other.split("."))
+    return len(apart) <= 2 and not any(name.endswith("config") for name in apart)
+
+
+def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) -> Finding:
+    edited, other = trial.names[found.side], trial.names[1 - found.side]
+    proof = f"with the {listing(found.matter)} of {other}, " + (
+        f"{edited} agrees with it" if found.whole else f"the outputs of {edited} change, but still differ"
     )
-    values = {name: [brief(side.get(name)) for side in trial.settings] for name in matter}
-    first = networks.findings[0]
-    checks = [*first.evidence.get("checks", [first.check]), "config"]
-    evidence = {"settings": values, "config": f"{_listed(trial, matter)}; {proof}", "checks": checks}
-    finding = replace(first, evidence={**first.evidence, **evidence})
-    return Result("differs", reason if idle or untried else None, [finding])
+    evidence = {
+        **first.evidence,
+        "settings": {name: [brief(side.get(name)) for side in trial.settings] for name in found.matter},
+        "config": f"{_listed(trial, found.matter)}; {proof}",
+        "checks": [*first.evidence.get("checks", [first.check]), "config"],
+    }
+    if not found.whole:
+        return replace(first, evidence=evidence)
+    if not first.confirmed:
+        evidence["proof"] = proof
+    changes = (f"{path} to {json.dumps(brief(value))}" for path, value in settings.items())
+    fix = f"Set {listing(changes, limit=8)} in the config of {edited}."
+    if all(side.library for side in trial.descriptions) and not trial.one_library:
+        a, b = (side.library for side in trial.descriptions)
+        fix += f" If the files are equal, {a} and {b} read them differently."
+    return replace(first, evidence=evidence, confirmed=True, fix=fix)
 
 
 def _listed(trial: Trial, names: Sequence[str]) -> str:
     return listing((trial.values(name, short=True) for name in names), limit=8)
 
 
-def _sorted_out(trial: Trial, experiments: Experiments | None) -> tuple[list[str], list[str], bool]:
-    """Those that matter, those that do not, and whether the first explain the whole difference."""
-    changed = trial.changed_settings
-
-    def tried(names: Sequence[str]) -> Outcome | None:
-        if experiments is None:
-            return None
-        try:
-            return experiments.with_settings({n: trial.settings[0].get(n) for n in names})
-        except StepFailed:
-            return None
-
-    together = tried(changed)
-    if together is not None and not together.changes_b:
-        return [], changed, False
-    if together is not None and together.agrees_with_a:
-        needed = list(changed)
-        for name in changed[:_MOST_TRIED_SINGLY] if len(changed) > 1 else ():
+def _sorted_out(
+    side: int, names: list[str], tried: Callable[[int, Sequence[str]], Outcome | None]
+) -> _Sorted:
+    together = tried(side, names)
+    if together is not None and not together.changes:
+        return _Sorted(side, idle=names)
+    if together is not None and together.agrees:
+        needed = list(names)
+        for name in names[:_MOST_TRIED_SINGLY] if len(names) > 1 else ():
             fewer = [other for other in needed if other != name]
-            if fewer and (outcome := tried(fewer)) is not None and outcome.agrees_with_a:
+            if fewer and (outcome := tried(side, fewer)) is not None and outcome.agrees:
                 needed = fewer
-        return needed, [name for name in changed if name not in needed], True
+        return _Sorted(side, needed, [name for name in names if name not in needed], whole=True)
     # A model that was changed after loading, as by an adapter, does not come back from its config.
-    if (control := tried(())) is None or control.changes_b:
-        return [], [], False
-    singly = {name: tried([name]) for name in changed[:_MOST_TRIED_SINGLY]}
-    matter, idle = ([n for n, o in singly.items() if o and o.changes_b == wanted] for wanted in (True, False))
-    return matter, idle, False
+    if (control := tried(side, ())) is None or control.changes:
+        return _Sorted(side)
+    singly = {name: tried(side, [name]) for name in names[:_MOST_TRIED_SINGLY]}
+    matter, idle = ([n for n, o in singly.items() if o and o.changes == wanted] for wanted in (True, False))
+    return _Sorted(side, matter, idle)
 
 
 def _default_dtype(trial: Trial, networks: Report, experiments: Experiments | None) -> Finding | None:
