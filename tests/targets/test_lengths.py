@@ -46,6 +46,14 @@ def test_an_equal_window_is_passed_with_other_attention(mistral):
     assert check.reason == "compared with one row alone, with left padding and on 116 tokens"
 
 
+def test_a_state_space_model_is_run_past_its_first_chunk():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_heads": 2, "head_dim": 16, "state_size": 4, "n_groups": 1}
+    config = transformers.Mamba2Config(vocab_size=64, num_hidden_layers=1, chunk_size=40, **sizes)
+    transformers.Mamba2ForCausalLM(config).save_pretrained("model")
+    assert length_check(stillsame.compare("model", "model")).reason.endswith("on 56 tokens")
+
+
 def test_a_window_that_costs_too_much_is_undecided_until_it_is_reached(mistral, monkeypatch):
     monkeypatch.setitem(search._MOST_TOKENS, True, 50)
     sides = f"{mistral},use_cache=false", f"{mistral},use_cache=false,sliding_window=100"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _LENGTH = re.compile(
-    r"(window|window_size|attention_chunk_size|chunk_length|local_attention|local_radius|floor_scale"
+    r"(window|window_size|chunk_size|chunk_length|local_attention|local_radius|floor_scale"
     r"|max_distance|max_relative_positions|original_max_position_embeddings|seq_len|seq_length)$"
 )
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
