@@ -24,6 +24,7 @@ def test_an_image_processors_setting_is_named_with_its_effect(image_model, edite
     report = stillsame.compare(image_model, edited(image_model, {PROCESSOR: change}))
     assert places(report) == [(f"preprocessing.{setting}", True)]
     assert report.findings[0].evidence["predictions"]["kl"] > 0
+    assert ("the bicubic filter and not the bilinear one" in str(report)) == (setting == "resample")
     assert statuses(report)["outputs"] == "identical"
 
 

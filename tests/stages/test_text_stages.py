@@ -6,11 +6,15 @@ import pytest
 import torch
 import transformers
 from stages.saved_models import ADDS_BOS, TEMPLATE, places, statuses
+from stages.saved_models import language_model as saved_language_model
 
 import stillsame
-from stillsame.stages.judge import judge_stages
+from stillsame.portable.stages.configs import Config
+from stillsame.report import Finding
+from stillsame.stages.config import Experiments, Outcome
+from stillsame.stages.judge import judge_stages, with_config
 from stillsame.stages.probes import Probes
-from stillsame.stages.source import PartialSource
+from stillsame.stages.source import Description, PartialSource, Record
 from stillsame.targets.load import load_target
 from stillsame.targets.spec import parse_target
 from stillsame.targets.stages import stages_of
@@ -191,11 +195,11 @@ def test_a_default_that_no_short_text_shows_still_counts(language_model, edited)
     assert places(stillsame.compare(language_model, copy)) == [("generation-config.max_new_tokens", False)]
 
 
-def test_each_setting_of_the_config_matters_or_is_not_reached(language_model, edited):
+def test_each_setting_of_the_config_matters_or_has_no_effect(language_model, edited):
     idle = {"attention_dropout": 0.5}
     report = stillsame.compare(language_model, edited(language_model, {"config.json": idle}))
     assert (report.verdict, statuses(report)["config"]) == ("same", "skipped")
-    assert "not reached by these inputs" in str(report)
+    assert "no effect on these inputs" in str(report)
 
     report = stillsame.compare(
         language_model, edited(language_model, {"config.json": {**idle, "hidden_act": "relu"}})
@@ -203,9 +207,64 @@ def test_each_setting_of_the_config_matters_or_is_not_reached(language_model, ed
     (finding,) = report.findings
     assert finding.evidence["settings"] == {"hidden_act": ["silu", "relu"]}
     assert "b agrees with it" in finding.evidence["config"]
+    assert finding.fix == 'Set hidden_act to "silu" in the config of b.'
     reason = next(check.reason for check in report.checks if check.name == "config")
-    assert "attention_dropout" in reason.partition("not reached")[2]
+    assert "attention_dropout" in reason.partition("no effect on")[2]
     json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_a_window_that_only_the_code_of_a_reads_is_named(tmp_path, edited, monkeypatch):
+    """As between two releases, of which one ignores the setting."""
+    windowed = saved_language_model(tmp_path / "a", "mistral", sliding_window=40)
+    plain = edited(windowed, {"config.json": {"sliding_window": None, "attention_dropout": 0.5}})
+    changed = Config.changed
+
+    def ignoring_in_b(self, settings):
+        is_b = self.settings()["sliding_window"] is None
+        return changed(self, {**settings, "sliding_window": None} if is_b else settings)
+
+    monkeypatch.setattr(Config, "changed", ignoring_in_b)
+    report = stillsame.compare(windowed, plain)
+    (finding,) = report.findings
+    assert (finding.check, finding.evidence["settings"]) == ("length", {"sliding_window": [40, None]})
+    assert finding.fix == "Set sliding_window to null in the config of a."
+    no_effect = next(check.reason for check in report.checks if check.name == "config").partition(
+        "no effect"
+    )[2]
+    assert "attention_dropout" in no_effect
+    assert "sliding_window" not in no_effect
+
+
+@pytest.mark.parametrize(
+    ("old", "moved"),
+    [
+        ({"rope_theta": 1e4}, True),
+        ({"rope_theta": 1e4, "rope_parameters.rope_theta": 5e5}, True),
+        ({"rope_theta": 5e5}, False),
+        ({"vision_config.rope_theta": 1e4}, False),
+    ],
+)
+def test_a_setting_that_a_release_moved_is_compared(old, moved):
+    new = {"rope_parameters.rope_theta": 5e5}
+    a, b = (Record({"config": Description(s, f"transformers {v}")}, {}) for s, v in ((new, 5), (old, 4)))
+    experiments = Experiments(
+        lambda side, given: Outcome(*[(side, given) == (1, {"rope_theta": 5e5})] * 2), None
+    )
+    networks = stillsame.Report(
+        [], [Finding(check="outputs", kind="buffer", where="inv_freq", message="", fix="")]
+    )
+    (finding,) = with_config(networks, a, b, experiments=experiments)[0].findings
+    assert (finding.confirmed, finding.fix.startswith("Set rope_theta to 500000.0")) == (moved, moved)
+
+
+def test_a_cause_that_changes_ordinary_text_comes_first(language_model, edited):
+    rare = {"type": "Replace", "pattern": {"String": "\t"}, "content": " "}
+    copy = edited(language_model, {"tokenizer.json": {"normalizer": rare, "post_processor": ADDS_BOS}})
+    report = stillsame.compare(language_model, copy, checks=["tokenizer"])
+    assert [finding.where for finding in report.findings] == [
+        "tokenizer.post_processor",
+        "tokenizer.normalizer",
+    ]
 
 
 def test_a_setting_is_not_blamed_for_other_weights(language_model, edited):

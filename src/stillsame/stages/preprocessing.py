@@ -19,6 +19,8 @@ from stillsame.stages.trial import Cause, Trial
 from stillsame.wording import count
 
 TAKES = Question.of("takes")
+# A processor's file names a filter by Pillow's number.
+_FILTERS = {"0": "nearest", "1": "Lanczos", "2": "bilinear", "3": "bicubic", "4": "box", "5": "Hamming"}
 
 
 def questions(probes: Probes, sources: Sequence[Source]) -> list[Question]:
@@ -59,6 +61,9 @@ def _finding(trial: Trial, cause: Cause, total: int, network: Network | None) ->
     what = "picture" if first.question.kind in ("picture", "image") else "clip"
     evidence = {"example": [["input", _in_words(first.question)], *lines], **size}
     message = f"the network is given other values for {len(cause.differences)} of {count(total, what)}"
+    if cause.setting == "resample":
+        a, b = (_FILTERS.get(str(side.get("resample"))) for side in trial.settings)
+        message = f"resized with the {b} filter and not the {a} one, {message}" if a and b else message
     return trial.finding(cause, message, {**evidence, **effect(network, _tensors(trial, cause))})
 
 

@@ -84,10 +84,13 @@ def judge(trial: Trial, probes: Probes, network: Network | None) -> Result:
     asked = trial.with_recorded(questions(probes, list(trial.settings)))
     if trial.edited is not None and set(trial.changed_settings).intersection(_SPLITTING):
         asked = list(dict.fromkeys([*asked, *_from_vocabulary(trial)]))
-    findings = []
-    for cause in trial.causes(asked):
-        for part in [cause] if cause.setting else _by_place(cause):
-            findings.append(_finding(trial, part, network))
+    parts = [
+        part for cause in trial.causes(asked) for part in ([cause] if cause.setting else _by_place(cause))
+    ]
+    # A cause that changes ordinary text comes before one that takes a rare character.
+    ordinary = {Question.of(kind, text) for kind in ("split", "encode") for text in (SENTENCE, *probes.texts)}
+    parts.sort(key=lambda part: ordinary.isdisjoint(d.question for d in part.differences))
+    findings = [_finding(trial, part, network) for part in parts]
     texts = {d.question.arguments[0] for d in trial.compared(asked) if d.question.kind in _ON_TEXT}
     return trial.result(findings, count(len(texts), "text") if texts else None)
 
