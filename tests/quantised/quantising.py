@@ -39,6 +39,19 @@ def convnet(activation=nn.ReLU):
     return net
 
 
+def barely_scaling_norms():
+    """Folding them moves no weight by a step. Quantisers fold the first two, and keep the last."""
+    net = seeded(
+        lambda: nn.Sequential(
+            *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()),
+            *(nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(512, 16), nn.BatchNorm1d(16)),
+        )
+    )
+    net[4].running_var.copy_(torch.linspace(1, 1.0001, 8))
+    return net
+
+
 def swap_weights(net):
     net[0].weight, net[3].weight = net[3].weight, net[0].weight
 

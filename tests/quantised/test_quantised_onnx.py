@@ -9,6 +9,7 @@ from quantised.quantising import (
     IMAGES,
     ROWS,
     assert_healthy,
+    barely_scaling_norms,
     convnet,
     fault_in,
     judged,
@@ -53,6 +54,15 @@ def test_a_fault_in_an_int8_file_is_told_from_its_quantisation(tmp_path):
     assert fault_in(judged(convnet(), quantise(convnet(partial(nn.LeakyReLU, 0.3))), IMAGES)).where == "2"
     # The quantiser drops a ReLU and ends the range at zero, which must not cover for a ReLU too many.
     assert fault_in(judged(convnet(nn.Identity), quantise(convnet()), IMAGES)).kind != "activation-range"
+
+
+@pytest.mark.parametrize("name", [*QUANTISERS, *MORE])
+def test_a_batch_norm_that_scales_by_less_than_a_step(name, tmp_path):
+    quantise = partial((QUANTISERS | MORE)[name], x=IMAGES, folder=tmp_path)
+    assert_healthy(judged(barely_scaling_norms(), quantise(barely_scaling_norms()), IMAGES))
+    faulty = barely_scaling_norms()
+    faulty[8].bias.data.add_(1e-3)
+    assert fault_in(judged(barely_scaling_norms(), quantise(faulty), IMAGES)).where.startswith("8")
 
 
 class Positioned(nn.Module):

@@ -10,6 +10,7 @@ from quantised.quantising import (
     IMAGES,
     ROWS,
     assert_healthy,
+    barely_scaling_norms,
     by_bitsandbytes,
     by_torchao,
     convnet,
@@ -131,15 +132,31 @@ class Residual(nn.Module):
         return (self.body(x) + self.skip(x)).relu()
 
 
-def test_fx_mode():
+def by_fx(net):
     from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 
-    def by_fx(net):
-        mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
-        observed = prepare_fx(net, mapping, (IMAGES,))
-        observed(IMAGES)
-        return convert_fx(observed)
+    mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    observed = prepare_fx(net, mapping, (IMAGES,))
+    observed(IMAGES)
+    return convert_fx(observed)
 
+
+@pytest.mark.parametrize(
+    "quantise",
+    [by_fx, partial(static, x=IMAGES), partial(static, x=IMAGES, fuse=[["0", "1", "2"]]), dynamic],
+    ids=["all folded", "none folded", "one folded", "dynamic"],
+)
+def test_a_batch_norm_that_scales_by_less_than_a_step(quantise):
+    def build():
+        return barely_scaling_norms()[: None if quantise in (by_fx, dynamic) else -1]
+
+    assert_healthy(judged(build(), quantise(build()), IMAGES))
+    faulty = build()
+    faulty[7].bias.data.add_(1e-3)
+    assert fault_in(judged(build(), quantise(faulty), IMAGES)).where.removeprefix("module.").startswith("7")
+
+
+def test_fx_mode():
     model, faulty = by_fx(Residual()), Residual()
     faulty.skip.bias.data.add_(1e-3)
     assert_healthy(judged(Residual(), model, IMAGES))

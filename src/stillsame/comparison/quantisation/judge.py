@@ -74,7 +74,7 @@ class _Judge:
         self._schemes: list[str] = []
 
     def result(self) -> Result:
-        sources = Sources(self._source)
+        sources = Sources(self._source, self._quantisers)
         for name, read in self._quantisers.tensors.items():
             tensor = read()
             self._schemes += [tensor.scheme] * (tensor.values.ndim > 1)

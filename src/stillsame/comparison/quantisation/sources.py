@@ -13,7 +13,7 @@ import numpy as np
 from stillsame.comparison.quantisation.tensors import fit
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities import state_of
-from stillsame.core.capabilities.quantisation import Floats, QuantisedTensor, StoresTensors
+from stillsame.core.capabilities.quantisation import Floats, QuantisedTensor, Quantisers, StoresTensors
 from stillsame.core.runner import NATIVE
 from stillsame.core.values import Array, join, same_leaf
 
@@ -41,8 +41,9 @@ class Match:
 
 
 class Sources:
-    def __init__(self, side: Side) -> None:
-        self._side = side
+    def __init__(self, side: Side, quantisers: Quantisers) -> None:
+        """`quantisers` are those of the other side."""
+        self._side, self._quantisers = side, quantisers
         self._held: dict[str, Floats] = {}
         if isinstance(side.runner, StoresTensors):
             self._held = side.runner.float_tensors()
@@ -54,6 +55,29 @@ class Sources:
 
     def match(self, name: str, tensor: QuantisedTensor) -> Match | None:
         """The weight that it is a rounding of, or else the one that it most resembles."""
+        found = self._nearest(name, tensor)
+        return found and self._folded_or_not(name, tensor, found)
+
+    def _folded_or_not(self, name: str, tensor: QuantisedTensor, found: Match) -> Match:
+        """A batch norm may scale by less than one step. Then only its absence shows that it was folded."""
+        own = found.source
+        others = [
+            source
+            for source in self._by_size.get(tensor.values.size, ())
+            if source.name == own.name and bool(source.folded) != bool(own.folded)
+        ]
+        if not others:
+            return found
+        if self._quantisers.keeps_norm(name, own.name, own.folded or others[0].folded or "") != bool(
+            own.folded
+        ):
+            return found
+        laid_out = (replace(s, values=x) for s in others for x in _layouts(s.values, tensor.values.shape))
+        other = min(laid_out, key=lambda source: float(np.linalg.norm(source.values - tensor.values)))
+        fits = fit(other.values, tensor).fits
+        return Match(other, fits) if fits or not found.fits else found
+
+    def _nearest(self, name: str, tensor: QuantisedTensor) -> Match | None:
         shape = tensor.values.shape
         if name in self._held and self._held[name].shape == shape and fit(self._held[name], tensor).fits:
             return Match(Source(name, self._held[name]), fits=True)
@@ -124,10 +148,16 @@ class Sources:
             factor = self._held.get(join(path, "weight"), 1.0) / np.sqrt(variance + epsilon.data)
             bias = self._held.get(join(own, "bias"), 0.0) - self._held.get(join(path, "running_mean"), 0.0)
             yield Source(join(own, "bias"), bias * factor + self._held.get(join(path, "bias"), 0.0), path)
-            for axis in (0, 1):  # a transposed convolution has its output channels second
+            for axis in self._output_axes(own):
                 if weight.shape[axis : axis + 1] == factor.shape:
                     scaled = weight * factor.reshape(-1, *[1] * (weight.ndim - axis - 1))
                     yield Source(join(own, "weight"), scaled.astype(weight.dtype), path)
+
+    def _output_axes(self, layer: str) -> tuple[int, ...]:
+        """A transposed convolution has its output channels second."""
+        setting = self._attributes.get(join(layer, "transposed"))
+        transposed = setting.read(None).get("") if setting else None
+        return (int(transposed.data),) if isinstance(transposed, Array) else (0, 1)
 
 
 def _layouts(values: Floats, shape: tuple[int, ...]) -> Iterator[Floats]:

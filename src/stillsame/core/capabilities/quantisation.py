@@ -100,12 +100,16 @@ class Unquantised:
 
 
 class Quantisers(ABC):
-    """Either member raises `NotApplicable` or `StepFailed` for a scheme that it does not know."""
+    """A member raises `NotApplicable` or `StepFailed` for a scheme that it does not know."""
 
     @property
     @abstractmethod
     def tensors(self) -> Mapping[str, Callable[[], QuantisedTensor]]:
         """By name. Each is dequantised when asked for."""
+
+    @abstractmethod
+    def keeps_norm(self, tensor: str, source: str, norm: str) -> bool:
+        """A batch norm still follows the layer of `tensor`, as `norm` follows that of its `source`."""
 
     @abstractmethod
     def taken_out(self, sources: Mapping[str, Floats], inputs: Inputs) -> AbstractContextManager[Unquantised]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -51,6 +51,19 @@ class _TorchQuantisers(Quantisers):
     def _read(self, layer: QuantisedLayer, name: str) -> QuantisedTensor:
         with self._model.activated(), torch.no_grad():
             return attempt(layer.read, name)
+
+    def keeps_norm(self, tensor: str, source: str, norm: str) -> bool:
+        ours, theirs = tensor.split("."), source.split(".")
+        while ours and theirs and ours[-1] == theirs[-1]:  # what is left is a wrapper's prefix
+            del ours[-1], theirs[-1]
+        if norm.split(".")[: len(theirs)] != theirs:  # the layers were renamed
+            return bool(self._norms)
+        return ".".join([*ours, *norm.split(".")[len(theirs) :]]) in self._norms
+
+    @cached_property
+    def _norms(self) -> set[str]:
+        with self._model.activated() as modules:
+            return {path for path, module in modules.items() if hasattr(module, "running_var")}
 
     @contextmanager
     def taken_out(self, sources: Mapping[str, Floats], inputs: Inputs) -> Iterator[Unquantised]:

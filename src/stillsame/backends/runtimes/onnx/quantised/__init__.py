@@ -75,6 +75,14 @@ class _OnnxQuantisers(Quantisers):
     def tensors(self) -> Mapping[str, Callable[[], QuantisedTensor]]:
         return {name: partial(self._graph.weight, stored) for stored, name in self._names.items()}
 
+    def keeps_norm(self, tensor: str, source: str, norm: str) -> bool:
+        return tensor in self._before_norms
+
+    @cached_property
+    def _before_norms(self) -> set[str]:
+        norms = (node for node in self._graph.nodes if node.op_type == "BatchNormalization")
+        return {self._names[name] for node in norms for name in self._graph.weights_behind(node.input[0])}
+
     @contextmanager
     def taken_out(self, sources: Mapping[str, Floats], inputs: Inputs) -> Iterator[Unquantised]:
         graph, feeds = self._graph, self._feeds(inputs)

@@ -89,6 +89,20 @@ class FloatGraph:
         maker = self.makers.get(name, NodeProto())
         return self.maker_behind(maker.input[0]) if is_quantised(maker) else maker
 
+    def weights_behind(self, name: str) -> list[str]:
+        """The quantised weight and bias of the layer that computed a value."""
+        node = self.maker_behind(name)
+        read = [x for x in map(self._dequantised, node.input) if x in self.weights]
+        computed = [x for x in node.input if self._dequantised(x) not in self._constants]
+        # A bias may be added in a step of its own.
+        if node.op_type in ("Add", "Identity") and len(computed) == 1:
+            read += self.weights_behind(computed[0])
+        return read
+
+    def _dequantised(self, name: str) -> str:
+        maker = self.makers.get(name := self.origin(name))
+        return self.origin(maker.input[0]) if maker and maker.op_type == "DequantizeLinear" else name
+
     def _is_integer(self, name: str) -> bool:
         maker = self.makers.get(origin := self.origin(name))
         rounds = maker is not None and maker.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")
