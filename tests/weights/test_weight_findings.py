@@ -188,6 +188,111 @@ def test_fused_and_split_tensors(state, how):
     assert [kind for kind, *_ in found(state, fused(spoilt))] == ["missing-keys", "unexpected-keys"]
 
 
+def attention(layers=4, bias=torch.randn):
+    state = {f"l{n}.{part}.weight": torch.randn(32, 32) for n in range(layers) for part in "qkv"}
+    return state | {key.replace("weight", "bias"): bias(32) for key in state}
+
+
+def fuse(state, join=torch.cat, **planted):
+    """`planted` gives the parts of some fused tensors, as in l1_weight="l1.k l1.q l1.v"."""
+    fused = {}
+    for layer, _, end in (key.split(".") for key in state if ".q." in key):
+        parts = planted.get(f"{layer}_{end}", f"{layer}.q {layer}.k {layer}.v").split()
+        fused[f"{layer}.qkv.{end}"] = join([state[f"{part}.{end}"] for part in parts])
+    return fused
+
+
+def by_head(parts):
+    return torch.cat([part.unflatten(0, (4, 8)) for part in parts], 1).flatten(0, 1)
+
+
+@pytest.mark.parametrize("join", [torch.cat, by_head])
+@pytest.mark.parametrize(
+    ("planted", "odd"),
+    [
+        ({"l0_weight": "l0.k l0.q l0.v"}, ["l0.qkv.weight"]),
+        ({f"l{n}_bias": f"l{n}.k l{n}.q l{n}.v" for n in range(4)}, [f"l{n}.qkv.bias" for n in range(4)]),
+        ({"l1_weight": "l1.q l1.k l2.v", "l2_weight": "l2.q l2.k l1.v"}, ["l1.qkv.weight", "l2.qkv.weight"]),
+    ],
+)
+def test_accepting_a_fusion_does_not_accept_a_layer_that_is_fused_differently(join, planted, odd):
+    state, both = attention(), ["fused-weights", "split-weights"]
+    assert stillsame.compare(state, fuse(state, join), accept=both)
+    faulty = fuse(state, join, **planted)
+    for sides in ((state, faulty), (faulty, state)):
+        report = stillsame.compare(*sides, accept=both)
+        outlier, rest = report.findings
+        assert (report.verdict, outlier.kind) == ("differs", "swapped-weights")
+        assert [outlier.where, *outlier.evidence.get("also_at", ())] == odd
+        assert f"likewise {7 - len(odd)} more tensors; {len(odd)} more in a different way" in rest.message
+    assert stillsame.compare(state, faulty, accept=[*both, "swapped-weights"])
+
+
+def test_one_layer_that_is_not_interleaved():
+    state = attention()
+    faulty = fuse(state, by_head) | {"l2.qkv.weight": fuse(state)["l2.qkv.weight"]}
+    assert found(state, faulty, accept="fused-weights")[0] == ("swapped-weights", "l2.qkv.weight", False)
+
+
+def test_equal_tensors_break_no_pattern():
+    zeros, first = attention(bias=torch.zeros), attention(1)
+    clones = {key.replace("l0", f"l{n}"): value.clone() for n in range(4) for key, value in first.items()}
+    for state in (zeros, clones):
+        assert stillsame.compare(state, fuse(state), accept="fused-weights")
+        renamed = {f"block{9 - int(key[1])}{key[2:]}": value for key, value in state.items()}
+        assert bool(stillsame.compare(state, renamed, accept="renamed-keys")) == (state is clones)
+
+
+@pytest.mark.parametrize("name", ["blk{n}.{part}", "features.{place}", "{part}_2.{next}"])
+def test_accepting_a_renaming_does_not_accept_crossed_layers(name):
+    state = {f"l{n}.{part}.weight": torch.randn(8, 8) for n in range(12) for part in "qk"}
+    names = {
+        key: name.format(n=place // 2, next=place // 2 + 1, part=key.split(".")[1] * 2, place=place)
+        for place, key in enumerate(state)
+    }
+
+    def judged(**crossed):
+        pairs = {f"{x.replace('_', '.')}.weight": f"{y}.weight" for x, y in crossed.items()}
+        renamed = {new: state[pairs.get(key, key)] for key, new in names.items()}
+        return stillsame.compare(state, renamed, accept="renamed-keys")
+
+    assert judged()
+    outlier = judged(l1_q="l2.q", l2_q="l1.q").findings[0]
+    assert (outlier.kind, outlier.where, outlier.accepted) == ("swapped-weights", names["l1.q.weight"], False)
+    assert "a's l2.q.weight, but the other renamed keys suggest l1.q.weight" in outlier.message
+    # Numbers alone do not say which of a layer's tensors is which.
+    assert bool(judged(l1_q="l1.k", l1_k="l1.q")) == ("place" in name)
+
+
+def test_numbers_may_change_places_in_a_name():
+    state = {f"layers.{n}.norm{m}": torch.randn(8) for n in range(3) for m in (1, 2)}
+    renamed = {f"norms_{key[-1]}.{key.split('.')[1]}": value for key, value in state.items()}
+    assert stillsame.compare(state, renamed, accept="renamed-keys")
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float8_e4m3fn, 3e-4), (torch.float16, 1e-8)])
+def test_a_cast_that_underflows_is_a_loss_of_precision(dtype, size):
+    tiny = {"w": size * torch.randn(64, 64)}
+    lossy = cast(tiny, dtype)
+    assert found(tiny, lossy) == found(lossy, tiny) == [("precision-loss", "w", True)]
+    zeroed = int((lossy["w"].float() == 0).sum())
+    assert f"{zeroed:,} of 4,096 values became zero" in str(stillsame.compare(tiny, lossy))
+    assert status(tiny, cast(tiny, torch.bfloat16)) == "rounding"
+    ordinary = {"w": 0.02 * torch.randn(64, 64)}
+    ordinary["w"][:4] = tiny["w"][:4]
+    assert status(ordinary, cast(ordinary, dtype)) == "rounding"
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(1e-6, ["precision-loss"]), (1e-2, [])])
+def test_accepting_names_or_layouts_hides_no_underflow(size, kinds):
+    state = {key: size * value for key, value in attention(1).items() if "weight" in key}
+    accepted = ["renamed-keys", "fused-weights", "split-weights", "transposed-weights"]
+    renamed = {f"{key}_x": value for key, value in state.items()}
+    for a, b in ((state, renamed), (state, fuse(state)), (fuse(state), state)):
+        findings = stillsame.compare(a, cast(b, torch.float16), accept=accepted).findings
+        assert [finding.kind for finding in findings if not finding.accepted] == kinds
+
+
 def test_accepting_a_larger_table_hides_no_change_in_its_old_rows(state):
     grown = state | {UP: torch.cat([state[UP], torch.randn(2, 32)])}
     assert "first 48 rows are equal" in str(stillsame.compare(state, grown))

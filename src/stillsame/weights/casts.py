@@ -67,3 +67,14 @@ def fits(tensor: LazyTensor, dtype: str) -> bool:
     """That narrow dtype holds each of its values exactly."""
     through = NARROW_DTYPES[dtype]
     return all(np.array_equal(through(x), x, equal_nan=True) for x in tensor.blocks())
+
+
+def least_step(dtype: str) -> float:
+    """The distance between its numbers that are nearest to zero."""
+    digits, smallest = _FORMATS[dtype]
+    return 2.0 ** (smallest - digits + 1)
+
+
+def usual_error(dtype: str) -> float:
+    """The most that a cast costs a value that is not too small for the dtype, relatively."""
+    return 2.0 ** -_FORMATS[dtype][0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,9 @@ class Fusion:
     parts: list[str]
     how: str
     """As in "joined along axis 0"."""
+    whole: LazyTensor
+    tensors: dict[str, LazyTensor]
+    """Those of the parts."""
 
 
 class Parts:
@@ -37,7 +40,7 @@ class Parts:
         found = next(filter(None, joined), None) or self._interleaved(whole, values)
         if not found and values.ndim > 2:  # as each expert's gate and up are joined, and the experts stacked
             found = self._along(0, whole, values.reshape(-1, values.shape[-1]))
-            found = found and Fusion(found.parts, "joined and stacked")
+            found = found and replace(found, how="joined and stacked")
         for key in found.parts if found else ():
             del self._left[key]
         return found
@@ -58,7 +61,10 @@ class Parts:
             else:
                 return None
         verb = "stacked" if len(self._left[used[0]].shape) < values.ndim else "joined"
-        return Fusion(used, f"{'transposed and ' if turned else ''}{verb} along axis {axis}")
+        return self._fusion(used, f"{'transposed and ' if turned else ''}{verb} along axis {axis}", whole)
+
+    def _fusion(self, parts: list[str], how: str, whole: LazyTensor) -> Fusion:
+        return Fusion(parts, how, whole, {key: self._left[key] for key in parts})
 
     def _lies_first(self, key: str, axis: int, whole: LazyTensor, rest: Values) -> tuple[int, bool] | None:
         """How many slices of `rest` it takes up, and whether it is transposed."""
@@ -87,4 +93,8 @@ class Parts:
             return None
         joined = LazyTensor.of(np.concatenate([part.values() for part in parts]), parts[0].dtype)
         found = reordering(joined, whole)
-        return Fusion(used, "joined with their rows interleaved") if found and 0 in found.orders else None
+        if not found or 0 not in found.orders:
+            return None
+        places = np.split(np.argsort(found.orders[0]), np.cumsum([part.shape[0] for part in parts])[:-1])
+        in_order = [used[number] for number in np.argsort([rows.mean() for rows in places])]
+        return self._fusion(in_order, "joined with their rows interleaved", whole)

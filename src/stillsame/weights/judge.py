@@ -16,6 +16,7 @@ from stillsame.weights.changes import Changes, change_findings, changes_in
 from stillsame.weights.layouts import SIDES, and_more, finding, layout_findings, named
 from stillsame.weights.matching import Matching, Pair, matched
 from stillsame.weights.relations import relation
+from stillsame.weights.underflow import Cast, Loss, casts_in, loss_findings, losses_in
 from stillsame.wording import count, listing, scientific
 
 _ONLY_WEIGHTS = (
@@ -27,16 +28,18 @@ _ONLY_WEIGHTS = (
 def judge(a: Checkpoint, b: Checkpoint, tolerance: float | None) -> Result:
     found = matched(a, b)
     changes = changes_in(found.named, tolerance)
-    widened = _take_widened(changes, a, b)
+    widened, casts = _take_widened(changes, a, b)
+    losses = losses_in([*casts_in(found), *casts], tolerance)
     broken, loose = _ties(found)
     compared = len(found.named) + len(found.swapped)
     findings = [*layout_findings(found), *broken, *change_findings(changes, compared, tolerance)]
+    findings += loss_findings(losses)
     findings.sort(key=lambda finding: finding.kind != "non-finite")
     gaps = {pair.key: pair.difference.relative for pair in found.named if pair.difference}
     gaps |= {pair.key_b: 1.0 for pair in found.swapped}
     if findings and any(gaps.values()):
         findings[0] = replace(findings[0], exhibit=Exhibit(None, None, in_float64=False, weights=gaps))
-    notes = [_ONLY_WEIGHTS, *a.notes, *b.notes, *found.notes, *widened, *loose, *_remarks(found)]
+    notes = [_ONLY_WEIGHTS, *a.notes, *b.notes, *found.notes, *widened, *loose, *_remarks(found, losses)]
     status, reason = _status(found, changes, tolerance, cast=bool(widened))
     if findings and status != "inconclusive":
         status = "differs"
@@ -63,15 +66,19 @@ def _status(found: Matching, changes: Changes, tolerance: float | None, *, cast:
     )
 
 
-def _take_widened(changes: Changes, a: Checkpoint, b: Checkpoint) -> list[str]:
+def _take_widened(changes: Changes, a: Checkpoint, b: Checkpoint) -> tuple[list[str], list[Cast]]:
     """A side that was widened as it loaded is a cast, if all of it fits the narrow dtype."""
-    notes = []
+    notes, casts = [], []
     for name, dtype in list(changes.through):
         side = a if name == "a" else b
         if side.widened and all(fits(tensor, dtype) for tensor in side.tensors.values() if tensor.is_float):
-            number = count(len(changes.through.pop((name, dtype))), "tensor")
+            pairs = changes.through.pop((name, dtype))
+            for pair in pairs:
+                gap = pair.difference.relative if pair.difference else None
+                casts.append(Cast(pair.key, pair.b if name == "a" else pair.a, name, dtype, gap))
+            number = count(len(pairs), "tensor")
             notes.append(f"{name} was loaded from {dtype} weights, so {number} are a cast apart.")
-    return notes
+    return notes, casts
 
 
 def _ties(found: Matching) -> tuple[list[Finding], list[str]]:
@@ -106,7 +113,7 @@ def _ties(found: Matching) -> tuple[list[Finding], list[str]]:
     ], notes
 
 
-def _remarks(found: Matching) -> Iterator[str]:
+def _remarks(found: Matching, losses: list[Loss]) -> Iterator[str]:
     if found.saved_once:
         yield (
             f"One side lacks {named(found.saved_once)}, which the other ties to a tensor that both have. "
@@ -118,11 +125,14 @@ def _remarks(found: Matching) -> Iterator[str]:
     dtypes = Counter((p.a.dtype, p.b.dtype) for p in (*found.named, *found.renamed) if p.a.dtype != p.b.dtype)
     if dtypes:
         parts = (f"{a} in a is {b} in b ({count(number, 'tensor')})" for (a, b), number in dtypes.items())
-        yield f"The dtypes differ: {listing(parts, 3)}. A cast's own error counts as rounding."
+        yield f"The dtypes differ: {listing(parts, 3)}. A cast's usual error counts as rounding."
+    reported = {loss.cast.key for loss in losses}
     if tiny := [
         pair.key
         for pair, gap in measured
-        if gap.agrees and gap.relative > 4 * max(map(unit_roundoff, (pair.a.dtype, pair.b.dtype)))
+        if pair.key not in reported
+        and gap.agrees
+        and gap.relative > 4 * max(map(unit_roundoff, (pair.a.dtype, pair.b.dtype)))
     ]:
         yield f"The values of {named(tiny)} are too small for the narrower dtype, which lost more digits."
     if keys := [pair.key for pair, gap in measured if gap.non_finite_in_both]:

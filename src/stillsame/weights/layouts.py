@@ -8,6 +8,7 @@ from typing import Any
 from stillsame.report import Finding
 from stillsame.weights.keys import patterns
 from stillsame.weights.matching import Matching, Pair
+from stillsame.weights.outliers import Outlier, among_fused, among_renamed
 from stillsame.weights.relations import Relation
 from stillsame.wording import count, listing
 
@@ -42,10 +43,13 @@ def named(keys: Sequence[str]) -> str:
 def layout_findings(found: Matching) -> Iterator[Finding]:
     yield from _alone(found)
     if pairs := found.renamed:
+        odd = among_renamed(pairs)
+        yield from _outliers(odd)
+        key_b, more = _first_regular([pair.key_b for pair in pairs], odd)
         yield finding(
             [pair.key for pair in pairs],
             kind="renamed-keys",
-            message=f"{pairs[0].key} is named {pairs[0].key_b} in b{and_more(pairs)}",
+            message=f"{next(pair.key for pair in pairs if pair.key_b == key_b)} is named {key_b} in b{more}",
             fix="Rename the keys before loading: load_state_dict(strict=False) would skip them in silence.",
             proof=_proof(
                 "matched by value", [side for pair in pairs for side in (pair.a.dtype, pair.b.dtype)]
@@ -63,6 +67,29 @@ def layout_findings(found: Matching) -> Iterator[Finding]:
         )
     yield from _fused(found)
     yield from _reordered([*found.named, *found.renamed])
+
+
+def _outliers(found: list[Outlier]) -> Iterator[Finding]:
+    """Of a kind of their own, so that accepting the new names or layout does not accept them."""
+    if found:
+        others = [outlier.key for outlier in found[1:]]
+        more = (
+            f"; {named(others)} {'do' if others[1:] else 'does'} not fit the pattern either" if others else ""
+        )
+        yield finding(
+            [outlier.key for outlier in found],
+            kind="swapped-weights",
+            message=found[0].message + more,
+            fix="Check how the conversion maps these tensors. If the model expects them so, accept this too.",
+        )
+
+
+def _first_regular(keys: list[str], outliers: list[Outlier]) -> tuple[str, str]:
+    """A key to show as the example, and the words for the others."""
+    odd = {outlier.key for outlier in outliers}
+    regular = [key for key in keys if key not in odd] or keys[:1]
+    apart = len(keys) - len(regular)
+    return regular[0], and_more(regular) + (f"; {apart:,} more in a different way" if apart else "")
 
 
 def _proof(undone: str, dtypes: Sequence[str]) -> str:
@@ -95,10 +122,12 @@ def _fused(found: Matching) -> Iterator[Finding]:
     for fusions, (whole, split) in zip(found.fused, SIDES, strict=True):
         if not fusions:
             continue
-        key, first = next(iter(fusions.items()))
+        odd = among_fused(fusions, whole, split)
+        yield from _outliers(odd)
+        key, more = _first_regular(list(fusions), odd)
+        first = fusions[key]
         words: dict[str, Any] = {
-            "message": f"{whole}'s {key} is {split}'s {listing(first.parts, 4)}, {first.how}"
-            + and_more(list(fusions)),
+            "message": f"{whole}'s {key} is {split}'s {listing(first.parts, 4)}, {first.how}{more}",
             "fix": "Load each into a model with its layout, and check that it reads the parts in this order.",
             "proof": proof,
             "parts": {name: fusion.parts for name, fusion in fusions.items()},
