@@ -126,6 +126,11 @@ def test_int8_is_a_finding_that_covers_no_fault(mlp):
     report = judged(mlp)
     assert (report.verdict, [finding.kind for finding in report.findings]) == ("same", ["quantisation"])
     assert judged(changed(mlp, lambda model: model[2].weight.mul_(1.2))).verdict == "differs"
+    healthy = report.findings[0].evidence
+    slip, own = judged(changed(mlp, lambda model: model[2].bias.zero_())).findings
+    assert (slip.kind, own.kind) == ("lost-bias", "quantisation")
+    assert own.evidence["gap"] < 1.5 * healthy["gap"] < slip.evidence["gap"] / 5
+    assert healthy.keys() - own.evidence.keys() == {"cosine"}
 
 
 def test_top_log_probabilities_show_a_slip_beside_the_sides_own_weights():

@@ -105,12 +105,18 @@ class BlackBox:
 
     def _quantisation(self, judgement: Judgement) -> Finding:
         a, b = self._sides["a"], self._sides["b"]
+        proof = f"the other side, quantised to {judgement.precision}, moves about as far or further"
+        if judgement.slip is None:
+            figures = effect(a.native.outputs, b.native.outputs, a.padding, logits_path(a.native, None))
+        else:  # the outputs as they are show the slip's effect too
+            figures = {"output": judgement.slip.left.output, "gap": judgement.slip.left.gap}
+            proof = f"this gap is left once the other finding is accounted for, and {proof}"
         finding = quantisation_finding(
-            effect(a.native.outputs, b.native.outputs, a.padding, logits_path(a.native, None)),
+            figures,
             {},
             [judgement.precision],
             confirmed=True,
-            proof=f"the other side, quantised to {judgement.precision}, moves about as far or further",
+            proof=proof,
             side=self._name,
             labels=self._evidence.labels,
         )
