@@ -75,6 +75,22 @@ class TestOpenVino(RuntimeTests):
             with pytest.raises(stillsame.UsageError, match=words):
                 stillsame.compare(SmallResNet(), target, IMAGES)
 
+    def test_the_weights_of_a_different_model_are_told_from_a_damaged_graph(self, tmp_path):
+        x, path = opset13.parameter([2, 4], np.float32), tmp_path / "m.xml"
+        openvino.save_model(openvino.Model([opset13.reduce_mean(x, [1])], [x]), path)
+        open_file(path).runner.close()
+        size = (tmp_path / "m.bin").stat().st_size  # it holds the axis
+        for length, words in (
+            (2 * size, "m.bin is cut short or belongs to"),
+            (size, "or .*m.bin belongs to"),
+        ):
+            (tmp_path / "m.bin").write_bytes(b"\x3f" * length)
+            with pytest.raises(stillsame.UsageError, match=words):
+                open_file(path)
+        path.write_bytes(path.read_bytes()[:500])
+        with pytest.raises(stillsame.UsageError, match=r"m\.xml is damaged, perhaps cut short"):
+            open_file(path)
+
     def test_an_operator_that_the_runtime_lacks(self, file, tmp_path):
         (path := tmp_path / "m.xml").write_text(file().read_text().replace('type="ReLU"', 'type="Mystery"'))
         shutil.copy(file().with_suffix(".bin"), tmp_path / "m.bin")

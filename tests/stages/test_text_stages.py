@@ -80,6 +80,14 @@ def test_a_tokenizers_setting_is_named_and_proven(language_model, edited, file, 
     assert list(statuses(report)) == ["tokenizer"]
 
 
+def test_a_tokenizer_with_no_limit_is_called_that(language_model, edited):
+    free = edited(language_model, {"tokenizer_config.json": {"model_max_length": int(1e30)}})
+    short = edited(language_model, {"tokenizer_config.json": {"model_max_length": 77}})
+    (finding,) = stillsame.compare(short, free, checks="tokenizer").findings
+    assert "is 77 in a and unlimited in b" in finding.message
+    assert finding.evidence["example"] == [["a", "at most 77 tokens"], ["b", "no limit"]]
+
+
 def test_the_shortest_text_is_shown_with_its_effect(language_model, edited):
     (finding,) = stillsame.compare(language_model, edited(language_model, LOWER_CASE)).findings
     assert len(finding.evidence["text"]) == 1

@@ -77,6 +77,16 @@ def test_an_adapter_is_its_merged_model_and_not_its_base(save_tiny):
     assert "layers.0.self_attn.q_proj" in scaled.findings[0].where
 
 
+@pytest.mark.parametrize(
+    ("change", "fix"), [({"lora_alpha": 9}, "lora_alpha to 8"), ({"use_rslora": True}, "use_rslora to false")]
+)
+def test_a_changed_scaling_names_its_key_in_the_adapters_config(save_tiny, change, fix):
+    save_lora(save_tiny("LlamaForCausalLM"))
+    other = edited("lora", "adapter_config.json", **change)
+    (finding,) = stillsame.compare("lora", other, checks="outputs").findings
+    assert (finding.kind, finding.fix) == ("setting", f"Set {fix} in the adapter_config.json of b.")
+
+
 def test_a_merge_in_bfloat16_is_named(save_tiny):
     save_lora(save_tiny("LlamaForCausalLM"), torch.bfloat16)
     report = stillsame.compare("lora,dtype=bfloat16", "merged,dtype=bfloat16")

@@ -78,3 +78,13 @@ def test_an_exported_file_is_a_target_that_takes_only_its_own_arguments(name):
     assert (parse_target(name).kind, parse_target(name).location) == ("exported", name)
     with pytest.raises(UsageError, match="takes no argument named depth"):
         parse_target(f"{name},depth=2")
+
+
+def test_a_folder_of_shards_names_its_index(tmp_path):
+    for name in ("one.safetensors", "two.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=r"no config.json. Give one written by save_pretrained\(\).$"):
+        parse_target(str(tmp_path))
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(UsageError, match=r"only its weights, give .*model\.safetensors\.index\.json"):
+        parse_target(str(tmp_path))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stillsame.api.adapter_settings import with_adapter_keys
 from stillsame.api.compare_models import Options
 from stillsame.api.compare_on import compare_on
 from stillsame.api.compare_stages import StageComparison
@@ -69,6 +70,7 @@ def _compare_networks(asked: Comparison) -> Report:
     stop_at_the_same_step(a, b, inputs.first, inputs.first if inputs_b is None else inputs_b)
     pair = Pair(a, b, asked.options, asked.reset or _reset(a, b))
     report, reached = compare_on(pair, inputs, inputs_b, asked.batches)
+    report = replace(report, findings=[with_adapter_keys(finding, a, b) for finding in report.findings])
     return with_loading(stages.after(report, reached), (a, b), inputs.notes)
 
 

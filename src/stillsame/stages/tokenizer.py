@@ -201,6 +201,10 @@ def _given(question: Question) -> list[list[str]]:
 def _shown(answer: Answer, start: int) -> str:
     if "error" in answer:
         return f"raises {answer['error']}"
+    if "tokens at most" in answer:
+        return (
+            "no limit" if answer["tokens at most"] is None else f"at most {answer['tokens at most']} tokens"
+        )
     rest = {key: value for key, value in answer.items() if value is not None or len(answer) == 1}
     parts = []
     if isinstance(ids := answer.get("ids"), list):

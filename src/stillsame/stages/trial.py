@@ -10,6 +10,7 @@ from typing import Any
 
 from stillsame.comparison.result import Result
 from stillsame.errors import StepFailed
+from stillsame.portable.stages.text import NO_LIMIT
 from stillsame.report import Finding
 from stillsame.stages.source import Answer, Description, Question, Settings, Source, brief
 from stillsame.wording import listing
@@ -37,6 +38,11 @@ class Cause:
 def equal_answers(a: Answer, b: Answer) -> bool:
     """`tokens` only shows the ids to a reader, and each library spells them in its own way."""
     return all(a[key] == b[key] for key in a.keys() & b.keys() - {"tokens"})
+
+
+def _shown(setting: str, value: object) -> str:
+    unlimited = setting == "model_max_length" and isinstance(value, int | float) and value >= NO_LIMIT
+    return "unlimited" if unlimited else json.dumps(value, ensure_ascii=False)
 
 
 @dataclass
@@ -130,7 +136,7 @@ class Trial:
 
     def values(self, setting: str, *, short: bool = False) -> str:
         """As in "padding_side is "left" in a and "right" in b", or shorter where the values are long."""
-        a, b = (json.dumps(side.get(setting), ensure_ascii=False) for side in self.settings)
+        a, b = (_shown(setting, side.get(setting)) for side in self.settings)
         if max(len(a), len(b)) > _LONGEST_SHOWN:
             return setting if short else f"{setting} differs"
         if short:

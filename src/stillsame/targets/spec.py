@@ -150,7 +150,11 @@ def _saved_folder(name: str) -> str:
     if path.is_dir():
         if any(any(path.glob(file)) for file in _MODEL_FILES):
             return name
-        raise UsageError(f"The folder {name} has no config.json. Give one written by save_pretrained().")
+        problem = f"The folder {name} has no config.json. Give one written by save_pretrained()."
+        files = sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))
+        if len(files) == 1:
+            problem += f" To compare only its weights, give {files[0]}."
+        raise UsageError(problem)
     if suffix == ".py":
         raise UsageError(f"Name the function in {name} that builds the model, as in {name}:build.")
     raise UsageError(f"{name} is not a target. {_FORMS}")

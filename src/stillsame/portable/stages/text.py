@@ -20,7 +20,7 @@ _ATTRIBUTES = (
     "split_special_tokens",
 )
 # transformers writes 1e30 for a tokenizer with no limit.
-_NO_LIMIT = 10**9
+NO_LIMIT = 10**9
 
 
 class Tokenizer(Stage):
@@ -102,7 +102,7 @@ class Tokenizer(Stage):
 
     def ask_limit(self) -> dict[str, Any]:
         limit = self.tokenizer.model_max_length
-        return {"tokens at most": int(limit) if limit and limit < _NO_LIMIT else None}
+        return {"tokens at most": int(limit) if limit and limit < NO_LIMIT else None}
 
     def ask_special(self, name: str) -> dict[str, Any]:
         token = self._special(name)

@@ -19,6 +19,7 @@ from stillsame.errors import UsageError
 from stillsame.portable.constants import rounded
 
 _SOURCE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+: ")
+_CONSTANT = re.compile(rb'offset="(\d{1,20})"\s+size="(\d{1,20})"')
 _UNSUPPORTED = re.compile(
     r"unsupported opset|doesn't contain the operation|Unsupported operation|not supported"
 )
@@ -196,8 +197,17 @@ def _refusal(path: Path, error: Exception, version: str) -> UsageError:
         return UsageError(
             f"{path} keeps its weights in {weights}, which is missing. Copy that file beside it."
         )
-    if "bin file" in reason:
+    graph = path.read_bytes()
+    needed = max((int(start) + int(size) for start, size in _CONSTANT.findall(graph)), default=0)
+    is_whole = graph.rstrip().endswith(b"</net>") and weights.is_file()
+    if "bin file" in reason or (is_whole and needed and weights.stat().st_size != needed):
         return UsageError(
-            f"{weights}, which holds the weights of {path}, is cut short or is another's. Copy it again."
+            f"{weights} is cut short or belongs to a different model: it has {weights.stat().st_size:,} "
+            f"bytes, and {path} describes {needed:,}. Copy the .bin file that was saved with it."
+        )
+    if is_whole:
+        return UsageError(
+            f"{path} is damaged, or {weights} belongs to a different model ({reason}). "
+            "Convert or copy both files again."
         )
     return UsageError(f"{path} is damaged, perhaps cut short ({reason}). Convert or copy it again.")
