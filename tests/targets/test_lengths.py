@@ -34,7 +34,10 @@ def test_a_window_is_found_and_narrowed_down_and_its_input_saved(mistral):
     assert finding.confirmed
     assert "sliding_window" in finding.message
     assert main(["compare", mistral, windowed, "--repro", "found"]) == 1
-    assert "equal up to 100 tokens, differs from 101" in Path("found/finding.txt").read_text()
+    assert (
+        "equal up to 100 tokens, differs from 101, just past sliding_window=100"
+        in Path("found/finding.txt").read_text()
+    )
     assert np.load("found/inputs.npz")["input_ids"].shape == (1, 101)
     assert stillsame.compare(mistral, windowed, "found/inputs.npz").findings[0].check == "outputs"
 

@@ -157,6 +157,8 @@ class Search:
             if equal:
                 facts = {"equal_up_to": equal, "differs_from": size}
                 words = f"equal up to {count(equal, unit)}, differs from {size:,}"
+                passed = [limit for limit in self._limits if case.length and limit.value == equal]
+                words += f", just past {listing(passed)}" if passed else ""
             if equal and size - equal > 1:
                 words = f"equal on {count(equal, unit)}, differs on {size:,}"
                 words += "" if self.further else " (--search narrows that down)"
