@@ -5,6 +5,7 @@ from real_bugs.plain import gap_between
 from real_bugs.releases import INSTALLED, inside
 
 PEFT = "https://github.com/huggingface/peft"
+_EMBEDDING_SCALE = r"embed_scale|5\.65|0\.176"  # by name, or the root of the hidden size or its inverse
 
 
 class Step(Case):
@@ -42,7 +43,7 @@ class LoraConvPaddedWithZeros(Step):
 
     report = f"{PEFT}/issues/3697"
     before, after = "on_convolution", "merged,of=on_convolution"
-    place, cause = r"\bsmooth\b", (r"padding",)
+    place, cause = r"\bsmooth\b", (r"padding.mode|reflect|border",)
 
 
 class LoraMergedIntoTiedEmbedding(Step):
@@ -66,7 +67,7 @@ class TrainableTokensSkipScale(Step):
 
     report = f"{PEFT}/issues/2809"
     before, after = "gemma", "with_trainable_tokens"
-    place, cause = r"embed_tokens", (r"factor|embed_scale|multipl",)
+    place, cause = r"embed_tokens", (_EMBEDDING_SCALE,)
 
 
 class LoraOnEmbeddingSkipsScale(Step):
@@ -74,7 +75,7 @@ class LoraOnEmbeddingSkipsScale(Step):
 
     report = f"{PEFT}/pull/2825"
     before, after = "on_embedding", "merged,of=on_embedding"
-    place, cause = r"embed_tokens", (r"factor|embed_scale|multipl",)
+    place, cause = r"embed_tokens", (_EMBEDDING_SCALE,)
 
 
 class SetScaleForgetsRslora(Step):
@@ -90,7 +91,7 @@ class CombinedRsloraTooStrong(Step):
 
     report = f"{PEFT}/pull/3449"
     before, after = "rank_stabilised", "combined"
-    place, cause = r"layers\.0\.self_attn\.q_proj", (r"scaling|rslora|factor",)
+    place, cause = r"layers\.0\.self_attn\.q_proj", (r"scaling|rslora|\b2 times|times 2\b",)
 
 
 class BatchNormStatisticsNotSaved(Step):

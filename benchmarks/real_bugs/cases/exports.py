@@ -123,7 +123,7 @@ class OptimiserFoldsZerosIntoMaxPool(Case):
 
     report = "https://github.com/onnxsim/onnxsim/issues/290"
     bug = Command("compare networks.py:padded_maximum optimised.onnx")
-    place, cause = r"^middle\b", (r"\bpad",)
+    place, cause = r"^middle\b", (r"\bpads\b|zeros",)
 
     def prove(self):
         target = "networks.py:padded_maximum"

@@ -53,7 +53,7 @@ class OptScaledTwice(NetworkUpgrade):
     before, after, fixed = "tf4513", "tf4521", "tf4533"
     architecture = "OPTForCausalLM"
     settings = SMALL | {"word_embed_proj_dim": 32, "ffn_dim": 64, "init_std": 0.2}
-    place, cause = r"layers\.0\.self_attn(\.scaling)?$", (r"scal(e|ing)|factor",)
+    place, cause = r"layers\.0\.self_attn(\.scaling)?$", (r"scal(e|ing)|mul\(0\.25",)
 
 
 class Qwen2WindowOnWhenOff(NetworkUpgrade):
@@ -156,7 +156,7 @@ class Gpt2ScaleIgnoredBySdpa(Case):
 
     report = f"{ISSUES}/44380"
     bug, twin = Command(_EAGER_AND_FUSED, "tf500"), Command(_EAGER_AND_FUSED)
-    place, cause = r"h\.1\.attn(\.config\.\w+|\.scal\w+)?$", (r"scal(e|ing)|factor",)
+    place, cause = r"h\.1\.attn(\.config\.\w+|\.scal\w+)?$", (r"scal(e|ing)",)
 
     def prove(self):
         settings = SMALL | {"initializer_range": 0.2, "scale_attn_by_inverse_layer_idx": True}
