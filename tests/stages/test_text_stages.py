@@ -243,6 +243,23 @@ def test_a_window_that_only_the_code_of_a_reads_is_named(tmp_path, edited, monke
     assert "sliding_window" not in no_effect
 
 
+@pytest.mark.parametrize("ignores", ["a", "b", None])
+def test_a_setting_that_fused_attention_ignores_is_named(tmp_path, monkeypatch, ignores):
+    sizes = {"vocab_size": 64, "n_embd": 16, "n_head": 2, "n_layer": 2, "initializer_range": 0.2}
+    config = transformers.GPT2Config(**sizes, scale_attn_by_inverse_layer_idx=True)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    if ignores:
+        functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        fused = functions["sdpa"]
+        monkeypatch.setitem(functions, "sdpa", lambda *given, scaling, **more: fused(*given, **more))
+    kinds = ("sdpa", "eager") if ignores == "a" else ("eager", "sdpa")
+    sides = (f"{tmp_path},attn_implementation={kind}" for kind in kinds)
+    report = stillsame.compare(*sides, checks=["outputs", "config"])
+    said = [finding.message.partition(",")[0] for finding in report.findings if finding.confirmed]
+    assert said == [f"{ignores} ignores scale_attn_by_inverse_layer_idx"] * bool(ignores)
+    assert bool(report) == (not ignores)
+
+
 @pytest.mark.parametrize(
     ("old", "moved"),
     [

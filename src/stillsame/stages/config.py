@@ -10,6 +10,7 @@ from typing import Any
 from stillsame.comparison.result import Result
 from stillsame.errors import StepFailed
 from stillsame.report import Finding, Report
+from stillsame.stages.ignored import with_ignored_setting
 from stillsame.stages.source import Question, Settings, brief
 from stillsame.stages.trial import Trial
 from stillsame.wording import count, listing
@@ -49,6 +50,8 @@ def judge(trial: Trial, networks: Report, reached: int | None, experiments: Expe
     """One cause is one finding: the settings that matter join the first of `networks`, and keep its kind."""
     default = _default_dtype(trial, networks, experiments)
     result = _settings(trial, networks, reached, experiments)
+    if not result.findings and (ignored := _ignored(trial, networks, experiments)):
+        result = Result("differs", result.reason, [ignored])
     if default is None:
         return result
     notes = [f"Config: {result.reason}."] if result.reason else []
@@ -92,6 +95,19 @@ def _settings(trial: Trial, networks: Report, reached: int | None, experiments: 
         return Result("skipped", reason)
     finding = _joined(networks.findings[0], trial, best, borrowed(best.side, best.matter))
     return Result("differs", reason if len(best.matter) < len(changed) else None, [finding])
+
+
+def _ignored(trial: Trial, networks: Report, experiments: Experiments | None) -> Finding | None:
+    if experiments is None or not networks.findings or "model_type" in trial.changed_settings:
+        return None
+
+    def agrees_with(side: int, settings: Settings) -> bool:
+        try:
+            return experiments.with_settings(side, settings).agrees
+        except StepFailed:
+            return False
+
+    return with_ignored_setting(networks.findings[0], trial, agrees_with)
 
 
 def _with_moved_settings(trial: Trial) -> tuple[Trial, tuple[dict[str, str], dict[str, str]]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -64,6 +66,16 @@ class Config(Stage):
             raise ValueError("its weights do not fit these settings")
         built.to(weight.device).train(network.training)
         return Config(_replacing(self.model, network, built), built, self._saved_dtype, self._by_user)
+
+    def ask_read_at(self, place: str) -> dict[str, Any]:
+        """The settings that the class of the innermost layer on this dotted path mentions."""
+        layer = self.model
+        for name in place.split("."):
+            if name not in layer._modules:
+                break
+            layer = layer._modules[name]
+        words = set(re.findall(r"\w+", inspect.getsource(type(layer))))
+        return {"settings": [path for path in self.settings() if path.rpartition(".")[2] in words]}
 
     def ask_dtype(self) -> dict[str, Any]:
         """What `from_pretrained` gives in this environment when it is not told a dtype."""
