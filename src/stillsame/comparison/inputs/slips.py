@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stillsame.core.fits import Floats, line
 from stillsame.core.values import Array
 
-Floats = NDArray[np.float64]
 _CHANNELS = (3, 1, 4)
 _SAMPLES = 2
 # As shares of the values' spread: what a cast to 16 bits leaves, and what two resizings do once blurred.
@@ -74,8 +74,8 @@ def _best(x: Floats, y: Floats, *, blurred: bool) -> Fit | None:
         moved = x.transpose(order)
         for flipped in flips if moved.shape == y.shape else [None]:
             shaped = moved.reshape(y.shape) if flipped is None else np.flip(moved, flipped)
-            line = _line(_by_channel(shaped, channel, blurred), theirs)
-            fit = Fit(order, moved.shape != y.shape, flipped, *line, blurred)
+            fitted = _line(_by_channel(shaped, channel, blurred), theirs)
+            fit = Fit(order, moved.shape != y.shape, flipped, *fitted, blurred)
             # The plainest comes first, and keeps its place unless another is clearly better.
             if best is None or (fit.residual < 0.8 * best.residual and best.residual > _EXACT / 100):
                 best = fit
@@ -84,12 +84,10 @@ def _best(x: Floats, y: Floats, *, blurred: bool) -> Fit | None:
 
 def _line(x: Floats, y: Floats) -> tuple[Floats, Floats, float]:
     """The scale and shift of each row, and the share of the spread that they leave."""
-    dx, dy = x - x.mean(axis=1, keepdims=True), y - y.mean(axis=1, keepdims=True)
-    spread = (dx * dx).sum(axis=1)
-    scale = np.divide((dx * dy).sum(axis=1), spread, out=np.ones_like(spread), where=spread > 0)
-    left, whole = np.linalg.norm(dy - scale[:, None] * dx), np.linalg.norm(dy)
+    scale, shift = line(x, y, (1,))
+    left, whole = np.linalg.norm(y - scale * x - shift), np.linalg.norm(y - y.mean(axis=1, keepdims=True))
     fits = whole > 0 and x.shape[1] > 2 and np.isfinite(left)  # a line goes through any two points
-    return scale, y.mean(axis=1) - scale * x.mean(axis=1), float(left / whole) if fits else np.inf
+    return scale[:, 0], shift[:, 0], float(left / whole) if fits else np.inf
 
 
 def _channel_axis(x: Floats) -> int | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from stillsame.comparison.by_value.slips.fitting import shortest
 from stillsame.comparison.twin.estimates import Estimate, Estimator
 from stillsame.comparison.twin.reference import Outputs, dot, minus
 from stillsame.comparison.twin.slips import Slip, known_slips
 from stillsame.comparison.twin.twin import Sizes, Twin
+from stillsame.core.fits import shortest
 from stillsame.core.progress import announce
 from stillsame.errors import StepFailed
 

@@ -9,6 +9,7 @@ import numpy as np
 from stillsame.comparison.by_value.graph import identity
 from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Region, Rename, same_place
+from stillsame.core.fits import shortest
 from stillsame.core.runner import Edits
 
 _STEPS = 8
@@ -50,9 +51,3 @@ def fitted(region: Region, index: int, name: str, start: float, probe: float) ->
             return shortest(best, max(4 * max(left, resolution) / steepness, 1e-9 * abs(best)))
         old, old_residual, new = new, new_residual, best
     return shortest(new, 1e-6 * abs(new))
-
-
-def shortest(value: float, error: float) -> float:
-    """The number with the fewest digits within that error: people write 1e-6, not 9.99998e-7."""
-    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 7)))
-    return next((short for short in candidates if abs(short - value) <= error), value)

@@ -10,6 +10,7 @@ import numpy as np
 from stillsame.comparison.by_value.graph import Graph
 from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Region, Slip
+from stillsame.core.fits import matching_order
 from stillsame.core.run import Operand
 
 
@@ -52,8 +53,6 @@ def _totals(values: Values, axis: int) -> Values:
 def _orders(totals: Values, theirs: Values) -> Iterator[Values]:
     """Each feature is known by its sum."""
     for axis in (axis for axis in range(theirs.ndim) if theirs.shape[axis] == len(totals)):
-        order = np.argsort(totals, kind="stable")[
-            np.argsort(np.argsort(_totals(theirs, axis), kind="stable"))
-        ]
+        order = matching_order(totals, _totals(theirs, axis))
         if (order != np.arange(len(order))).any():
             yield order
