@@ -22,6 +22,12 @@ class OperatorKey(NamedTuple):
     """Among that module's operators of this name, within one call of it."""
 
 
+class SourceLine(NamedTuple):
+    place: str
+    """The file and the number."""
+    text: str
+
+
 @dataclass(eq=False)
 class Operator:
     """One result of one operator. Each of the model's inputs is one too, named `INPUT`."""
@@ -36,6 +42,8 @@ class Operator:
     """Which call of the module it belongs to."""
     view: bool = False
     """It only shows its operand's values in another shape."""
+    line: SourceLine | None = None
+    """The user's line that ran it."""
 
 
 class Operand(NamedTuple):
@@ -141,6 +149,8 @@ class Run:
     """If the plan asked for them, in execution order."""
     written_inputs: dict[str, CallKey] = field(default_factory=dict)
     """If the plan watched them: the call that first wrote into each input."""
+    steps: list[Operator] | None = None
+    """Where `operators` are whole layers: the framework's own operators, with arguments and no values."""
 
     @property
     def outputs(self) -> Tree:

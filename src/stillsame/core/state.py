@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from stillsame.core.values import Tree, join
 
@@ -40,11 +40,24 @@ class Attribute:
         return self.role in ("parameter", "buffer", "tensor")
 
 
+class Definition(NamedTuple):
+    """The source of one function."""
+
+    file: str
+    first_line: int
+    text: str
+
+
+Method = Literal["forward", "constructor"]
+
+
 @dataclass(frozen=True)
 class ModelState:
     attributes: dict[str, Attribute]
     layer_types: dict[str, str]
     """By module path."""
+    code: Callable[[str, Method], list[Definition]] = lambda path, method: []
+    """A method of a module, and the functions that it calls. Empty for the framework's own."""
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,12 @@ class Framework:
         """With no compiled code or fused path, so that every layer is called."""
         yield
 
+    def watching_operators(
+        self, note: Callable[[str, dict[str, Any], bool], None]
+    ) -> AbstractContextManager[Any]:
+        """`note` gets each operator's name and arguments, and whether it is a view."""
+        return nullcontext()
+
     def widened(self, tensors: list[Any], constants: WideConstants) -> AbstractContextManager[None]:
         """In float64, with each of these tensors as `constants` gives it."""
         constants.partly_native = True  # nothing here can see what a plain function casts

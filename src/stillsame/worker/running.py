@@ -47,7 +47,11 @@ def run_once(
     root.inputs = recorder.copier.tree(by_name(framework, model, inputs))
     if plan["watch_inputs"]:
         recorder.watch(by_name(framework, model, inputs))
-    failure = None
+    failure, steps = None, []
+
+    def note(*step: Any) -> None:
+        steps.append([*recorder.running.key, *step, sources.running_line(framework, _call.__code__)])
+
     try:
         with ExitStack() as stack:
             if plan["layers"] or plan["precision"] != "native":
@@ -61,6 +65,8 @@ def run_once(
             if constants is not None:
                 inputs = map_arrays(framework, lambda array: _lifted(framework, array, constants), inputs)
                 stack.enter_context(in_float64(framework, model, modules, constants))
+            if plan.get("steps"):
+                stack.enter_context(framework.watching_operators(note))
             _call(framework, model, modules, inputs, plan, recorder)
     except Stop:
         pass
@@ -70,6 +76,7 @@ def run_once(
         "root": root.as_data(),
         "failure": failure,
         "written_inputs": recorder.written_inputs,
+        "steps": steps,
     }
     if constants is not None:
         run["arithmetic"] = [list(constants.used), list(constants.narrow_casts), constants.partly_native]

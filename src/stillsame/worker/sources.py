@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import traceback
+from types import CodeType
 from typing import Any
 
 from ..errors import one_line, raise_if_out_of_resources
@@ -32,6 +33,15 @@ def is_users(framework: Framework, file: str) -> bool:
 def definition(framework: Framework, model: Any) -> str | None:
     """Where a module's forward, or a function, is written. None for the framework's own."""
     return sources.definition(framework.forward(model), functools.partial(is_users, framework))
+
+
+def code_of(framework: Framework, module: Any, method: str) -> list[tuple[str, int, str]]:
+    function = framework.forward(module) if method == "forward" else type(module).__init__
+    return sources.definitions(function, module, functools.partial(is_users, framework))
+
+
+def running_line(framework: Framework, outermost: CodeType) -> tuple[str, str] | None:
+    return sources.running_line(functools.partial(is_users, framework), outermost)
 
 
 def call_site(framework: Framework) -> str | None:

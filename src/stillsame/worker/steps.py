@@ -85,6 +85,11 @@ def model_state(runner: ModelInState) -> dict[str, Any]:
 
 
 @_step
+def code(runner: ModelInState, path: str, method: str) -> list[Any]:
+    return sources.code_of(runner.framework, runner.look().get(path), method)
+
+
+@_step
 def structure(runner: ModelInState) -> dict[str, Any]:
     return structure_of(runner.framework, runner.look())
 

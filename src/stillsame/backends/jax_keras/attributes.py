@@ -13,6 +13,7 @@ import torch
 
 from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.model import Model, Weight
+from stillsame.backends.jax_keras.recorder import code_of
 from stillsame.backends.torch.arrays import rounded
 from stillsame.backends.torch.state import generators
 from stillsame.backends.torch.state.reachable import TORCH
@@ -54,7 +55,8 @@ def take_model_state(model: Model, shown: Callable[[str], str]) -> ModelState:
         settings = model.settings(path, layer).items()
         attributes += [_attribute(shown(path), name, _role(value), value) for name, value in settings]
     types = {shown(path): layer_type(layer) for path, layer in layers.items()}
-    return ModelState({attribute.path: attribute for attribute in reversed(attributes)}, types)
+    code = functools.partial(code_of, {shown(path): layer for path, layer in layers.items()})
+    return ModelState({attribute.path: attribute for attribute in reversed(attributes)}, types, code)
 
 
 def _role(value: Any) -> Role:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,6 +15,7 @@ from stillsame.backends.jax_keras import trees
 from stillsame.backends.jax_keras.model import Engine
 from stillsame.core.run import Call, CallKey, Failure
 from stillsame.core.runner import Plan
+from stillsame.core.state import Definition, Method
 from stillsame.core.values import Array, Tree
 from stillsame.errors import one_line, raise_if_out_of_resources
 from stillsame.portable import sources
@@ -117,3 +118,12 @@ def failure_of(error: BaseException, call: Call) -> Failure:
 def _error_text(error: BaseException) -> str:
     """Keras puts terminal escapes for bold type into its messages."""
     return one_line(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+
+
+def code_of(layers: Mapping[str, Any], path: str, method: Method) -> list[Definition]:
+    kind, names = (
+        type(layers.get(path)),
+        ("call", "__call__") if method == "forward" else ("__init__", "setup"),
+    )
+    found = (sources.definitions(getattr(kind, name, None), layers.get(path), _is_users) for name in names)
+    return [Definition(*one) for some in found for one in some]

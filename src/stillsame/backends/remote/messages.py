@@ -8,7 +8,17 @@ from functools import partial
 from typing import Any
 
 from stillsame.backends.remote.link import HERE, RemoteHandle, WorkerLink
-from stillsame.core.run import Arithmetic, Call, CallKey, Failure, Run
+from stillsame.core.run import (
+    Arithmetic,
+    Call,
+    CallKey,
+    Failure,
+    Operand,
+    Operator,
+    OperatorKey,
+    Run,
+    SourceLine,
+)
 from stillsame.core.runner import Plan
 from stillsame.core.state import Attribute, AttributePair, ModelState
 from stillsame.core.structure import Hook, LayerFacts, ModelStructure, TensorFacts
@@ -44,6 +54,7 @@ def of_plan(plan: Plan, link: WorkerLink) -> dict[str, Any]:
     return {
         **{name: getattr(plan, name) for name in plain},
         "perturbation": perturbation,
+        "steps": plan.operators and not plan.edits.rewrites,
         "attributes": [edit for pair in plan.edits.attributes if (edit := _of_pair(pair, link))],
         "feed": [[key, of_tree(tree)] for key, tree in plan.edits.feed.items()],
         "swap": [[key, of_tree(tree)] for key, tree in plan.edits.swap.items()],
@@ -107,6 +118,16 @@ def to_run(answer: dict[str, Any], link: WorkerLink) -> Run:
         answer["changed_state"],
         Arithmetic(frozenset(fingerprints), frozenset(casts), partly_native=partly_native),
         written_inputs={path: CallKey(*key) for path, key in answer["written_inputs"].items()},
+        steps=[_to_step(*step) for step in answer["steps"]],
+    )
+
+
+def _to_step(
+    path: str, occurrence: int, name: str, arguments: dict[str, Any], view: bool, line: list[str] | None
+) -> Operator:
+    named = {n: Operand(None, tuple(x["shape"])) if isinstance(x, dict) else x for n, x in arguments.items()}
+    return Operator(
+        OperatorKey(path, name, 0), None, (), named, occurrence, view, SourceLine(*line) if line else None
     )
 
 

@@ -32,7 +32,7 @@ from stillsame.core.capabilities.rng import Dropout, Event, RngPlan, RngSample, 
 from stillsame.core.capabilities.summary import Outline, Summarisable
 from stillsame.core.run import Run
 from stillsame.core.runner import NATIVE, Inputs, Plan, Runner, RunnerInfo, framework_among
-from stillsame.core.state import Attribute, ModelState
+from stillsame.core.state import Attribute, Definition, Method, ModelState
 from stillsame.core.structure import ModelStructure
 from stillsame.core.values import Tree
 from stillsame.errors import NotApplicable
@@ -136,9 +136,11 @@ class RemoteRunner(
         return messages.to_run(answer, self.link)
 
     def model_state(self) -> ModelState:
-        return messages.to_model_state(
-            self.ask("listing the model's state", "model_state"), self.link, self.state, self.names
-        )
+        answer = self.ask("listing the model's state", "model_state")
+        return replace(messages.to_model_state(answer, self.link, self.state, self.names), code=self._code)
+
+    def _code(self, path: str, method: Method) -> list[Definition]:
+        return [Definition(*one) for one in self.ask("reading the source", "code", path=path, method=method)]
 
     def structure(self, optimizer: object = None) -> ModelStructure:
         return messages.to_structure(self.ask("listing the layers", "structure"))

@@ -23,6 +23,7 @@ from stillsame.backends.torch.quantised import bitsandbytes, quantisers_of
 from stillsame.backends.torch.rng import watcher
 from stillsame.backends.torch.run import calling, pipelines
 from stillsame.backends.torch.run.running import run_once
+from stillsame.backends.torch.run.sources import code_of
 from stillsame.backends.torch.state import casting, device_maps, fresh, structure
 from stillsame.backends.torch.state.attributes import take_model_state, transplant
 from stillsame.backends.torch.state.reachable import named_modules, outermost_modules
@@ -181,7 +182,7 @@ class TorchRunner(
 
     def model_state(self) -> ModelState:
         with self.activated() as modules:
-            return take_model_state(modules)
+            return replace(take_model_state(modules), code=partial(code_of, dict(modules)))
 
     def quantisers(self) -> Quantisers | None:
         return quantisers_of(self)

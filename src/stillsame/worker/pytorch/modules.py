@@ -20,7 +20,7 @@ from ...portable.framework import Framework, RegisteredTensor, counted, directio
 from ...portable.pretrained import is_pretrained_model
 from ...portable.values import tensors_in
 from .. import pretrained
-from . import float64
+from . import float64, steps
 from .tensors import TorchTensors, is_lazy
 
 _INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -134,6 +134,11 @@ class Torch(TorchTensors):
             if "torch._dynamo" in sys.modules and hasattr(getattr(torch, "compiler", None), "set_stance"):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
+
+    def watching_operators(
+        self, note: Callable[[str, dict[str, Any], bool], None]
+    ) -> AbstractContextManager[Any]:
+        return steps.watching(note)
 
     def widened(self, tensors: list[Any], constants: WideConstants) -> AbstractContextManager[None]:
         return float64.widened(self, tensors, constants)

@@ -58,6 +58,11 @@ class Instrument:
                 kind,
                 map(_key, node.input_values()),
                 {key: values[key] for key in made if key in values},
+                {
+                    name: value
+                    for name, value in node.get_attributes().items()
+                    if isinstance(value, int | float | str | list)
+                },
                 view=kind in _VIEWS,
             )
         return log.operators

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stillsame.backends.torch import nested, private
 from stillsame.backends.torch.arrays import view_of
+from stillsame.backends.torch.run import sources
 from stillsame.core import spill
 from stillsame.core.run import INPUT, LARGEST_VALUE, Call, CallKey, Operand, Operator, OperatorKey
 from stillsame.core.runner import Rewrite, Seen
@@ -21,9 +23,16 @@ from stillsame.core.values import Array
 _COPIES = ("_unsafe_view", "clone")
 
 
+def _behind_scores(arguments: dict[str, Any]) -> tuple[int, ...]:
+    """A fused attention also gives its scores' log-sum-exp. That this agrees says nothing of the values."""
+    operands = (x for name, x in arguments.items() if isinstance(x, Operand) and name != "value")
+    return tuple(x.place for x in operands if x.place is not None)
+
+
 class OperatorLog(private.OperatorMode):
     def __init__(self, running: Callable[[], Call], rewrites: Mapping[OperatorKey, Rewrite]) -> None:
         super().__init__()
+        self._outermost = sys._getframe(1).f_code  # of the run: what calls that is not the model's code
         self.operators: list[Operator] = []
         self._running, self._rewrites = running, rewrites
         self._places = WeakIdKeyDictionary()
@@ -56,10 +65,12 @@ class OperatorLog(private.OperatorMode):
             result = _with_first(result, lambda value: rewrite.result(Seen(value, operand, call)), operands)  # type: ignore[misc]
         arguments = {name: self._described(value) for name, value in named.items()}
         values = [result] if isinstance(result, bool) else list(_tensors([result]))
+        line = sources.running_line(self._outermost)
         for number, value in enumerate(values):
             key = self._next_key(call, name) if number else key
             view = private.is_view(func) or name in _COPIES
-            self._add(Operator(key, None, parents, arguments, call.key.occurrence, view), value)
+            used = _behind_scores(arguments) if number and "attention" in name else None
+            self._add(Operator(key, None, used or parents, arguments, call.key.occurrence, view, line), value)
         for written in private.written_tensors(func, args, kwargs):
             if (base := private.base_of(written)) is not None:  # a write into a slice changes the whole
                 earlier = (self._places[base],) if base in self._places else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 
 from stillsame.backends.torch.run.lookups import BAD_INDICES
 from stillsame.backends.torch.state.attributes import layer_type
-from stillsame.core.run import Failure
+from stillsame.core.run import Failure, SourceLine
+from stillsame.core.state import Definition, Method
 from stillsame.errors import one_line, raise_if_out_of_resources
 from stillsame.portable import sources
 from stillsame.portable.lookups import OutsideTable
@@ -31,6 +32,17 @@ def definition(function: Any) -> str | None:
     if isinstance(function, nn.Module):
         function = getattr(function, "forward", None)
     return sources.definition(function, _is_users)
+
+
+def running_line(outermost: CodeType) -> SourceLine | None:
+    line = sources.running_line(_is_users, outermost)
+    return line and SourceLine(*line)
+
+
+def code_of(modules: dict[str, nn.Module], path: str, method: Method) -> list[Definition]:
+    module = modules.get(path)
+    function = getattr(module, "forward" if method == "forward" else "__init__", None)
+    return [Definition(*found) for found in sources.definitions(function, module, _is_users)]
 
 
 def call_site(outermost: FrameType) -> str | None:
