@@ -218,7 +218,8 @@ def test_an_input_is_called_equal_only_in_its_own_order(channels_last):
 
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(64, 5)).eval()
     report = stillsame.compare(model, Port(model).eval(), torch.randn(2, 3, 6, 6))
-    assert report.findings[0].where == "2"
+    place = report.findings[0].where, report.findings[0].evidence.get("between")
+    assert place == (("", ["0", "2"]) if channels_last else ("2", None))
     assert ("whose input was equal" in str(report)) != channels_last
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stillsame.core.run import CallPair, Failure
+from stillsame.comparison.clues.words import Clues
+from stillsame.core.run import CallPair, Failure, Operator
 from stillsame.core.state import AttributePair
 from stillsame.report.exhibit import Exhibit, Sample
 
@@ -50,3 +51,8 @@ class Fault:
     sample: Sample | None = None
     """Where `call` does not hold both sides' results."""
     exhibit: Exhibit | None = None
+    operators: tuple[list[Operator], list[Operator]] | None = None
+    """If it was found by values: what `a` and `b` run there."""
+    clues: Clues | None = None
+    origins: list[AttributePair] = field(default_factory=list)
+    """Differing settings that the layer was built from."""

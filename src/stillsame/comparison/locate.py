@@ -10,12 +10,16 @@ from stillsame.comparison.by_name import search, undo
 from stillsame.comparison.by_name.experiment import Experiment, reference_values
 from stillsame.comparison.by_value.search import ValueSearch
 from stillsame.comparison.by_value.slips import activation
+from stillsame.comparison.clues.gather import add_clues
+from stillsame.comparison.clues.origins import add_origins
 from stillsame.comparison.fault import Fault
 from stillsame.comparison.side import Side
 from stillsame.core.progress import announce
 from stillsame.core.run import CallPair, align_by_name
 from stillsame.core.runner import NATIVE, Edits
 from stillsame.core.values import Tree, paired_paths, within
+
+_VAGUE = ("code", "remainder")
 
 
 def single_cause(experiment: Experiment, *, name_code: bool) -> list[Fault]:
@@ -38,6 +42,7 @@ def single_cause(experiment: Experiment, *, name_code: bool) -> list[Fault]:
         return []
     fault.confirmed, fault.input_equal = True, experiment.inputs_equal(suspect)
     fault.evidence.update({"layer_gap": experiment.noise.largest(suspect)} if fault.where else {})
+    add_origins(experiment, [fault])
     return [fault]
 
 
@@ -65,8 +70,14 @@ def _other_activation(experiment: Experiment, suspect: CallPair, tree: CallPair)
 
 def every_cause(experiment: Experiment, *, by_value: bool) -> tuple[list[Fault], list[str]]:
     """The faults in execution order, and notes."""
-    faults = search.faults(experiment)
-    return _by_values(experiment, faults) if by_value else (faults, [])
+    faults, notes = search.faults(experiment), list[str]()
+    if by_value and any(fault.nature in _VAGUE for fault in faults):
+        announce("aligning layers by their values")
+        values = _value_search(experiment, faults)
+        faults, notes = _by_values(experiment, faults, values)
+        add_clues(experiment, faults, values.logs, by_layers=values.by_layers)
+    add_origins(experiment, faults)
+    return faults, notes
 
 
 def dtype_change(a: Side, b: Side, fault: Fault) -> Fault:
@@ -86,20 +97,22 @@ def dtype_change(a: Side, b: Side, fault: Fault) -> Fault:
     return replace(fault, where=call.a.key.path, call=call)
 
 
-def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault], list[str]]:
-    """Attributes that differ are best told by name. For code, values may give a cause or a closer place."""
-    states = [fault for fault in by_name if fault.nature == "state"]
-    vague = [fault for fault in by_name if fault.nature in ("code", "remainder")]
-    if not vague:
-        return by_name, []
-    announce("aligning layers by their values")
+def _value_search(experiment: Experiment, by_name: list[Fault]) -> ValueSearch:
     named = "b" if experiment.a.runner.info.exported and not experiment.b.runner.info.exported else "a"
     if not experiment.reference.root.children and experiment.start.root.children:
         named = "b"
-    mended = Edits(tuple(pair for fault in states for pair in fault.attributes))
-    values = ValueSearch(
-        {"a": experiment.a, "b": experiment.b}, named, experiment.plan, experiment.noise, mended
+    fixed = Edits(tuple(pair for fault in by_name if fault.nature == "state" for pair in fault.attributes))
+    return ValueSearch(
+        {"a": experiment.a, "b": experiment.b}, named, experiment.plan, experiment.noise, fixed
     )
+
+
+def _by_values(
+    experiment: Experiment, by_name: list[Fault], values: ValueSearch
+) -> tuple[list[Fault], list[str]]:
+    """Attributes that differ are best told by name. For code, values may give a cause or a closer place."""
+    states = [fault for fault in by_name if fault.nature == "state"]
+    vague = [fault for fault in by_name if fault.nature in _VAGUE]
     with np.errstate(all="ignore"):  # a wrong guess may well overflow
         found = values.faults()
     unmatched = any(map(_has_unmatched_layers, vague))
@@ -114,9 +127,8 @@ def _by_values(experiment: Experiment, by_name: list[Fault]) -> tuple[list[Fault
     found = [_after_its_layer(fault) if fault.where in agreeing else fault for fault in found]
     closed = all(fault.confirmed for fault in found)
     faults = [*(replace(fault, confirmed=closed) for fault in states), *found]
-    order = [
-        call.key.path for call in (experiment.reference if named == "a" else experiment.start).root.walk()
-    ]
+    named = experiment.reference if values.named == "a" else experiment.start
+    order = [call.key.path for call in named.root.walk()]
 
     def moment(fault: Fault) -> int:
         path = fault.call.a.key.path if fault.call else None

@@ -151,7 +151,7 @@ class ModelInState:
     def reset(self) -> None:
         reset = self.stage.target.get("reset")
         if reset is not None:
-            with users_mistake("reset(model)", "Mend it, or leave it out."):
+            with users_mistake("reset(model)", "Fix it, or do not pass it."):
                 reset(self.model)
 
     def prepare(self, inputs: dict[str, Any], modules: dict[str, Any]) -> Arguments:

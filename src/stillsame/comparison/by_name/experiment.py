@@ -37,8 +37,18 @@ class Experiment:
         return self.differences_in("")
 
     @cached_property
-    def _states(self) -> tuple[ModelState, ModelState]:
+    def states(self) -> tuple[ModelState, ModelState]:
         return state_of(self.a.runner), state_of(self.b.runner)
+
+    @cached_property
+    def other_settings(self) -> list[AttributePair]:
+        """The public ones that both sides have, with other values."""
+        a, b = (
+            replace(state, attributes={p: x for p, x in state.attributes.items() if x.role == "setting"})
+            for state in self.states
+        )
+        pairs = (pair for pair in differing_attributes(a, b) if pair.a and pair.b)
+        return [pair for pair in pairs if "._" not in f".{pair.attribute.name}"]
 
     def differences_in(self, module: str) -> list[AttributePair]:
         a, b = self.a.runner, self.b.runner
@@ -47,7 +57,7 @@ class Experiment:
                 state,
                 attributes={p: held for p, held in state.attributes.items() if within(held.module, module)},
             )
-            for state in self._states
+            for state in self.states
         )
         pairs = differing_attributes(x, y, self.plan.round_to)
         # An exporter drops settings and hooks, so what one side lacks says nothing then.
@@ -80,7 +90,7 @@ class Experiment:
         """Some innermost layer with equal weights on both sides makes other results of equal inputs."""
         changed = [pair.attribute.module for pair in self.differences if pair.attribute.holds_tensors]
         weighted = [
-            {held.module for held in state.attributes.values() if held.saved} for state in self._states
+            {held.module for held in state.attributes.values() if held.saved} for state in self.states
         ]
         changed += weighted[0] ^ weighted[1]
         leaves = [

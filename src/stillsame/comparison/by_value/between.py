@@ -73,9 +73,10 @@ def _extra_steps(region: Region, slip: Slip, before: int, extra: list[Operator])
     return replace(
         slip,
         message=f"{{theirs}} also runs {listing(names, limit=_MOST_NAMED)} {place}, and {{ours}} does not",
-        fix="Take these steps out, or add them to the other side.",
+        fix=f"Take {listing(names, limit=_MOST_NAMED)} out of {{theirs}}, or add the same to {{ours}}.",
         where=where,
         evidence={"other_operators": names, "between": [last, following]},
+        operators=([], extra),
     )
 
 

@@ -102,7 +102,7 @@ class Counterpart:
 class ValueIndex:
     def __init__(self, operators: list[Operator], noise: list[float], padding: Padding) -> None:
         """`noise`: for each operator, the relative gap that rounding may leave in its result."""
-        self.operators, self.noise, self._padding = operators, noise, padding
+        self.operators, self.noise, self.padding = operators, noise, padding
         self._most_noise = max(noise, default=0.0)
         self._by_size: dict[int, list[int]] = defaultdict(list)
         self._bags: dict[tuple[int, bool], list[tuple[float, int, _Bag]]] = defaultdict(list)
@@ -116,7 +116,7 @@ class ValueIndex:
 
     def _bags_of(self, value: Array) -> Iterator[tuple[bool, _Bag]]:
         yield False, _Bag(value.data)
-        if (keep := self._padding.keep(value)) is not None:
+        if (keep := self.padding.keep(value)) is not None:
             yield True, _Bag(spill.kept(value.data[np.broadcast_to(keep, value.data.shape)]))
 
     def find(self, values: Values, noise: float) -> list[int]:

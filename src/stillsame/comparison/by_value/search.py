@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
+from typing import TypeVar
 
 from stillsame.comparison.by_value import twins
 from stillsame.comparison.by_value.between import placed_between, placed_by_names
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
-from stillsame.comparison.by_value.pool import ValueIndex, is_informative
+from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
 from stillsame.comparison.by_value.slips import QUICK, SLIPS
 from stillsame.comparison.by_value.swap import Swap, described, swaps
@@ -20,10 +22,13 @@ from stillsame.comparison.side import Side
 from stillsame.core.capabilities import AcrossFrameworks, state_of
 from stillsame.core.gap import measure
 from stillsame.core.progress import announce
-from stillsame.core.run import Call, CallKey, CallPair, Run
+from stillsame.core.run import Call, CallKey, CallPair, Operator, Run
 from stillsame.core.runner import Edits, Plan
 from stillsame.core.values import Array
+from stillsame.report.exhibit import Sample
 from stillsame.wording import count
+
+T = TypeVar("T")
 
 _MOST_ROUNDS = 8
 _MOST_SITES = 4
@@ -41,13 +46,18 @@ class _Step:
     slip: Slip
     swap: Swap | None = None
 
+    @property
+    def where(self) -> str:
+        at = self.region.graph.operators[self.slip.at].key.path
+        return at if self.slip.where is None else self.slip.where
+
 
 class ValueSearch:
     def __init__(
         self, sides: dict[str, Side], named: str, plan: Plan, noise: NoiseBudget, mended: Edits
     ) -> None:
         """`named`: the side to change. `mended`: what is known to be wrong in `b` already."""
-        self._named, other = named, "b" if named == "a" else "a"
+        self.named, other = named, "b" if named == "a" else "a"
         self._side, self._noise = sides[named], noise
         self._plan = replace(plan, layers=True, operators=True)
         self._other_is_exported = sides[other].runner.info.exported
@@ -55,6 +65,10 @@ class ValueSearch:
         self._edits = known[named]
         self._other = sides[other].run(replace(self._plan, edits=known[other]))
         start = self._side.run(replace(self._plan, edits=self._edits))
+        self.logs = {named: _log_of(start), other: _log_of(self._other)}
+        """By side, the operators that it runs before any change, without their values."""
+        self.by_layers = start.steps is not None or self._other.steps is not None
+        """One side shows values only where a layer takes or gives them."""
         self._operator_noise = self._noise_of(named, self._side, start, known[named])
         measured = self._noise_of(other, sides[other], self._other, known[other])
         self._floor = 10 * noise.floor
@@ -63,6 +77,8 @@ class ValueSearch:
         )
         self._graph = self._graph_of(start)
         self._model_state = cache(partial(state_of, self._side.runner))
+        self._waiting: list[tuple[_Step, list[Rename]]] = []
+        """Named causes, each with the later blocks where another fault may have hidden it."""
         self._guesses_left = _MOST_FAILED_GUESSES
         self._from_other_side = partial(ValueSearch, sides, other, plan, noise, mended)
 
@@ -81,11 +97,11 @@ class ValueSearch:
         return Graph(run, self._operator_noise, self._floor, self._pool)
 
     def _beside_other(self, run: Run) -> CallPair:
-        return roots(run, self._other) if self._named == "a" else roots(self._other, run)
+        return roots(run, self._other) if self.named == "a" else roots(self._other, run)
 
     def _differing_outputs(self, run: Run) -> list[str]:
         excesses = self._noise.excesses(self._beside_other(run), "outputs")
-        return [excess.path_a if self._named == "a" else excess.path_b for excess in excesses]
+        return [excess.path_a if self.named == "a" else excess.path_b for excess in excesses]
 
     def faults(self) -> list[Fault]:
         """Empty if the values do not tell."""
@@ -121,9 +137,13 @@ class ValueSearch:
             _merge(found, self._take(step) if step else self._unproven(sites[0]))
             if step is None:
                 return found
+            for fault in self._in_later_blocks():
+                _merge(found, fault)
+        order = {call.key.path: number for number, call in enumerate(self._graph.run.root.walk())}
         closed = self._noise.closes(start, self._beside_other(self._graph.run))
         for fault in found:
             fault.confirmed = closed
+            fault.also_at.sort(key=lambda place: order.get(place, len(order)))
         return found if closed or not found else [*found, Fault("remainder", None)]
 
     def unmatched_note(self) -> str | None:
@@ -134,7 +154,7 @@ class ValueSearch:
         matched = {op.key.path for i, op in enumerate(graph.operators) if graph.matches(i)} & computing
         if not computing:
             return None
-        share = f"{len(computing - matched)} of {count(len(computing), 'layer')} of {self._named}"
+        share = f"{len(computing - matched)} of {count(len(computing), 'layer')} of {self.named}"
         return (
             f"Layers were aligned by their values: {share} had no match, being fused, folded or past a fault."
         )
@@ -185,7 +205,7 @@ class ValueSearch:
         put_in = [i for i, operator in enumerate(after.operators) if operator.key in edits.rewrites]
         trivial = before.matched_there.union(*map(after.matches, put_in))
         # A half-right guess mends a step or two, but not all the way to where the sides rejoin.
-        start = region.first if region.rejoin is None else region.rejoin[0]
+        start = region.first if region.rejoin is None or slip.measured else region.rejoin[0]
         lost = {identity(before.operators[index]) for index in before.descendants([start])}
         later = (i for i, operator in enumerate(after.operators) if identity(operator) in lost)
         return any(after.matches(i) and trivial.isdisjoint(after.matches(i)) for i in later)
@@ -203,8 +223,9 @@ class ValueSearch:
         assert graph is not None, "the change alone has run before"
         edits, self._edits = self._edits, self._edits | _in_all(slip, kept)
         self._graph = graph
-        path = before.operators[slip.at].key.path
-        where = path if slip.where is None else slip.where
+        if step.swap is None:
+            self._waiting.append((step, renames[len(kept) :]))
+        path, where = before.operators[slip.at].key.path, step.where
         if step.swap is not None:
             kept = self._needed(step, [rename for rename in kept if rename(path) in step.swap.changed], edits)
         fault = self._fault(before, where, slip)
@@ -217,10 +238,28 @@ class ValueSearch:
             keep = self._noise.padding.keep(ours)
             if gap := measure(ours, Array(rejoin[1], ""), keep).relative:
                 fault.evidence["layer_gap"] = gap
-                theirs = Array(rejoin[1], rejoin[1].dtype.name)
-                both = (Array(ours.data, ours.data.dtype.name), theirs)[:: 1 if self._named == "a" else -1]
-                fault.sample = sample_of(fault.call.a.inputs if fault.call else {}, *both)
+                fault.sample = self._sample(fault, ours.data, rejoin[1])
         return fault
+
+    def _in_later_blocks(self) -> Iterator[Fault]:
+        """Where each block has several faults, none of them shows as mended there until all are."""
+        changes = [(step, rename) for step, renames in self._waiting for rename in renames]
+        if len(self._waiting) < 2 or not changes:
+            return
+        edits = reduce(Edits.__or__, (step.slip.edits(rename) for step, rename in changes), self._edits)
+        graph = self._graph_of(self._side.run(replace(self._plan, edits=edits)))
+        if graph.run.failure or not all(_holds(step, graph, rename) for step, rename in changes):
+            return
+        self._edits, self._graph, self._waiting = edits, graph, []
+        for step, rename in changes:
+            yield self._fault(graph, rename(step.where), step.slip)
+
+    def _sample(self, fault: Fault, ours: Values, theirs: Values) -> Sample:
+        a, b = (Array(values, values.dtype.name) for values in self._as_a_and_b((ours, theirs)))
+        return sample_of(fault.call.a.inputs if fault.call else {}, a, b)
+
+    def _as_a_and_b(self, both: tuple[T, T]) -> tuple[T, T]:
+        return both if self.named == "a" else (both[1], both[0])
 
     def _needed(self, step: _Step, renames: list[Rename], earlier: Edits) -> list[Rename]:
         """A result that the other side has fused away is replaced in every block, sound ones included."""
@@ -250,9 +289,9 @@ class ValueSearch:
         fault = self._fault(graph, where if slip.where is None else slip.where, slip)
         if graph.informative[region.first] and (near := region.counterparts(region.first)):
             values = graph.values(region.first)
-            fault.evidence["layer_gap"] = measure(
-                Array(values, ""), Array(pool.arranged(near[0], values.shape), "")
-            ).relative
+            arranged = pool.arranged(near[0], values.shape)
+            fault.evidence["layer_gap"] = measure(Array(values, ""), Array(arranged, "")).relative
+            fault.sample = self._sample(fault, values, arranged)
         fault.tried = False
         return fault
 
@@ -262,9 +301,10 @@ class ValueSearch:
             "port",
             where,
             CallPair(call, call, []) if call else None,
-            side="a" if self._named == "a" else "b",
+            side="a" if self.named == "a" else "b",
             explanation=(slip.kind, slip.message, slip.fix),
             evidence=dict(slip.evidence),
+            operators=slip.operators and self._as_a_and_b(slip.operators),
             input_equal=call is not None and self._has_equal_input(graph, call),
         )
 
@@ -291,6 +331,10 @@ class ValueSearch:
             )
 
         return bool(used) and not call.children and all(map(in_order, used))
+
+
+def _log_of(run: Run) -> list[Operator]:
+    return [replace(operator, value=None) for operator in run.operators] if run.steps is None else run.steps
 
 
 def _is_proven_by_name(fault: Fault) -> bool:

@@ -34,6 +34,10 @@ class Slip:
     where: str | None = None
     """If not that operator's module."""
     evidence: dict[str, Any] = field(default_factory=dict)
+    operators: tuple[list[Operator], list[Operator]] | None = None
+    """Of a difference with no name: what this side runs there, and what the other does."""
+    measured: bool = False
+    """It was read off the other side's values, so it cannot be half right."""
 
 
 @dataclass

@@ -24,13 +24,15 @@ def described(
     """A difference with no name, told by the operators that each side runs there."""
     names = [list(dict.fromkeys(op.key.name for op in side if not op.view)) for side in (ours, theirs)]
     told = [listing(some, limit=_MOST_NAMED) or "nothing" for some in names]
+    runs = f"{{ours}} runs {told[0]} and {{theirs}} runs {told[1]}"
     return Slip(
         "computation",
-        f"from equal values, {{ours}} runs {told[0]} and {{theirs}} runs {told[1]}, with other results",
-        "Compare the code and the weights of these steps on the two sides.",
+        f"from equal values, {f'both run {told[0]}' if told[0] == told[1] else runs}, with other results",
+        "Give these steps the same weights on both sides, and their operands in the same order.",
         at,
         edits,
         evidence={"operators": names[0], "other_operators": names[1]},
+        operators=(ours, theirs),
     )
 
 

@@ -31,6 +31,8 @@ _CAUSES = (
 
 def finding_for(fault: Fault, labels: SideLabels) -> Finding:
     cause = next(cause for explain in _CAUSES if (cause := explain(fault, labels)))
+    if labels.relation == "two-models":
+        cause = state.with_origins(cause, fault, labels)
     evidence: dict[str, Any] = {**fault.evidence, **cause.evidence}
     source = None
     if labels.when:

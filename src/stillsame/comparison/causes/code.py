@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from stillsame.comparison.causes.labels import Cause, SideLabels
+from stillsame.comparison.clues.words import Clues
 from stillsame.comparison.fault import Fault
 from stillsame.core.capabilities.differentiation import PARAMETERS, WEIGHTS
 from stillsame.core.gap import measure
+from stillsame.core.run import CallPair
 from stillsame.core.values import Array, Tree, output_name, paired_paths
 from stillsame.wording import listing
 
@@ -19,8 +23,8 @@ def port(fault: Fault, labels: SideLabels) -> Cause | None:
     ours, theirs = (labels.a, labels.b) if fault.side == "a" else (labels.b, labels.a)
     kind, *texts = fault.explanation
     message, fix = (text.replace("{ours}", ours).replace("{theirs}", theirs) for text in texts)
-    if "up_to" in fault.evidence:
-        message += f", up to {fault.evidence['up_to'] or 'the top level'}"
+    stretch = f" up to {fault.evidence['up_to'] or 'the top level'}" if "up_to" in fault.evidence else ""
+    message += f",{stretch}" if stretch else ""
     places = f"at these {len(fault.also_at) + 1} places" if fault.also_at else "here"
     outcome = "agree" if fault.confirmed else "still differ"
     proof = f"once {ours} is changed to match {places}, the outputs {outcome}"
@@ -30,14 +34,28 @@ def port(fault: Fault, labels: SideLabels) -> Cause | None:
     values = {
         side: fault.evidence.pop(key) for side, key in zip("ab", keys, strict=True) if key in fault.evidence
     }
-    return Cause(kind, message, fix, values, proof)
+    cause, clues = Cause(kind, message, fix, values, proof), fault.clues
+    if clues and "between" in fault.evidence:  # its message has the steps
+        return cause.with_clues(Clues(lines=clues.lines), (labels.a, labels.b))
+    lead = f"from equal values here{stretch}," if stretch else "from equal values,"
+    return replace(cause, is_vague=kind == "computation").with_clues(clues, (labels.a, labels.b), lead)
 
 
 def computation(fault: Fault, labels: SideLabels) -> Cause | None:
     """A layer's code makes other results out of equal inputs."""
     if fault.nature != "code" or fault.call is None:
         return None
-    a, b = fault.call.a, fault.call.b
+    cause = _other_code(fault, fault.call, labels)
+    cause = replace(cause, is_vague=cause.kind != "non-finite")
+    is_plain = cause.message == _SOMETHING_ELSE
+    return cause.with_clues(fault.clues, (labels.a, labels.b), "from equal inputs," if is_plain else None)
+
+
+_SOMETHING_ELSE = "it computes something else from equal inputs, and no attribute of it explains that"
+
+
+def _other_code(fault: Fault, call: CallPair, labels: SideLabels) -> Cause:
+    a, b = call.a, call.b
     places = " and ".join(dict.fromkeys(place for place in (a.source, b.source) if place))
     fix = f"Make the two compute the same here{f': see {places}' if places else ''}."
     if (child := fault.reached) is not None:
@@ -49,7 +67,7 @@ def computation(fault: Fault, labels: SideLabels) -> Cause | None:
         return Cause(
             "shape", f"{shapes[0]} has shape {shapes[1]} in {labels.a} and {shapes[2]} in {labels.b}", fix
         )
-    counts = [sum(map(_non_finite, (call.outputs or {}).values())) for call in (a, b)]
+    counts = [sum(map(_non_finite, (side.outputs or {}).values())) for side in (a, b)]
     if counts[0] != counts[1]:
         message = (
             f"it gives {counts[0]:,} NaN or infinite values in {labels.a} and {counts[1]:,} in {labels.b}"
@@ -59,11 +77,11 @@ def computation(fault: Fault, labels: SideLabels) -> Cause | None:
         )
     if a.layer_type != b.layer_type:
         message = f"{a.layer_type} in {labels.a} and {b.layer_type} in {labels.b} compute different things"
-    elif fault.call.children:
+    elif call.children:
         message = "its layers agree, but its own code makes something else of their results"
     else:
-        message = "it computes something else from equal inputs, and no attribute of it explains that"
-    if (a.children or b.children) and not fault.call.children:
+        message = _SOMETHING_ELSE
+    if (a.children or b.children) and not call.children:
         message += "; no layer inside could be matched by name"
     return Cause("computation", message, fix)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from stillsame.comparison.clues.words import Clues
 
 Relation = Literal[
     "two-models",
@@ -45,3 +47,15 @@ class Cause:
     evidence: dict[str, Any] = field(default_factory=dict)
     proof: str | None = None
     """What was undone, where that is not the usual transplant or swap."""
+    is_vague: bool = False
+    """Its fix names nothing to change."""
+
+    def with_clues(self, clues: Clues | None, names: tuple[str, str], lead: str | None = None) -> Cause:
+        """`lead` stands before them, in place of a message that they make needless."""
+        if clues is None:
+            return self
+        words, fix, evidence = clues.told(names)
+        message = f"{lead or self.message + ':'} {words}" if words else self.message
+        if not fix and clues.lines and self.is_vague:
+            fix = f"Make the two sides do the same at {clues.places}."
+        return replace(self, message=message, fix=fix or self.fix, evidence={**self.evidence, **evidence})

@@ -35,7 +35,7 @@ def raises(fault: Fault, labels: SideLabels) -> Cause | None:
     error = fault.failure.error
     kind, fix = next(
         ((kind, fix) for kind, pattern, fix in _KINDS if re.search(pattern, error)),
-        ("raises", "Mend this error, or give inputs that the model takes."),
+        ("raises", "Fix the error above, or pass inputs that the model accepts."),
     )
     evidence = {"traceback": fault.failure.frames} if fault.failure.frames else {}
     message = f"{labels.name(fault.side)} raises {error}"
@@ -129,6 +129,6 @@ def outputs(fault: Fault, labels: SideLabels) -> Cause | None:
     if fault.nature == "remainder":
         message = "the outputs differ by more than rounding in a way that could not be traced to a layer"
         return Cause(
-            "unexplained", message, "Mend the other findings, if any, and compare again; or compare parts."
+            "unexplained", message, "Fix the other findings, if any, and compare again; or compare parts."
         )
     return None

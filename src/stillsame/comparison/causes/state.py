@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _FIXES = {
     "tensor": "Give both the same tensor; register it as a buffer so that a checkpoint carries it.",
     "setting": "Set {name} to the same value in both.",
     "mode": "Call eval() on both, or train() on both.",
-    "generator": "Seed this generator alike in both, or draw from torch's global one.",
+    "generator": "Seed this generator the same way in both, or draw from torch's global one.",
     "hook": "Remove the hook, or register it on both.",
     "method": "Give both the same function.",
 }
@@ -39,13 +40,27 @@ def attribute(fault: Fault, labels: SideLabels) -> Cause | None:
     elif attribute.role == "generator":
         message, evidence = f"the private generator {attribute.name} is in another state in {labels.b}", {}
     elif attribute.role == "buffer" and not attribute.saved:
-        fix = "It is not in the state dict: build it alike in both, and keep casts to half away from it."
+        fix = "It is computed, not loaded: build both with the same settings, and do not cast it to half."
     if more := [
         pair.attribute.name for pair in fault.attributes[1:] if pair.attribute.module == attribute.module
     ]:
         message += f"; {listing(more)} differ{'s' * (len(more) == 1)} too"
     evidence |= attributes_behind(fault, lambda pair: pair.attribute.role)
     return Cause(attribute.role, message, fix, evidence)
+
+
+def with_origins(cause: Cause, fault: Fault, labels: SideLabels) -> Cause:
+    """The settings that the layer was built from are what the user can change."""
+    if not fault.origins:
+        return cause
+    values = listing(f"{pair.attribute.path}, which {both_values(pair, labels)[0]}" for pair in fault.origins)
+    names = [pair.attribute.path for pair in fault.origins]
+    return replace(
+        cause,
+        message=f"{cause.message}; the layer is built from {values}",
+        fix=f"Set {listing(names)} to the same value in both, and build the model again.",
+        evidence={**cause.evidence, "built_from": names},
+    )
 
 
 def rearranged_weights(fault: Fault, labels: SideLabels) -> Cause | None:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from stillsame.comparison.causes.labels import SideLabels
+from stillsame.comparison.clues.relate import relation_between
+from stillsame.comparison.clues.words import Clues
 from stillsame.comparison.fault import Fault
 from stillsame.core.gap import measure, worst_element
 from stillsame.core.state import Attribute, AttributePair
@@ -27,6 +29,11 @@ def both_values(pair: AttributePair, labels: SideLabels) -> tuple[str, dict[str,
         alike = isinstance(x, Array) and isinstance(y, Array) and x.data.shape == y.data.shape
         if alike and x.data.size > 1 and not same_leaf(x, y):  # type: ignore[union-attr, arg-type]
             return _two_tensors(x, y, labels)  # type: ignore[arg-type]
+    if len(trees[0]) > 1 and trees[0].keys() == trees[1].keys() and pair.attribute.role == "setting":
+        changed = [path for path, leaf in trees[0].items() if not same_leaf(leaf, trees[1][path])]
+        if len(changed) == 1 and not changed[0].startswith("["):  # one entry of a dict
+            a, b = (_leaf_text(tree[changed[0]]) for tree in trees)
+            return f"has {changed[0]} = {a} in {labels.a} and {b} in {labels.b}", {"a": a, "b": b}
     a, b = _shown(pair.a, trees[0]), _shown(pair.b, trees[1])
     return f"is {a} in {labels.a} and {b} in {labels.b}", {"a": _plain(trees[0], a), "b": _plain(trees[1], b)}
 
@@ -59,7 +66,11 @@ def _two_tensors(x: Array, y: Array, labels: SideLabels) -> tuple[str, dict[str,
         f"differs in {differing:,} of {count(x.data.size, 'value')}{size}, "
         f"most at {index}: {a!s} in {labels.a} and {b!s} in {labels.b}{dtypes}"
     )
-    return phrase, {"index": index, "a": _number(a), "b": _number(b)}
+    evidence = {"index": index, "a": _number(a), "b": _number(b)}
+    if not dtypes and x.inexact and (relation := relation_between(x.data, y.data, of_weights=True)):
+        words, _, facts = Clues("the one", relation).told((labels.a, labels.b))
+        return f"{phrase}; {words}", evidence | facts
+    return phrase, evidence
 
 
 def _shown(attribute: Attribute | None, tree: Tree) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from stillsame.comparison.noise import FLOAT32_UNIT
 from stillsame.core.gap import measure, worst_element
-from stillsame.core.values import Array, unit_roundoff
+from stillsame.core.values import Array, unit_roundoff, within
 from stillsame.traces.diff.gaps import apart
 from stillsame.traces.diff.pair import Pair
 from stillsame.traces.model import StoredAttribute, Value
@@ -19,6 +19,7 @@ WEIGHTS = ("parameter", "buffer")
 _BLAME_ORDER = ("parameter", "mode", "buffer", "setting", "generator", "tensor", "method", "hook")
 # Four projections measure a distance only roughly.
 _WEIGHT_SLACK = 8
+_MOST_ORIGINS = 2
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,28 @@ def changed_attributes(pair: Pair) -> Iterator[Change]:
         change = _change(pair, ours.name, ours, theirs[ours.path]) if ours.path in theirs else None
         if change is not None and not change.doubtful:
             yield change
+
+
+def origins_of(pair: Pair, derived: Change) -> list[Change]:
+    """Config fields with the same two values, or for a buffer the few that differ in its layer's config."""
+    if "." in derived.name or derived.role not in ("setting", "buffer", "tensor") or pair.other_framework:
+        return []
+    theirs = {attribute.path: attribute for attribute in pair.b.trace.attributes}
+    layer = derived.where.removesuffix(derived.name).rstrip(".")
+    around = (x for x in pair.a.trace.attributes if "." in x.name and within(layer, x.module))
+    # Every layer may hold the one config, and the outermost is where the user knows it from.
+    fields, held = dict[str, Change](), set[str]()
+    for ours in sorted(around, key=lambda attribute: len(attribute.module)):
+        if ours.path in theirs and (change := _change(pair, ours.name, ours, theirs[ours.path])):
+            fields.setdefault(ours.name, change)
+            held |= {ours.name} if ours.module == layer and derived.role != "setting" else set()
+    is_flag = str(derived.evidence.get("a")) in ("True", "False")  # any two flags agree half of the time
+    found = [
+        one
+        for name, one in fields.items()
+        if name in held or (one.evidence == derived.evidence and not is_flag)
+    ]
+    return found if len(found) <= _MOST_ORIGINS else []
 
 
 def _blame_order(change: Change) -> tuple[bool, int, bool, bool]:

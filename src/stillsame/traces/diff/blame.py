@@ -11,11 +11,14 @@ import numpy as np
 
 from stillsame.comparison.by_value.slips.activation import name_of as activation_named
 from stillsame.comparison.causes.labels import Cause
+from stillsame.comparison.clues.relate import relation_between, relation_in_samples
+from stillsame.comparison.clues.relation import Relation
+from stillsame.comparison.clues.words import Clues
 from stillsame.core.gap import worst_element
 from stillsame.core.values import Array, output_name, within
 from stillsame.report import Finding
 from stillsame.report.exhibit import Exhibit, LayerGap, Sample
-from stillsame.traces.diff.attributes import WEIGHTS, Change, changes_at
+from stillsame.traces.diff.attributes import WEIGHTS, Change, changes_at, origins_of
 from stillsame.traces.diff.gaps import apart
 from stillsame.traces.diff.locate import Divergence
 from stillsame.traces.diff.pair import Pair
@@ -135,6 +138,10 @@ def _other_attribute(pair: Pair, changes: list[Change]) -> Cause:
         "attribute": change.name,
         "changed": "weights" if change.role in (*WEIGHTS, "tensor") else "settings",
     }
+    if origins := origins_of(pair, change):
+        message += f"; it may come from {listing(f'{one.where}, which {one.phrase}' for one in origins)}"
+        evidence["built_from"] = [one.where for one in origins]
+        fix = f"Set {listing(evidence['built_from'])} as in {pair.a.name}, and build the model again."
     return Cause(change.kind or change.role, message, fix, evidence)
 
 
@@ -171,7 +178,19 @@ def _other_code(pair: Pair, divergence: Divergence) -> Cause:
         index, ours, theirs, _ = worst_element(Array(x.data, x.dtype), Array(y.data, y.dtype))
         message += f"; the largest gap is at {index}: {ours!s} against {theirs!s}"
         worst = {"index": index, "a": ours.item(), "b": theirs.item()}
-    return replace(cause, message=message, evidence={**cause.evidence, **worst})
+    words, advice, facts = Clues("that input" if child else "the result", _relation(divergence)).told((a, b))
+    if advice:
+        message, fix = f"{message}; {words}", advice + f" Its code is at {places}." * bool(places)
+    return replace(cause, message=message, fix=fix, evidence={**cause.evidence, **worst, **facts})
+
+
+def _relation(divergence: Divergence) -> Relation | None:
+    """A full trace has all the values, and any other a few from the same places."""
+    x, y = divergence.link.ours.value, divergence.link.theirs.value
+    if x.data is not None and y.data is not None and (found := relation_between(x.data, y.data)):
+        return found
+    ours, theirs = ((reading.float64 or reading.native).samples for reading in divergence.link.gap.readings)
+    return relation_in_samples(ours, theirs)
 
 
 def exhibit_of(pair: Pair, where: str | None) -> Exhibit:

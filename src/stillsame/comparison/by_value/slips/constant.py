@@ -9,7 +9,9 @@ import numpy as np
 
 from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Region, Slip
-from stillsame.comparison.by_value.slips.fitting import fitted, shortest, with_scalar
+from stillsame.comparison.by_value.slips.fitting import fitted, with_scalar
+from stillsame.comparison.clues.scales import line_in_words
+from stillsame.core.fits import line, shortest
 from stillsame.core.run import Operand, Operator
 
 _PROPORTIONAL = 1 - 1e-8
@@ -49,18 +51,14 @@ def _affine(region: Region, index: int, theirs: Values) -> Iterator[Slip]:
     x, y = (np.asarray(side, dtype=np.float64).ravel() for side in (region.graph.values(index), theirs))
     if x.size < 4 or not (np.isfinite(x).all() and np.isfinite(y).all()) or not x.var():
         return
-    factor = float(((x - x.mean()) * (y - y.mean())).mean() / x.var())
-    offset = float(y.mean() - factor * x.mean())
+    factor, offset = (float(number.item()) for number in line(x, y, (0,)))
     error = 4 * float((y - factor * x - offset).std()) + 1e-12 * float(np.abs(y).max())
     if error > 0.01 * float(np.abs(y - x).std() + abs((y - x).mean())):
         return
     factor, offset = shortest(factor, error / float(x.std())), shortest(offset, error)
-    parts = (
-        [f"{factor:.6g} times"] * (factor != 1) + ["that of {ours}"] + [f"plus {offset:.6g}"] * (offset != 0)
-    )
     yield Slip(
         "constant-factor" if factor != 1 else "constant-offset",
-        f"the result in {{theirs}} is {' '.join(parts)}",
+        f"the result in {{theirs}} is {line_in_words(factor, offset, 'that of {ours}')}",
         _FIX,
         index,
         region.new_result(index, partial(lambda a, b, seen: a * seen.value + b, factor, offset)),

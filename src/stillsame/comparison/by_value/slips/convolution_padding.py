@@ -11,7 +11,7 @@ import numpy as np
 
 from stillsame.comparison.by_value.site import Region, Slip
 
-_FIX = "Pad explicitly, and alike, on both sides: 'same' padding with a stride is uneven."
+_FIX = "Pad explicitly, and the same way on both sides: 'same' padding with a stride is uneven."
 _MODES = {"reflect": "by reflection", "edge": "by repeating the edge", "wrap": "circularly"}
 
 

@@ -1,0 +1,115 @@
+"""A layer's weights against the tensors that the other side holds under any name, as a graph's constants."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stillsame.comparison.clues.relate import relation_between
+from stillsame.comparison.clues.relation import MOST_LEFT, Relation
+from stillsame.comparison.clues.words import Clue
+from stillsame.core import fits
+from stillsame.core.capabilities.quantisation import StoresTensors
+from stillsame.core.gap import measure
+from stillsame.core.runner import Runner
+from stillsame.core.state import ModelState
+from stillsame.core.values import Array, narrower_dtype, unit_roundoff
+from stillsame.wording import scientific
+
+Tensors = Mapping[str, NDArray[Any]]
+
+_LARGEST = 2**24
+_SAMPLES = 512
+_FEWEST_VALUES = 4
+_LEAST_LIKENESS = 0.9
+
+
+def tensors_in(state: ModelState, modules: Collection[str] | None = None) -> Tensors:
+    """The tensors of floats that these modules hold themselves, or that any does."""
+    held = (
+        (attribute.path, attribute.read(None).get(""))
+        for attribute in state.attributes.values()
+        if attribute.holds_tensors and (modules is None or attribute.module in modules)
+    )
+    return {path: leaf.data for path, leaf in held if isinstance(leaf, Array) and leaf.data.dtype.kind == "f"}
+
+
+def all_tensors(runner: Runner, state: ModelState) -> Tensors:
+    return runner.float_tensors() if isinstance(runner, StoresTensors) else tensors_in(state)
+
+
+def rounding_between(a: Runner, b: Runner) -> float:
+    """The relative gap that storing one weight in both their dtypes can leave."""
+    return 2 * unit_roundoff(narrower_dtype(a.info.dtype, b.info.dtype) or "float32")
+
+
+def behind_offsets(relation: Relation, tensors: Tensors) -> Iterator[tuple[str, float]]:
+    """The vectors that the offsets are a multiple of, each with that multiple."""
+    offsets = relation.offsets
+    if offsets is None or offsets.size < _FEWEST_VALUES:
+        return
+    for name, tensor in tensors.items():
+        if tensor.size == offsets.size and np.ptp(vector := tensor.astype(np.float64).ravel()):
+            times = fits.factor(vector, offsets, (0,)).item()
+            left = np.linalg.norm(offsets - times * vector) / np.linalg.norm(offsets)
+            if left < MOST_LEFT:
+                yield name, fits.shortest(times, abs(times) * max(4 * float(left), 1e-9))
+
+
+def misfit(ours: Tensors, theirs: Tensors, rounding: float, side: str) -> Clue | None:
+    """The first of ours that the other side has only in a changed form. A fused one has none."""
+    here, there = ("{a}", "{b}") if side == "a" else ("{b}", "{a}")
+    for name, tensor in ours.items():
+        if not _FEWEST_VALUES <= tensor.size <= _LARGEST:
+            continue
+        alike = [
+            (other, layout)
+            for other, values in theirs.items()
+            if values.size == tensor.size
+            for layout in _layouts(values, tensor.shape)
+        ]
+        gaps = [measure(Array(_sample(tensor), ""), Array(_sample(x), "")).relative for _, x in alike]
+        near = [entry for entry, gap in zip(alike, gaps, strict=True) if gap <= rounding]
+        if any(_gap(tensor, values) <= rounding for _, values in near):
+            continue
+        related = (
+            entry for entry in alike if entry[0] == name or _likeness(tensor, entry[1]) > _LEAST_LIKENESS
+        )
+        for other, values in sorted([*near, *related], key=lambda entry: _gap(tensor, entry[1]))[:1]:
+            words = f"is off by a relative {scientific(_gap(tensor, values))}"
+            if found := relation_between(tensor, values, of_weights=True):
+                words = found.words.replace("{a}", "{0}").replace("{b}", "{1}").format(here, there)
+            copy = f"its copy in {there}" + f", {other}," * (other != name)
+            return Clue(
+                f"the weight {name} differs: {copy} {words}",
+                f"Convert or export again from the current weights, or copy {name} into {there}.",
+            )
+    return None
+
+
+def _layouts(values: NDArray[Any], shape: tuple[int, ...]) -> Iterator[NDArray[Any]]:
+    """Libraries transpose a weight, and give it axes of length one."""
+    values, wanted = values.squeeze(), tuple(length for length in shape if length != 1)
+    for axes in itertools.permutations(range(values.ndim)) if values.ndim == len(wanted) <= 5 else ():
+        if (turned := values.transpose(axes)).shape == wanted:
+            yield np.expand_dims(turned, [axis for axis, length in enumerate(shape) if length == 1])
+
+
+def _sample(values: NDArray[Any]) -> NDArray[np.float64]:
+    places = np.linspace(0, values.size - 1, min(_SAMPLES, values.size)).astype(np.intp)
+    return np.asarray(values[np.unravel_index(places, values.shape)], dtype=np.float64)
+
+
+def _gap(x: NDArray[Any], y: NDArray[Any]) -> float:
+    return measure(Array(x, ""), Array(y, "")).relative
+
+
+def _likeness(x: NDArray[Any], y: NDArray[Any]) -> float:
+    """The size of their correlation, less what chance gives so few values."""
+    with np.errstate(all="ignore"):
+        found = abs(float(np.corrcoef(_sample(x), _sample(y))[0, 1]))
+    return found if x.size >= 16 or found > 1 - MOST_LEFT**2 else 0.0
