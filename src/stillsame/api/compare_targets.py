@@ -14,6 +14,7 @@ from stillsame.api.compare_on import compare_on
 from stillsame.api.compare_stages import StageComparison
 from stillsame.api.guards import reporting
 from stillsame.api.pair import Pair
+from stillsame.api.unloaded import blame_unloaded_weights
 from stillsame.errors import UsageError
 from stillsame.report import CheckResult, Finding, Report
 from stillsame.targets.inputs.choose import ChosenInputs, choose_inputs
@@ -71,7 +72,8 @@ def _compare_networks(asked: Comparison) -> Report:
     pair = Pair(a, b, asked.options, asked.reset or _reset(a, b))
     report, reached = compare_on(pair, inputs, inputs_b, asked.batches)
     report = replace(report, findings=[with_adapter_keys(finding, a, b) for finding in report.findings])
-    return with_loading(stages.after(report, reached), (a, b), inputs.notes)
+    report = blame_unloaded_weights(stages.after(report, reached), a, b, asked.options.accept)
+    return with_loading(report, (a, b), inputs.notes)
 
 
 def _inputs(asked: Comparison, a: Target, b: Target) -> tuple[ChosenInputs, object]:

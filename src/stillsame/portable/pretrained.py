@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 
@@ -14,6 +15,14 @@ def effective_settings(config: Any) -> dict[str, Any]:
     # transformers 5 leaves unset values as None, and fills in its defaults, such as top_k=50, in generate.
     defaults: dict[str, Any] = getattr(config, "_get_default_generation_params", dict)()
     return {**defaults, **{name: value for name, value in vars(config).items() if value is not None}}
+
+
+def loaded_parameters(model: Any, missing_keys: Collection[str]) -> dict[str, bool]:
+    """By name, whether a checkpoint gave it values. A tied one needs them under one of its names only."""
+    missing, held = set(missing_keys), model.state_dict(keep_vars=True)
+    parameters = set(map(id, model.parameters()))
+    filled = {id(tensor) for name, tensor in held.items() if name not in missing}
+    return {name: id(tensor) in filled for name, tensor in held.items() if id(tensor) in parameters}
 
 
 def placed_like(model: Any, built: Any) -> Any:

@@ -18,7 +18,7 @@ import torch
 
 from stillsame.backends.registry import RemoteModel
 from stillsame.errors import UsageError, one_line
-from stillsame.portable.pretrained import is_pretrained_model
+from stillsame.portable.pretrained import is_pretrained_model, loaded_parameters
 from stillsame.targets.heads import Loaded, dropped_head, head_findings, with_head
 from stillsame.targets.seeding import seeded
 from stillsame.targets.spec import TargetSpec
@@ -135,7 +135,8 @@ def load_pretrained(spec: TargetSpec, trust: Trust, head: Any = None) -> Target:
     model, loading = loaded
     notes.extend(loading_notes(spec.label, loading, may_resize=may_resize))
     findings = [] if head else head_findings(spec.label, loaded)
-    return Target(spec, model.eval(), repository=repository, findings=findings, notes=notes)
+    filled = loaded_parameters(model, loading["missing_keys"])
+    return Target(spec, model.eval(), repository=repository, findings=findings, notes=notes, loaded=filled)
 
 
 @contextmanager

@@ -43,6 +43,7 @@ def load_remote(spec: TargetSpec, trust: Trust, device: str | None, python: str 
         raise UsageError(f"{spec.label} could not be loaded with {process.python} ({failure}).") from None
     link = WorkerLink(process, loaded)
     target = Target(spec, _proxy_for(RemoteRunner.of(link, loaded["state"]), loaded), notes=loaded["notes"])
+    target.loaded = loaded["loaded"]
     if loaded["inputs"] is not None:
         inputs = link.received(loaded["inputs"])
         target.inputs = inputs.kwargs or inputs.args

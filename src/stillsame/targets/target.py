@@ -39,3 +39,5 @@ class Target:
     repository: Repository | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    loaded: dict[str, bool] = field(default_factory=dict)
+    """By parameter: whether the checkpoint gave it values. Empty if the user's code did the loading."""

@@ -44,6 +44,7 @@ def load_weights(target: Target, path: str, trust: Trust) -> None:
         for key in result.missing_keys
         if key not in misshapen and (key not in expected or _identity(expected[key]) not in loaded)
     ]
+    target.loaded.clear()  # it spoke of the weights that these replace
     target.findings.extend(key_findings(path, missing, result.unexpected_keys, misshapen))
 
 

@@ -58,6 +58,7 @@ def load_target(
         "takes_indices": any(framework.table_rows(module) for module in modules.values()),
         "transformers": pretrained.described(model),
         "notes": target.get("notes", []),
+        "loaded": target.get("loaded", {}),
     }
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UsageError, one_line
-from ..portable.pretrained import effective_settings, is_pretrained_model, placed_like
+from ..portable.pretrained import effective_settings, is_pretrained_model, loaded_parameters, placed_like
 from ..wording import count, listing, suggestion
 
 _REPOSITORY_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only")
@@ -124,7 +124,7 @@ def _load(transformers: Any, name: str, where: Any, options: Any, settings: dict
             f"The checkpoint of {name} lacks {count(len(drawn), 'weight')}, drawn at random under a fixed "
             f"seed instead: {listing(drawn, limit=3)}."
         )
-    return {"model": model.eval(), "notes": notes}
+    return {"model": model.eval(), "notes": notes, "loaded": loaded_parameters(model, drawn)}
 
 
 def _set(config: Any, path: str, value: Any) -> None:

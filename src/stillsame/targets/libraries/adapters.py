@@ -44,7 +44,7 @@ def load(spec: TargetSpec, trust: Trust) -> Target:
         known = wanted.keys() | model.state_dict().keys()
         missing, unused = [k for k in wanted if k not in shapes], [k for k in shapes if k not in known]
         base.findings.extend(key_findings(str(weights), missing, unused, {}))
-    return replace(base, spec=spec, model=model)
+    return replace(base, spec=spec, model=model, loaded={})  # the adapter may bring what its base lacks
 
 
 def _base(spec: TargetSpec, settings: dict[str, Any], trust: Trust) -> Target:

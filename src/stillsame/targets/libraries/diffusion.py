@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stillsame.errors import UsageError
+from stillsame.portable.pretrained import loaded_parameters
 from stillsame.targets.libraries.saved import Saved, imported
 from stillsame.targets.pretrained import REPOSITORY_OPTIONS, dtype_named, explained, loading_notes
 from stillsame.targets.seeding import seeded
@@ -56,7 +57,8 @@ def load(spec: TargetSpec, trust: Trust) -> Target:
             **saved.options,
             **options,
         )
-    return Target(spec, model.eval(), notes=list(loading_notes(spec.label, loading, may_resize=False)))
+    notes = list(loading_notes(spec.label, loading, may_resize=False))
+    return Target(spec, model.eval(), notes=notes, loaded=loaded_parameters(model, loading["missing_keys"]))
 
 
 def is_diffusers_model(model: object) -> bool:
