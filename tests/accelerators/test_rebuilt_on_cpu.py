@@ -145,8 +145,8 @@ def test_a_fused_dropout_does_not_cover_for_a_cast():
     sound, cast = dropping(lambda x: x * 3 / 3), dropping(lambda x: x.half().float())
     with FusedDropout():
         report = stillsame.compare(*mlps(dropping(lambda x: x), sound), rows())
-        assert report.verdict == "same" and "own rounding of" in reason(report, "outputs")
-        assert float(reason(report, "outputs").split("own rounding of ")[1].split(";")[0]) < 1e-6
+        assert report.verdict == "same" and "rounding alone gives" in reason(report, "outputs")
+        assert float(reason(report, "outputs").split("rounding alone gives ")[1].split(";")[0]) < 1e-6
         assert gist(stillsame.compare(*mlps(dropping(lambda x: x), cast), rows()))[:2] == (
             "precision-cast",
             "1",

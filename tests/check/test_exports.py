@@ -229,7 +229,7 @@ def test_nested_and_keyword_inputs_and_outputs_that_are_not_tensors(check):
     inputs = {"pair": {"x": rows(), "shift": rows()}, "scale": 0.5, "mode": "relu"}
     report = stillsame.check(Structured(8, 8), inputs, checks=check, dynamic_axes={"pair": [0]})
     assert report.verdict == "same", report
-    assert any("count" in note and "uncompared" in note for note in report.notes)
+    assert any("count" in note and "not compared" in note for note in report.notes)
 
 
 def test_a_plain_function_and_a_model_that_came_compiled():

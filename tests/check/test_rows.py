@@ -111,7 +111,7 @@ def test_one_row_gets_a_made_mate():
 def test_a_model_that_squeezes_away_a_lone_row_is_said_to():
     report = batch(mlp(Apply(torch.squeeze)), rows())
     assert report.verdict == "same"
-    assert "another rank" in report.notes[0]
+    assert "a different rank" in report.notes[0]
 
 
 def test_a_shared_input_of_the_size_of_the_batch():

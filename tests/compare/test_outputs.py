@@ -119,7 +119,7 @@ def test_masked_positions_are_counted_not_judged(name, real):
 
     report = stillsame.compare(changed_at(keep & False), changed_at(~keep), inputs)
     assert report.verdict == "same"
-    assert report.notes == [f"2 positions masked by {name} went unjudged."]
+    assert report.notes == [f"Not compared: 2 positions masked by {name}."]
     assert stillsame.compare(changed_at(keep & False), changed_at(keep), inputs).verdict == "differs"
 
 

@@ -103,7 +103,7 @@ def test_a_pre_tokenizer_that_transformers_replaces_is_not_blamed_on_the_file(tm
     config = json.loads((source / "tokenizer_config.json").read_text())
     (source / "tokenizer_config.json").write_text(json.dumps({**config, "tokenizer_class": "GPT2Tokenizer"}))
     report = stillsame.compare(source, file, checks=["tokenizer"])
-    assert report.verdict == "same" and "another pre-tokenizer than its tokenizer.json" in str(report)
+    assert report.verdict == "same" and "a different pre-tokenizer than its tokenizer.json" in str(report)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -152,7 +152,7 @@ def nudged(values):
 @pytest.mark.parametrize(
     ("name", "change", "kind", "words"),
     [
-        (UP, nudged, "parameter", "slightly other values"),  # a seventh of the quantiser's own error
+        (UP, nudged, "parameter", "slightly different values"),  # a seventh of the quantiser's own error
         (UP, lambda values: values * 1.1, "parameter", "1.1 times as large"),
         (UP, lambda values: values * (np.arange(len(values)) != 300)[:, None], "parameter", "further off"),
         (NORM, lambda values: values + 1, "constant-offset", "too large by 1"),

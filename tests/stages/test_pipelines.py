@@ -59,5 +59,5 @@ def test_a_window_that_short_inputs_never_reach(compare, edited, tmp_path):
     b = edited(a, {"config.json": {"sliding_window": 256}})
     code, findings = compare(a, b)
     assert code == 1
-    assert "with the sliding_window of a, b agrees with it" in findings
+    assert "once b has the sliding_window of a, they agree" in findings
     assert compare(a, b, "--checks", "outputs,config") == (0, "[]")

@@ -174,5 +174,5 @@ def test_another_interpreter_runs_its_own_stages(language_model, edited):
     report = compare_targets(Comparison(specs, Options(), pythons=(None, sys.executable)))
     assert [finding.check for finding in report.findings] == ["tokenizer", "outputs", "generation-config"]
     assert report.findings[0].confirmed
-    assert "with the hidden_act of a, b agrees with it" in str(report)
+    assert "once b has the hidden_act of a, they agree" in str(report)
     assert torch.equal(before, torch.get_rng_state())

@@ -66,7 +66,7 @@ def test_files_that_are_written_otherwise_are_no_change(language_model, edited):
         ("tokenizer.json", drop_a_rare_merge, "merges", "'zygomorphic'"),
         ("tokenizer.json", swap_two_rare_ids, "vocab", "zygomorphic"),
         ("tokenizer.json", strip_before_a_token, "added_tokens", "' <image>'"),
-        ("tokenizer.json", {"decoder": None}, "decoder", "decode to another text"),
+        ("tokenizer.json", {"decoder": None}, "decoder", "decode to a different text"),
         ("tokenizer_config.json", {"padding_side": "left"}, "padding_side", 'side "left"'),
         ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side", 'side "left"'),
         ("tokenizer_config.json", {"model_max_length": 77}, "model_max_length", "77"),
@@ -214,7 +214,7 @@ def test_each_setting_of_the_config_matters_or_has_no_effect(language_model, edi
     )
     (finding,) = report.findings
     assert finding.evidence["settings"] == {"hidden_act": ["silu", "relu"]}
-    assert "b agrees with it" in finding.evidence["config"]
+    assert " of a, they agree" in finding.evidence["config"]
     assert finding.fix == 'Set hidden_act to "silu" in the config of b.'
     reason = next(check.reason for check in report.checks if check.name == "config")
     assert "attention_dropout" in reason.partition("no effect on")[2]

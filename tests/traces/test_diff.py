@@ -200,7 +200,7 @@ def test_masked_positions_are_not_judged(tmp_path):
 
     report = diffed(tmp_path, stack(), changed_at(6), inputs)
     assert report.verdict == "same"
-    assert "2 positions masked by attention_mask went unjudged." in report.notes
+    assert "Not compared: 2 positions masked by attention_mask." in report.notes
     assert first(diffed(tmp_path, stack(), changed_at(4), inputs))[1] == "head"
 
 

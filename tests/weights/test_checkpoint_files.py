@@ -79,7 +79,7 @@ def test_several_state_dicts_in_one_file(model):
     state = model.state_dict()
     average = state | {"2.bias": state["2.bias"] + 1}
     both = saved({"model": state, "ema": average})
-    assert "'ema' went uncompared" in str(stillsame.compare("a.safetensors", both))
+    assert "Not compared: 'ema'" in str(stillsame.compare("a.safetensors", both))
     assert stillsame.compare("a.safetensors", f"{both},entry=ema").findings[0].where == "2.bias"
     assert stillsame.compare(both, {"model": state, "ema": state}).findings[0].where == "ema.2.bias"
     with pytest.raises(stillsame.UsageError, match="Did you mean 'ema'"):

@@ -145,7 +145,7 @@ def run_generation_alone(request: Request, checks: str | Iterable[str] | None) -
     names = _selected(checks)
     if checks is not None and names != ["generation"]:
         others = listing(name for name in names if name != "generation")
-        raise UsageError(f"a prompt serves the generation check alone. For {others}, give inputs too.")
+        raise UsageError(f"a prompt is only enough for the generation check. For {others}, give inputs too.")
     announce("generation")
     result = generation.judged(request).as_requested()
     if checks is None:

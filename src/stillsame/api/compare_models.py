@@ -131,8 +131,8 @@ def _report(first: Runner, second: Runner, batches: list[tuple[Inputs, Inputs]],
     outputs, drifting = results["outputs"], results.pop("repeat")
     if alike:
         outputs.notes.append(
-            f"The outputs are unequal in {count(alike, 'more batch', 'more batches')}, which went "
-            "unexplained: the cause was already confirmed twice. Mend it, and compare again."
+            f"The outputs are unequal in {count(alike, 'more batch', 'more batches')}, which was "
+            "not explained: the cause was already confirmed twice. Fix it, and compare again."
         )
     outputs.notes += [*notes_of(first, "a"), *notes_of(second, "b")]
     if unsteady := [finding for finding in outputs.findings if finding.check == "repeat"]:

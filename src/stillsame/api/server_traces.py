@@ -43,7 +43,7 @@ def record_server(
 def _transcript(trace: Trace, name: str) -> Transcript:
     if trace.served is None:
         raise UsageError(
-            f"{name} is a trace of a model, which cannot be held against one of a server. "
+            f"{name} is a trace of a model, which cannot be compared with one of a server. "
             "Compare the two directly: stillsame compare hf:OWNER/NAME http://HOST:PORT"
         )
     try:

@@ -73,7 +73,7 @@ def _beside_a_made_row(side: Side, axis: int, tolerance: float | None) -> Result
     for path, array in arrays.items():
         if array.data.shape[axis : axis + 1] == (1,) and isinstance(mate := other.get(path, array), Array):
             pair[path] = Array(np.concatenate([array.data, mate.data], axis), array.dtype)
-    when = f"beside a made row on axis {axis}"
+    when = f"with a generated second row on axis {axis}"
     labels = SideLabels("batch", "other-batch", "the batch", "the row alone", when)
     result = _held_against(side.given(pair), side, partial(_rows_of, 2, [0]), labels, tolerance)
     if result is None:
@@ -131,7 +131,7 @@ def _rows_alone(
                 notes=notes,
             )
         if choices and len(choices[0]) == 1:
-            how = f"raises {f.error}" if (f := part.native.failure) else "gives outputs of another rank"
+            how = f"raises {f.error}" if (f := part.native.failure) else "gives outputs of a different rank"
             notes = [f"batch: pairs of rows were used, since on one row alone the model {how}."]
             if f and is_coding_error(f.error):
                 crashed = [Result("inconclusive", f"on one row alone the model {how}")]

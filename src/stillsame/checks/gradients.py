@@ -135,7 +135,7 @@ def _paired(
             where=path,
             message=f"it is frozen in {labels.b if facts[0][path].trainable else labels.a} alone",
             evidence={"when": labels.when, **({"also_at": one_sided[1:]} if one_sided[1:] else {})},
-            fix="Set requires_grad alike on both sides.",
+            fix="Set requires_grad the same way on both sides.",
         )
         for path in one_sided[:1]
     ]
@@ -174,7 +174,7 @@ def _redrawn(where: str, name: str, labels: SideLabels, *, confirmed: bool) -> F
         kind="checkpoint-redraws",
         where=where,
         message=f"{name} runs it again in the backward pass with new random numbers, so the gradients are "
-        "those of another forward pass",
+        "those of a different forward pass",
         confirmed=confirmed,
         evidence={"when": labels.when, "proof": proof},
         fix="Keep preserve_rng_state=True in checkpoint(), or save and restore the generators in your own.",

@@ -44,7 +44,7 @@ def _finding(side: Side, path: str, call: Call) -> Finding:
         kind="writes-input",
         where=call.key.path,
         source=call.source,
-        message=f"it writes into the caller's input {path}, so a second call on it sees other data",
+        message=f"it writes into the caller's input {path}, so a second call on it sees different data",
         confirmed=confirmed,
         evidence=evidence,
         fix="Write x = x + y for x += y, turn inplace= off, or clone the input first.",

@@ -23,7 +23,7 @@ _SHORTER = SideLabels(
     "padding", "other-batch", "the padded row", "the bare row", "when a row's padding is cut off"
 )
 _REFILLED = SideLabels(
-    "padding", "other-batch", "the batch", "the refilled batch", "when the padding holds other values"
+    "padding", "other-batch", "the batch", "the refilled batch", "when the padding holds different values"
 )
 
 
@@ -62,7 +62,9 @@ def _on_one_batch(side: Side, tolerance: float | None) -> Result:
     for result in results:
         result.notes = []  # of masked positions, which is what this check is about
     return (
-        Result.worst(results) if results else Result("skipped", "the model does not run with other padding")
+        Result.worst(results)
+        if results
+        else Result("skipped", "the model does not run with different padding")
     )
 
 

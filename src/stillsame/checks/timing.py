@@ -61,7 +61,9 @@ def timed(a: Side, b: Side, budget: float | None) -> Result:
     if where is not None:
         words += f"; {where or 'the top level'} slowed most, by {_ms(added)}"
     if budget is None:
-        return Result("skipped", "timed but not judged, as no budget was given", notes=[f"{words}."])
+        return Result(
+            "skipped", "timed only; pass --timing-budget to fail on a slowdown", notes=[f"{words}."]
+        )
     if ratio.high <= 1 + budget:
         return Result("rounding", f"within the budget of {budget:.0%}: {words}")
     if ratio.low <= 1 + budget:

@@ -171,7 +171,7 @@ def _laid_to_settings(finding: Finding, differences: list[AttributePair]) -> Fin
     return replace(
         finding,
         where=pair.attribute.path,
-        message=f"setting {name} {phrase}, so a training step leaves other values in {finding.where}",
+        message=f"setting {name} {phrase}, so a training step leaves different values in {finding.where}",
         confirmed=False,
         evidence={**{k: v for k, v in finding.evidence.items() if k not in ("proof", "index")}, **values},
         fix=f"Put {name} back afterwards, or work on a copy.",

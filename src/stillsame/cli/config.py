@@ -58,7 +58,7 @@ def _table(file: Path) -> Any:
     try:
         tool = tomllib.loads(text).get("tool")
     except ValueError as error:
-        raise UsageError(f"{file} cannot be read ({one_line(error, 120)}). Mend that line.") from None
+        raise UsageError(f"{file} cannot be read ({one_line(error, 120)}). Fix that line.") from None
     except RecursionError:
         raise UsageError(f"{file} is nested too deeply to be read. Flatten it, or give a TARGET.") from None
     return tool.get("stillsame") if isinstance(tool, dict) else None

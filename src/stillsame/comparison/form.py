@@ -31,12 +31,12 @@ def structure(evidence: Evidence) -> tuple[Fault | None, list[str]]:
                 dropped.append(path)
     notes = []
     if dropped:
-        notes.append(f"Only one side returns {_names(dropped)}, which went uncompared.")
+        notes.append(f"Only one side returns {_names(dropped)}, which was not compared.")
     if both_cache and cached & a.keys() != cached & b.keys():
-        rest = f"; {_names(in_cache)} went uncompared" if in_cache else ""
+        rest = f", so {_names(in_cache)} could not be compared" if in_cache else ""
         notes.append(f"The two caches are laid out differently{rest}.")
     elif in_cache:
-        notes.append(f"Of the cache, {_names(in_cache)} went uncompared.")
+        notes.append(f"Of the cache, {_names(in_cache)} could not be compared.")
     return (_structure_fault(only) if any(only) else None), notes
 
 

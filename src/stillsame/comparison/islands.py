@@ -33,7 +33,7 @@ def island_unit(*runs: Run) -> float:
 
 def in_words(*runs: Run) -> str:
     kernels = listing(dict.fromkeys(f"{island.name} ({island.dtype})" for island in islands_of(*runs)), 4)
-    return f"Kernels with no float64 form ran natively, and their rounding explains the gap left: {kernels}."
+    return f"These kernels cannot run in float64, and their rounding explains the remaining gap: {kernels}."
 
 
 def change_beside_islands(
@@ -51,7 +51,7 @@ def change_beside_islands(
         experiment, ROUNDING_SLACK * island_unit(experiment.reference, experiment.start)
     )
     if large:
-        notes.append(f"On equal inputs {listing(large, 3)} gave other results, to no effect beyond that.")
+        notes.append(f"On equal inputs {listing(large, 3)} gave different results, to no effect beyond that.")
     return fault, [] if fault else notes
 
 

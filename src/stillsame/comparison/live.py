@@ -112,7 +112,7 @@ class LiveEvidence(Evidence):
         )
         if not any(measure(leaf_a, leaf_b, ~keep) for leaf_a, leaf_b, keep in masked):
             return []
-        return [f"{count(padding.excluded, 'position')} masked by {listing(padding.masks)} went unjudged."]
+        return [f"Not compared: {count(padding.excluded, 'position')} masked by {listing(padding.masks)}."]
 
     def _exact(self, side: SideName, *, layers: bool = False) -> Run:
         run = self._sides[side].baseline(self._float64, layers=layers or self._likely_change)
@@ -436,8 +436,8 @@ class LiveEvidence(Evidence):
         size = scientific(max(gap.relative for gap in self.float64_gaps().values()))
         self.notes.append(
             f"{merged} holds fewer weights than {other}: some were merged or folded, and rounded to "
-            f"{dtype}. The merge's rounding moves the outputs by {size}, and a slip of that size in those "
-            "weights would go unseen. To rule one out, compare a merge made in float32."
+            f"{dtype}. The merge's rounding moves the outputs by {size}, and a mistake of that size in those "
+            "weights would be missed. To rule one out, compare a merge made in float32."
         )
         return True
 

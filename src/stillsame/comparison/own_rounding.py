@@ -46,7 +46,9 @@ def trusted(exact: Run, side: Side) -> Run:
         return exact
     return replace(
         exact,
-        failure=Failure("part of it is native code, which gives other results there", None, None, None, []),
+        failure=Failure(
+            "part of it is native code, which gives different results there", None, None, None, []
+        ),
     )
 
 

@@ -123,7 +123,8 @@ def _in_float64(evidence: Evidence) -> Result:
         return result
     result.notes.insert(
         0,
-        "Part of a model does not run in float64, so the gap was held against the model's own rounding."
+        "Part of a model does not run in float64, so the gap was compared with the model's normal "
+        "rounding error. A smaller change could be missed."
         if any(evidence.float64_run(side).partly_native for side in SIDES)
         else "The gap left in float64 is of the size that constants rounded in advance explain.",
     )
@@ -155,7 +156,13 @@ def _by_own_rounding(evidence: Evidence, why: str) -> Result:
     if start := evidence.start_of_gap():
         reason = f"{_in_words(evidence)}{start}; cancellation could not be excluded there, as {why}"
         return Result("inconclusive", reason)
-    return Result("rounding", notes=[f"The gap was held against the model's own rounding alone, as {why}."])
+    return Result(
+        "rounding",
+        notes=[
+            f"The gap was only compared with the model's normal rounding error, as {why}. "
+            "A smaller change could be missed."
+        ],
+    )
 
 
 def rounding_is_known(evidence: Evidence) -> bool:
@@ -207,7 +214,7 @@ def _near_tie(evidence: Evidence) -> Result | None:
     flips = {side: flip for side in SIDES if (flip := evidence.flip(side))}
     margins = [flip.margin for flip in flips.values() if flip.margin is not None]
     if len(margins) < len(flips):
-        why = "the models agree in float64, but an argmax, top-k or comparison comes out otherwise there"
+        why = "the models agree in float64, but an argmax, top-k or comparison comes out differently there"
         return Result("inconclusive", f"{why}; whether that is a near-tie could not be tested on this side")
     if not flips:
         return None

@@ -93,7 +93,7 @@ class GenerationCheck:
             self._gaps["the loop's"] = max(comparison.gap, self._gaps.get("the loop's", 0))
         if not self._gaps:
             self._result.notes.append(
-                "The loop's calls of the model could not be watched, so it was judged by its text alone."
+                "The loop's calls of the model could not be watched, so only its text was checked."
             )
         return stepwise.texts
 
@@ -119,7 +119,7 @@ class GenerationCheck:
     def _judge_texts(self, texts: list[Tokens]) -> None:
         if self._not_modelled:
             shown = listing(f"{name}={value!r}" for name, value in self._not_modelled.items())
-            self._undecided(f"{shown} cannot be modelled, so the choice of tokens was not judged")
+            self._undecided(f"{shown} cannot be modelled, so the choice of tokens was not checked")
             return
         reference, engine = self._reference, self._engine
         if engine.precision is not None:
@@ -214,7 +214,7 @@ class GenerationCheck:
     def _raised(self, failed: LoopFailed) -> Finding:
         failure = failed.failure
         evidence = {"traceback": failure.frames, "layer_type": failure.layer_type}
-        fix = "Mend this error, or give a prompt and settings that the loop takes."
+        fix = "Fix the error above, or pass a prompt and settings that the loop accepts."
         found = loop_finding(self._reference, "raises", f"generate raises {failure.error}", fix, evidence)
         return replace(found, where=failure.where, source=failure.source or found.source)
 
@@ -232,4 +232,4 @@ def _power(test: SampleTest) -> str:
     if test.filtered and sequential.edge_due < _EDGE_SHOWS:
         note += ", but not a filter's boundary that is off by one"
     more = "" if test.settled else " check_generation(samples=...) draws more."
-    return f"{note}. A sound sampler fails this test at most once in {ALARM_ODDS:,} calls.{more}"
+    return f"{note}. A correct sampler fails this test at most once in {ALARM_ODDS:,} calls.{more}"

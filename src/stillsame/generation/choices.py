@@ -78,11 +78,11 @@ class Choices:
         logits = np.take_along_axis(self.steps.logits, self._ids, 1)
         observed = self.scored.observed(self._ids.tolist(), logits.tolist())
         if self.scored.logits.shape != self.steps.logits.shape:
-            raise StepFailed("the model gives other logits for a batch of whole texts")
+            raise StepFailed("the model gives different logits for a batch of whole texts")
         reference = Reference(self.scored.scorer.runner, [observed])
         (exact,), (given,) = reference.exact, reference.observed
         if np.linalg.norm(exact - given) > np.linalg.norm(given) / 4:
-            raise StepFailed("the model gives other logits for a batch of whole texts")
+            raise StepFailed("the model gives different logits for a batch of whole texts")
         return reference
 
     def noise(self, precision: str) -> float:
@@ -124,7 +124,7 @@ class Choices:
         best, found = float(self._log_likelihoods(self._scores, noise, _ANY_SCALE).max()), None
         plain, best = best, best + math.log(ALARM_ODDS * max(len(slips), 1))
         for number, slip in enumerate(slips):
-            announce("trying known slips", number, len(slips))
+            announce("trying common mistakes", number, len(slips))
             try:
                 scores = self._scores + reference.run(None, slip)[0] - reference.exact[0]
             except StepFailed:  # the model does not run with it, so the engine cannot have it
@@ -135,7 +135,7 @@ class Choices:
             return None
         (kind, message, fix), explains = found[0].in_words(), self.fit(noise, found[1])
         proof = (
-            f"made in {names['ours']}, this slip makes the {count(len(self.steps), 'token')} "
+            f"in {names['ours']}, this mistake would make the {count(len(self.steps), 'token')} "
             f"1e{(best - plain) / math.log(10):.0f} times as likely, and "
             f"{'leaves no more than noise' if explains else 'leaves more than noise'}"
         )

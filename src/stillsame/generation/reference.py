@@ -163,13 +163,13 @@ class ReferenceModel:
         if not self._takes(text[:-1]):
             lengths = range(len(self.prompt), len(text))
             self.longest = lengths[bisect.bisect_left(lengths, True, key=lambda n: not self._takes(text[:n]))]
-            self.notes.append(f"The model takes {self.longest - 1:,} tokens, so later ones were not judged.")
+            self.notes.append(f"The model takes {self.longest - 1:,} tokens, so later ones were not checked.")
             text = self.scorable(text)
         self.measure(text)
         (first,) = self.after([self.prompt])
         (again,) = self.decoder.logits([self.prompt], [1])
         if gap(again[0], first) > self.rounding.most:
-            raise StepFailed("the model gives other logits on each call, even in eval mode")
+            raise StepFailed("the model gives different logits on each call, even in eval mode")
         if gap(self.steps([text])[0].logits[0], first) > self.rounding.most:
             self.causal, self._by_prefix, self._known = False, True, {}
             self.notes.append(

@@ -61,16 +61,18 @@ class StepwiseCheck:
             return found(kind, message, fix, "the logits are right for the text that was fed", **more)
 
         kind, undone = "cache-mismatch", None
-        message = "step-by-step decoding computes other logits than a pass over the whole text"
+        message = "step-by-step decoding computes different logits than a pass over the whole text"
         fix = "Check the positions, the mask and the cached keys and values that each step uses."
         if how.padded:
             kind, undone = "left-padding", "without the padding the logits are right"
-            message = "a padded prompt in a batch is decoded otherwise than the same prompt alone"
+            message = "a padded prompt in a batch is decoded differently from the same prompt alone"
             fix = "Mask the padding at each step, and count positions from the first real token."
         elif how.own_loop and self._fixed_by(replace(how, cached=False)):
             undone = "with use_cache=False the logits are right"
         elif not first_call and off.step == 0:
-            message = "a second call starts from other logits than the first: something is left over from it"
+            message = (
+                "a second call starts from different logits than the first: something is left over from it"
+            )
             fix = "Start each call with an empty cache."
         if (located := self._divergence(how)) is None:
             return found(kind, message, fix, undone)

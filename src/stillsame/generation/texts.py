@@ -115,7 +115,7 @@ class TextSource:
             if self._must_stop:
                 message = f"the text {what}, at step {end - start}"
                 self._refuse("runs-past-end", message, "Stop at every end token.", step=end - start)
-            self.notes.append(f"The loop {what}. What follows it was not judged.")
+            self.notes.append(f"The loop {what}. What follows it was not checked.")
         return text[:end]
 
     def _require_length(self, text: Tokens) -> None:

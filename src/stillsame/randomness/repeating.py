@@ -288,6 +288,6 @@ def judge_processes(seed_runs: SeedRuns, run: InNewProcess, processes: int) -> N
             sites,
             kind="unrepeatable",
             when="between two processes with one seed",
-            message=f"each process gives another result, even with one hash seed{place}",
+            message=f"each process gives a different result, even with one hash seed{place}",
             fix="Look for draws made on import or before seeding, the process id, and objects ordered by id.",
         )

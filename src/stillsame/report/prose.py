@@ -92,9 +92,9 @@ def sizes(evidence: dict[str, Any]) -> Iterator[str]:
     if "gap" in evidence:
         size = f"relative gap {scientific(evidence['gap'])} in {evidence['output']}"
         if "rounding" in evidence:
-            size += f", beside the model's own rounding of {scientific(evidence['rounding'])}"
+            size += f", where rounding alone gives {scientific(evidence['rounding'])}"
         if "residual" in evidence:
-            size += f" ({scientific(evidence['residual'])} with the weights rounded alike)"
+            size += f" ({scientific(evidence['residual'])} with both sides' weights rounded the same way)"
         if "noise" in evidence:
             size += f", where {evidence['precision']} arithmetic gives {scientific(evidence['noise'])}"
         yield size

@@ -63,7 +63,7 @@ def _finding(
     else:
         example += _diff(first.a.get("text", ""), first.b.get("text", ""), trial.names)
     pairs = ((as_tokens(d.a), as_tokens(d.b)) for d in cause.differences if "ids" in d.a and "ids" in d.b)
-    message = f"the template makes another prompt of {len(cause.differences)} of {count(total, 'chat')}"
+    message = f"the template gives a different prompt for {len(cause.differences)} of {count(total, 'chat')}"
     return trial.finding(cause, message, {"example": example, **effect(network, pairs)})
 
 

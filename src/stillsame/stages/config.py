@@ -135,8 +135,8 @@ def _one_group_apart(one: str, other: str) -> bool:
 
 def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) -> Finding:
     edited, other = trial.names[found.side], trial.names[1 - found.side]
-    proof = f"with the {listing(found.matter)} of {other}, " + (
-        f"{edited} agrees with it" if found.whole else f"the outputs of {edited} change, but still differ"
+    proof = f"once {edited} has the {listing(found.matter)} of {other}, " + (
+        "they agree" if found.whole else "its outputs change, but still differ"
     )
     evidence = {
         **first.evidence,

@@ -81,7 +81,7 @@ def _questions(trial: Trial, network: Network | None) -> list[Question]:
 
 def _meaning(trial: Trial, setting: str) -> str:
     if setting != "eos_token_id":
-        return "generate() behaves otherwise unless it is told what to do"
+        return "generate() behaves differently unless it is told what to do"
     (a, b), (ours, theirs) = trial.names, _lone_end_tokens(trial)
     runs_on = [
         f"{name} runs on past {listing(tokens)}" for name, tokens in ((b, ours), (a, theirs)) if tokens

@@ -19,10 +19,10 @@ from stillsame.stages.trial import Cause, Difference, Trial
 from stillsame.wording import count
 
 _MESSAGES = {
-    "pooling": "the pooling makes another embedding of the same token vectors",
-    "embeddings": "the same text gets another embedding or score",
-    "labels": "the same output gets another name",
-    "scores": "the same logits become other scores",
+    "pooling": "the pooling gives a different embedding for the same token vectors",
+    "embeddings": "the same text gets a different embedding or score",
+    "labels": "the same output gets a different name",
+    "scores": "the same logits become different scores",
 }
 _MOST_TEXTS = 8
 

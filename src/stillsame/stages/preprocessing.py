@@ -60,7 +60,7 @@ def _finding(trial: Trial, cause: Cause, total: int, network: Network | None) ->
     lines, size = arrays.shown(first.a, first.b, trial.names)
     what = "picture" if first.question.kind in ("picture", "image") else "clip"
     evidence = {"example": [["input", _in_words(first.question)], *lines], **size}
-    message = f"the network is given other values for {len(cause.differences)} of {count(total, what)}"
+    message = f"the network is given different values for {len(cause.differences)} of {count(total, what)}"
     if cause.setting == "resample":
         a, b = (_FILTERS.get(str(side.get("resample"))) for side in trial.settings)
         message = f"resized with the {b} filter and not the {a} one, {message}" if a and b else message

@@ -20,23 +20,23 @@ _VOCABULARY = ("vocab", "added_tokens")
 _SPLITTING = ("normalizer", "pre_tokenizer", "model", "merges", "split_special_tokens", *_VOCABULARY)
 # By kind of question, most telling first: its place, what it shows, and the settings that bear on it.
 _KINDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
-    "split": ("splitting", "the same text gets other token ids", _SPLITTING),
-    "token": ("vocabulary", "an id stands for another token", _VOCABULARY),
+    "split": ("splitting", "the same text gets different token ids", _SPLITTING),
+    "token": ("vocabulary", "an id stands for a different token", _VOCABULARY),
     "size": ("vocabulary", "the vocabularies have different sizes", _VOCABULARY),
-    "block": ("vocabulary", "some tokens, or texts made of them, get other ids", _SPLITTING),
-    "encode": ("special_tokens", "other special tokens are added to a text", ("post_processor",)),
+    "block": ("vocabulary", "some tokens, or texts made of them, get different ids", _SPLITTING),
+    "encode": ("special_tokens", "different special tokens are added to a text", ("post_processor",)),
     "pair": (
         "special_tokens",
-        "a pair of texts is joined otherwise",
+        "a pair of texts is joined differently",
         ("post_processor", "model_input_names"),
     ),
-    "special": ("special_tokens", "a special token is another one", SPECIAL_TOKENS),
-    "pad": ("padding", "a batch is padded otherwise", ("padding_side", "pad_token")),
+    "special": ("special_tokens", "a special token differs", SPECIAL_TOKENS),
+    "pad": ("padding", "a batch is padded differently", ("padding_side", "pad_token")),
     "truncate": ("truncation", "a long text is cut on the other side", ("truncation_side",)),
-    "limit": ("truncation", "a long text is cut at another length", ("model_max_length",)),
+    "limit": ("truncation", "a long text is cut at a different length", ("model_max_length",)),
     "decode": (
         "decoding",
-        "the same ids decode to another text",
+        "the same ids decode to a different text",
         ("decoder", "clean_up_tokenization_spaces"),
     ),
 }

@@ -88,5 +88,5 @@ def _one_of(found: StateDicts, entry: str, label: str) -> Checkpoint:
         return found[entry]
     note = f"The weights were taken from the {entry!r} entry of {label}."
     if rest := [name for name in found if name != entry]:
-        note += f" {listing(map(repr, rest))} went uncompared: to choose, write {label},entry={rest[0]}."
+        note += f" Not compared: {listing(map(repr, rest))}. To choose, write {label},entry={rest[0]}."
     return replace(found[entry], notes=[note, *found[entry].notes])

@@ -55,7 +55,7 @@ def head_findings(label: str, loaded: Loaded) -> list[Finding]:
         kind="unexpected-keys",
         where=keys[0],
         message=f"{type(loaded.model).__name__} has no place for {listing(keys, limit=3)}, so the head "
-        "that the checkpoint holds would go unjudged",
+        "that the checkpoint holds would not be compared",
         evidence={"when": f"when loading {label}", **({"also_at": keys[1:]} if keys[1:] else {})},
         fix="Name the class under architectures in config.json, or load the model in a function of your own.",
     )

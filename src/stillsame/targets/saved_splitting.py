@@ -50,8 +50,9 @@ class SavedSplitting(Source):
 
     def notes(self) -> list[str]:
         note = (
-            f"transformers {import_transformers().__version__} loads {self._target.spec.label} with another "
-            "pre-tokenizer than its tokenizer.json states, and so splits some texts otherwise. "
+            f"transformers {import_transformers().__version__} loads {self._target.spec.label} with "
+            "a different "
+            "pre-tokenizer than its tokenizer.json states, and so splits some texts differently. "
             "The saved one was compared."
         )
         return [note] if self._saved else []

@@ -130,7 +130,7 @@ class _Decoder:
         first = [(reading.layout, reading.masked) for reading in readings[:1]]
         _require(first == [(OWN_LAYOUT, False)], "a tensor in it has no sketch")
         data = None if entry["array"] is None else self._arrays[_a(str, entry["array"])]
-        _require(data is None or data.shape == shape, "an array in it has another shape than it states")
+        _require(data is None or data.shape == shape, "an array in it has a different shape than it states")
         checksum = int(_a(str, entry["checksum"]), 16)
         return Value(shape, _a(str, entry["dtype"]), _a(bool, entry["inexact"]), checksum, (*readings,), data)
 

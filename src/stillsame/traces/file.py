@@ -107,7 +107,7 @@ def _require_consistent(trace: Trace) -> None:
         for path, value in batch.layers[0].inputs.items():
             given = batch.inputs.get(path)
             if isinstance(given, Array) and real(given.data).shape != value.shape:
-                raise ValueError("an input in it has another shape than it states")
+                raise ValueError("an input in it has a different shape than it states")
         for leaf in (*batch.inputs.values(), *batch.outputs.values()):
             data = leaf.data if isinstance(leaf, Array | Value) else None
             if (
@@ -115,7 +115,7 @@ def _require_consistent(trace: Trace) -> None:
                 and str(getattr(leaf, "dtype", "")).startswith("float")
                 and data.dtype.kind != "f"
             ):
-                raise ValueError("an array in it has another dtype than it states")
+                raise ValueError("an array in it has a different dtype than it states")
 
 
 def _document(path: Path) -> tuple[dict[str, Any], bool]:

@@ -102,7 +102,7 @@ def change_findings(changes: Changes, compared: int, tolerance: float | None) ->
         yield finding(
             [pair.key for pair in pairs],
             kind="dtype-changed",
-            message=f"it is {pairs[0].a.dtype} in a and {pairs[0].b.dtype} in b, with other values"
+            message=f"it is {pairs[0].a.dtype} in a and {pairs[0].b.dtype} in b, with different values"
             + and_more(pairs),
             fix="If one side is quantised, compare the two as models: its integers need its code.",
         )

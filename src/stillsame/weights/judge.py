@@ -21,7 +21,7 @@ from stillsame.wording import count, listing, scientific
 
 _ONLY_WEIGHTS = (
     "Only weights were compared. No model was run, so other code, settings or a tokenizer can still give "
-    "other outputs. To run a checkpoint, write model.py:build,weights=FILE."
+    "different outputs. To run a checkpoint, write model.py:build,weights=FILE."
 )
 
 

@@ -189,4 +189,4 @@ def _permutation(layout: Relation, axes: int) -> str:
         parts.append(
             f"{len(moved):,} of {count(len(order), noun)} (its {noun} {moved[0][0]} is a's {moved[0][1]})"
         )
-    return f"b has {listing(parts)} in another order"
+    return f"b has {listing(parts)} in a different order"

@@ -57,7 +57,7 @@ class WorkerDecoder:
             self._training and not self._generate
         )
         if not self._generate:
-            notes.append("With --python, the model's own generate is judged by its text alone.")
+            notes.append("With --python, only the text of the model's own generate is checked.")
         config = {**(self._config or {}), "max_new_tokens": None if self._generate else self._new_tokens()}
         return {
             "config": json.dumps(config, default=str),

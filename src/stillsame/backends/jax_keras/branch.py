@@ -151,7 +151,7 @@ class ModelBranch:
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inside `restoring`: reset the model, and give it inputs of its own."""
         if self.reset is not None:
-            with users_mistake("reset(model)", "Mend it, or leave it out."):
+            with users_mistake("reset(model)", "Fix it, or do not pass it."):
                 self.model.hand_to(self.reset)
         return trees.map_arrays(self.model.engine.taken, self.model.arranged(_with_own_generators(inputs)))
 

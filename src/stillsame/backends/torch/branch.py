@@ -220,7 +220,7 @@ class Branch:
     def prepare(self, inputs: Inputs) -> Inputs:
         """Inside `restoring`: reset the model, and give it inputs of its own."""
         if self.reset is not None:
-            with users_mistake("reset(model)", "Mend it, or leave it out."):
+            with users_mistake("reset(model)", "Fix it, or do not pass it."):
                 self.reset(self.model)
         if given := calling.modules_among(inputs):
             own = set(map(id, named_modules(self.model).values()))

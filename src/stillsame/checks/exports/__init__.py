@@ -63,7 +63,7 @@ def _through_file(context: CheckContext, check: Format, noun: str, when: str) ->
     result = summed_up([_on_group(group, variants, check, conversion) for group in variants.groups], variants)
     if more := len(variants.groups) - 1:
         result.notes.append(
-            f"The batches took {count(more, 'more export')}: they differ in other inputs than tensors, "
+            f"The batches took {count(more, 'more export')}: they differ in inputs that are not tensors, "
             "or in the size of an axis that is not in dynamic_axes."
         )
     return result

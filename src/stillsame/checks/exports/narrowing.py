@@ -29,7 +29,8 @@ _KEEP_OUT = "Until then, keep this module out of the graph with torch.compiler.d
 _STAGES: dict[Stage, tuple[str, str]] = {
     "eager": (
         "graph capture",
-        "Look for code that acts otherwise when traced, such as a branch on torch.compiler.is_compiling().",
+        "Look for code that behaves differently when traced, "
+        "such as a branch on torch.compiler.is_compiling().",
     ),
     "aot_eager": (
         "AOT autograd or its decompositions",
@@ -128,7 +129,7 @@ def _in_one_step(converter: Converter, plain: Side, seen: Finding) -> list[Findi
     search = _CompileBisector(converter, plain, harmless=StepFailed)
     culprit = search.smallest(plain.run(Plan(layers=True)).root, Compilation())
     alone = "compiling this layer alone shows it" if culprit.key.path else "no smaller layer shows it alone"
-    fix = "Look for Python code that acts otherwise when traced: it runs once, on arrays with no values."
+    fix = "Look for Python code that behaves differently when traced: it runs once, on arrays with no values."
     return [_laid_to(culprit, seen, f"{compiler_name(converter)} changes the results; {alone}", fix, {})]
 
 

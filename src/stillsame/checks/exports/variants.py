@@ -49,7 +49,7 @@ def variants_of(context: CheckContext) -> InputVariants:
         sides = context.steady_in_eval_mode()
     except NotApplicable as reason:
         raise NotApplicable(
-            "the model is random in eval mode, and converted code draws otherwise"
+            "the model is random in eval mode, and converted code draws different random numbers"
         ) from reason
     assert isinstance(sides[0].runner, Convertible)
     converter = sides[0].runner.converter()

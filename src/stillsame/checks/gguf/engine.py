@@ -98,7 +98,8 @@ def _layers(pair: Pair, twin: Twin, engine: LlamaCpp, row: Sequence[int]) -> tup
     spot, (gap, due) = next(iter(wrong.items()))
     what = "this layer's output" if spot.output else f"the input of {_layer(twin, spot).rpartition('.')[2]}"
     message = (
-        f"from equal inputs, llama.cpp makes {what} otherwise than the file states: {scientific(gap)} off, "
+        f"from equal inputs, llama.cpp computes {what} differently from what the file states: "
+        f"{scientific(gap)} off, "
         f"where its rounding explains {scientific(due)}"
     )
     rest = "only rounding is left" if closes else "a difference is left"

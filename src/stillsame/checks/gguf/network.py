@@ -50,7 +50,7 @@ def run_twin(pair: Pair, faults: Sequence[Fault], tensors: Tensors, rows: Rows, 
         if tensors.uncompared:
             raise StepFailed("not all tensors could be matched")
         if any(fault.undo is None for fault in faults):
-            raise StepFailed("the two sides are not built alike")
+            raise StepFailed("the two sides have different architectures")
         return _measured(pair, pair.twin, faults, tensors, rows, rebuilt)
     except StepFailed as failure:
         return without_running(pair, faults, tensors, Result("inconclusive", f"not run: {failure}"))
@@ -98,7 +98,7 @@ def _measured(
                 others = " and the other faults undone" if len(faults) > 1 else ""
                 evidence |= {**figures(healthy, as_it_is), "proof": f"{fault.undone}{others}, {left} is left"}
                 if not rest.agrees:
-                    evidence["proof"] = f"{fault.undone}, its effect goes, but another difference is left"
+                    evidence["proof"] = f"{fault.undone}, its effect goes, but some difference is left"
             elif fault.unavoidable:
                 notes.append(f"{fault.finding.message}. These inputs do not show it; longer ones may.")
                 continue
@@ -124,7 +124,7 @@ def _proof(pair: Pair, rest: Result, faulty: bool) -> str:
     if not rest.agrees:
         return f"with the weights of {pair.names[0]} put in, a difference is left"
     but = "apart from the other findings, " if faulty else ""
-    return f"{but}the settings agree, and each tensor is one that its type could make of the other side's"
+    return f"{but}the settings agree, and each tensor is a correct quantisation of the other side's"
 
 
 def _quantised(pair: Pair, file: Contents, tensors: Tensors) -> list[str]:

@@ -68,17 +68,17 @@ def match(a: LazyTensor, b: LazyTensor) -> Match:
             if not (np.isfinite(x).all() and np.isfinite(y).all()):
                 problem = "holds NaN or infinity"
             elif not quantised:
-                problem = None if _is_cast(x, y, a, b) else "holds other values, which no cast explains"
+                problem = None if _is_cast(x, y, a, b) else "holds different values, which no cast explains"
             elif _too_far(x, error, quantised):
-                problem = "holds other values, further off than its quantiser puts them"
+                problem = "holds different values, further off than its quantiser puts them"
             elif ordered and _out_of_order(x, y):
-                problem = "holds slightly other values: some are in an order that rounding cannot give"
+                problem = "holds slightly different values: some are in an order that rounding cannot give"
     squares, errors, along = map(float, sums)
     relative, slope = (math.sqrt(errors / squares), along / squares) if squares else (float(errors > 0), 0.0)
     # A quantiser's error points away from the values, but for a shrinking by its square at most.
     unbiased = max(relative / 2 + 6 * relative / math.sqrt(a.size), 2**-8)
     if problem is None and quantised and (relative > 0.9 or abs(slope) > max(unbiased, relative**2)):
-        problem = "holds other values, which its quantiser does not explain"
+        problem = "holds different values, which its quantiser does not explain"
     return Match(relative, problem, 1 + slope)
 
 

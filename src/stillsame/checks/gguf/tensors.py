@@ -150,7 +150,7 @@ def _laid_out_wrongly(pair: Pair, names: list[str]) -> Iterator[tuple[Fault, dic
             guess = LazyTensor.of(np.ascontiguousarray(wrongly(ours.values())), dtype)
             if layout.offset and theirs.is_float:  # adding and taking off 1 each round
                 fits = np.allclose(guess.values(), theirs.values(), 2**-22, 2**-22)
-                result = Match(0.0, None if fits else "other values")
+                result = Match(0.0, None if fits else "different values")
             else:
                 result = match(guess, theirs)
             if result.problem is None:

@@ -38,7 +38,7 @@ def _compared(loop: Loop) -> Result:
     if not any(tree for results in unbroken for tree in results.values()):
         return Result("inconclusive", "step returned no loss, and the state holds no model or optimizer")
     if not _has_a_number(at_break[LOSS]):
-        why = f"the loss is NaN by step {loop.break_at}, so any checkpoint would go on alike"
+        why = f"the loss is NaN by step {loop.break_at}, so any checkpoint would give the same results"
         return Result("inconclusive", why)
     announce("training through a checkpoint")
     resumed = loop.resumed()

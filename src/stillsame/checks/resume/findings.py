@@ -79,13 +79,11 @@ def uncured(run: Resumed, divergence: FirstDifference) -> Finding:
             check="resume",
             kind="optimizer-detached",
             where=None,
-            message="after loading, the optimizer holds other parameters than the model",
+            message="after loading, the optimizer holds different parameters than the model",
             evidence=divergence.evidence(),
             fix="Load in place (no assign=True, no new model), or build the optimizer afterwards.",
         )
-    tried = (
-        f"restoring {listing(run.lost)} does not mend that" if run.lost else "all that it holds comes back"
-    )
+    tried = f"restoring {listing(run.lost)} does not fix that" if run.lost else "all that it holds comes back"
     return Finding(
         check="resume",
         kind="unexplained",
@@ -101,7 +99,7 @@ def unrepeatable(divergence: FirstDifference) -> Finding:
         check="resume",
         kind="unrepeatable",
         where=None,
-        message="two unbroken runs from one seed differ, so a resumed one has nothing to be held against",
+        message="two unbroken runs from one seed differ, so a resumed one cannot be compared with either",
         evidence=divergence.evidence("between two unbroken runs"),
         fix="Find the unseeded draw with stillsame.reproducible, and build all state inside setup.",
     )

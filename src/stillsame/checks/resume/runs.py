@@ -141,7 +141,7 @@ def _mistakes_raise(name: str, function: Callable[..., Any], *arguments: object)
         return function(*arguments)
     except Exception as error:
         raise UsageError(
-            f"{name} raised {one_line(error)}, with no checkpoint involved. Mend that first."
+            f"{name} raised {one_line(error)}, with no checkpoint involved. Fix that first."
         ) from error
 
 

@@ -15,7 +15,7 @@ def judge_repeat(noise: OwnNoise, unit: float | None, name: str) -> Result:
         if reread is None or reread.typical <= ceiling(unit):
             size = f"its own noise is {scientific(noise.size)}" if noise.size else None
             return Result("rounding" if noise.size else "identical", size and f"{name}: {size}")
-        message = f"{name} scores a token otherwise while it writes a text than when it reads that text"
+        message = f"{name} scores a token differently while it writes a text than when it reads that text"
         fix = "Turn off any quantised cache, sliding cache or speculative decoding, to see which is at fault."
         return _differs("repeat", "cache-mismatch", message, fix, reread)
     if repeated.gap is None and repeated.typical <= 0.5:
@@ -32,7 +32,7 @@ def judge_batch(noise: OwnNoise, unit: float | None, name: str, due: float = 0.0
     status = status_of(found, size, unit)
     if status == "differs":
         how = "in one request" if found.output == "embeddings" else f"{AT_ONCE} at a time"
-        message = f"{name} answers otherwise when inputs come {how} than when they come singly"
+        message = f"{name} answers differently when inputs come {how} than when they come singly"
         fix = "Serve one request at a time until the engine is fixed, and report it with this finding."
         return _differs("batch", "batch-dependence", message, fix, found)
     if status == "inconclusive":

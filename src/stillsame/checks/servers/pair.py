@@ -55,7 +55,9 @@ def _outputs(a: Transcript, b: Transcript, part: str, names: Sequence[str]) -> R
         if not (x.read and y.read) or x.read == y.read
     ]
     if not any(x.text or y.text or x.steps for x, y in pairs):
-        return Result("inconclusive", "there is no prompt that both sides read alike and answered")
+        return Result(
+            "inconclusive", "there is no prompt that both sides tokenized the same way and answered"
+        )
     return _judged("outputs", agreement.of_completions(*zip(*pairs, strict=True)), a, b, part, names)
 
 
@@ -69,7 +71,7 @@ def _length(a: Transcript, b: Transcript, names: Sequence[str]) -> Result:
         fewer, more = sorted((x.read, y.read))
         if fewer < 0.9 * more:
             return Result("differs", findings=[context_lost(names[y.read == fewer], fewer, more)])
-        return Result("inconclusive", "the long prompt comes to other tokens on the two sides")
+        return Result("inconclusive", "the long prompt gets different tokens on the two sides")
     found = agreement.of_completions([x], [y])
     when = f"after {count(x.read, 'token')}" if x.read else "after a long prompt"
     if found.gap is None and found.changed:  # one text may turn on one near-tie

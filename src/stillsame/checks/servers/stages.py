@@ -107,7 +107,9 @@ def bos_finding(adds: str, lacks: str, token: int | None) -> Finding:
         kind="tokenizer",
         where="tokenizer.add_bos_token",
         message=f"{adds} adds {which} each prompt, and {lacks} does not",
-        fix="Set add_bos_token alike on both sides. In a GGUF file it is tokenizer.ggml.add_bos_token.",
+        fix=(
+            "Set add_bos_token the same way on both sides. In a GGUF file it is tokenizer.ggml.add_bos_token."
+        ),
     )
 
 
@@ -129,7 +131,7 @@ def by_counts(counts: Sequence[tuple[int, int | None]], texts: Sequence[str], na
         check="tokenizer",
         kind="tokenizer",
         where="tokenizer",
-        message=f"{len(off)} of {count(len(known), 'prompt')} come to another number of tokens",
+        message=f"{len(off)} of {count(len(known), 'prompt')} get a different number of tokens",
         fix=f"Give {names[1]} the tokenizer of {names[0]}, and its template if prompts are sent as chats.",
     )
     if {row[2] - row[1] for row in known} == {theirs - ours} and abs(theirs - ours) == 1:

@@ -20,5 +20,7 @@ def same_outputs(reference: Side, spread: Side, labels: SideLabels, tolerance: f
     )
     if split := runner.joiner.output_spots(0):
         names = listing(map(output_name, split), limit=3)
-        result.notes.append(f"Each rank returns a piece of {names}. The pieces were joined to be judged.")
+        result.notes.append(
+            f"Each rank returns a piece of {names}. The pieces were joined for the comparison."
+        )
     return result

@@ -172,7 +172,7 @@ class Bisector:
                 return self._diff(reference, self._traces[version], names)
             except OtherInputs:
                 self._notes.append(
-                    f"The target gives other inputs at {names[1]}, so those of {names[0]} were used."
+                    f"The target gives different inputs at {names[1]}, so those of {names[0]} were used."
                 )
         raise Unusable(f"it does not take the inputs of {names[0]}")
 

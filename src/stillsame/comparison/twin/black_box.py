@@ -71,7 +71,10 @@ class BlackBox:
         if exact.failure or self._evidence.unit(self.other) > FLOAT32_UNIT or noise.differ(pair):
             return None
         rounding = self._evidence.rounding(self.other).get(self._path or "")
-        note = f"{self._label} was judged by its outputs alone, against the other side's own rounding."
+        note = (
+            f"{self._label} shows only its outputs, "
+            "so their gap was compared with the other side's rounding error."
+        )
         words = self._in_words(**({"rounding": rounding.relative} if rounding else {}))
         return Result("rounding", words, notes=[note], resolution=noise.resolution(pair))
 
@@ -89,7 +92,7 @@ class BlackBox:
         try:
             return self._by_twin() if isinstance(self._reference.runner, Emulates) else None
         except StepFailed as failure:
-            self._evidence.notes.append(f"The reference did not run as a twin: {failure}.")
+            self._evidence.notes.append(f"Could not simulate that precision on the reference: {failure}.")
             return None
 
     def _by_twin(self) -> Result:

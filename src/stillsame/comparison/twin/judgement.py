@@ -84,7 +84,9 @@ class Judgement:
         if self.slip is not None:
             findings = [self._slip_finding(self.slip, labels.check, names)]
             if not self.slip.left.healthy:  # so that accepting the slip does not accept the rest
-                findings.append(self._excess(self.slip.left, labels.check, names, "with that slip made, "))
+                findings.append(
+                    self._excess(self.slip.left, labels.check, names, "apart from that mistake, ")
+                )
             return Result("differs", findings=findings, resolution=self.resolution)
         if not self.sizes.healthy:
             findings = [self._excess(self.sizes, labels.check, names, "")]
@@ -102,9 +104,9 @@ class Judgement:
         share, error = named.estimate.share, named.estimate.error
         outcome = "what is left is rounding" if named.left.healthy else "more than rounding is left"
         proof = (
-            f"made in {{ours}}, this slip moves the outputs by {scientific(named.size)}, and {{theirs}} "
-            f"shows {share:.2f} ± {max(error, 0.01):.2f} of that movement, where a healthy side shows 0; "
-            f"{outcome}"
+            f"making this mistake in {{ours}} moves the outputs by {scientific(named.size)}; {{theirs}} "
+            f"matches it with a score of {share:.2f} ± {max(error, 0.01):.2f} (1 has the mistake, 0 does "
+            f"not); {outcome}"
         )
         where, *also_at = named.slip.paths
         evidence = {**self.figures, "estimate": share, "estimate_error": error, "slip_gap": named.size}
@@ -127,7 +129,7 @@ class Judgement:
             kind="unexplained",
             where=None,
             message=f"{when}{names['theirs']} is {far} {self.precision} explains, and no "
-            f"{'other ' * bool(when)}known slip fits",
+            f"{'other ' * bool(when)}common mistake explains it",
             evidence=self.figures,
             fix=f"See that {names['theirs']} holds the same weights. If it works in a narrower type than "
             f"{self.precision}, give that as its precision. To find the layer, compare a form of it that "
@@ -136,9 +138,12 @@ class Judgement:
 
     def _notes(self, name: str) -> list[str]:
         ruled_out, untested = self.search.ruled_out, self.search.untested
-        note = f"{name} was judged by its outputs alone, against the noise of {self.precision}."
+        note = (
+            f"{name} shows only its outputs, "
+            f"so their gap was compared with the noise expected from {self.precision}."
+        )
         if ruled_out:
-            note += f" They show none of {count(len(ruled_out), 'known slip')}."
+            note += f" They show none of {count(len(ruled_out), 'common mistake')}."
         if untested:
             titles = listing(dict.fromkeys(slip.title for slip in untested), limit=4)
             note += f" Not tested, as it would take more inputs or runs: {titles}."

@@ -59,7 +59,7 @@ class Reference:
             read.append([shown.read(made.run.outputs) for shown in observation.shown])
         outputs = self._joined(read)
         if not all(np.isfinite(values.sum()) for values in outputs):
-            raise StepFailed("it gives other shapes, NaN or infinity")
+            raise StepFailed("it gives different shapes, NaN or infinity")
         return outputs
 
     def _joined(self, read: list[list[Rows]]) -> Outputs:

@@ -167,14 +167,14 @@ _WORDS: dict[Family, Callable[[Any, Any], tuple[str, str, str]]] = {
     ),
 }
 _TITLES: dict[Family, str] = {
-    "epsilon": "another epsilon",
-    "attention-scale": "another attention scale",
+    "epsilon": "a different epsilon",
+    "attention-scale": "a different attention scale",
     "soft-cap": "a lost soft cap",
     "attention-cap": "a soft cap on attention",
-    "rope-base": "another rotary base",
+    "rope-base": "a different rotary base",
     "rope-layout": "the other rotary layout",
     "position-offset": "a position offset",
-    "mask": "another mask",
+    "mask": "a different mask",
     "bias": "a lost bias",
 }
 

@@ -165,7 +165,7 @@ def sized(made: dict[str, Any], targets: Sequence[Target], notes: list[str]) -> 
         }
         if changed := [f"{name} {list(new[name].shape)}" for name in made if new[name] is not made[name]]:
             notes.append(
-                f"The made inputs have the sizes that {target.spec.label} fixes: {listing(changed)}."
+                f"The generated inputs have the sizes that {target.spec.label} fixes: {listing(changed)}."
             )
         made = new
     return made

@@ -20,7 +20,7 @@ from stillsame.targets.libraries.timm_models import is_timm_model, pixels
 from stillsame.targets.pretrained import import_transformers, is_sentence_model, is_transformers_model
 from stillsame.targets.target import Target
 
-TEXT_ALONE = "The made inputs are text alone, so the layers for images did not run."
+TEXT_ALONE = "The generated inputs are text alone, so the layers for images did not run."
 _TEXT_ROWS = 3
 _IMAGES = 2
 _IMAGE_SIZE = 224

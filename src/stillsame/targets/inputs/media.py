@@ -31,9 +31,7 @@ def read_media(path: Path) -> Examples:
         held = "both images and audio" if kinds else "no images and no audio"
         raise UsageError(f"{path} holds {held}. Give a folder of one kind, such as JPEG, PNG or WAV files.")
     others = [file.name for file in files if file.suffix.lower() not in MEDIA and file.is_file()]
-    notes = [f"{count(len(others), 'other file')} in {path} went unread: {listing(others, 3)}."] * bool(
-        others
-    )
+    notes = [f"Skipped {count(len(others), 'other file')} in {path}: {listing(others, 3)}."] * bool(others)
     examples = [Example(file.relative_to(folder).as_posix(), file) for file in media]
     return Examples(path, kinds.pop(), len(media), examples.__iter__, notes)
 

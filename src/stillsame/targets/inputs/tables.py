@@ -60,7 +60,7 @@ def read_records(path: Path, unit: str, records: Records) -> Examples:
     if len(kinds) > 1:
         mixed = listing(f"{kind} in {name}" for kind, name in kinds.items())
         raise UsageError(f"{path} holds {mixed}. Give one kind, and check that the files it names exist.")
-    notes = [f"{count(empty, f'empty {unit}')} of {path} went unused."] * (
+    notes = [f"Skipped {count(empty, f'empty {unit}')} of {path}."] * (
         bool(empty) and path.suffix.lower() != ".txt"
     )
     return Examples(path, next(iter(kinds), "text"), held, lambda: (x for kind, x in read() if kind), notes)

@@ -76,7 +76,7 @@ class TraceEvidence(Evidence):
             return Apart(0.0, identical=True) if opaque or x == y else Apart(math.inf)
         gap = apart(x, y, _layouts(self._pair, x, y))
         if gap.size and gap.native < apart(x, y, "equal").native:
-            self.notes.append(f"{output_name(path)} was compared with its axes in another order.")
+            self.notes.append(f"{output_name(path)} was compared with its axes in a different order.")
         a, b = self._samples(path)
         if a and b and gap.size and (sampled := measure(Array(a.native, ""), Array(b.native, "")).relative):
             # A sketch's norm takes all large values for fills. A sample shows whether they are.
@@ -84,7 +84,7 @@ class TraceEvidence(Evidence):
         if x.main_reading.masked and y.main_reading.masked and x.checksum != y.checksum:
             padding = Padding.of(self._pair.a.batch.inputs)
             excluded = count(padding.excluded, "position")
-            self.notes.append(f"{excluded} masked by {listing(padding.masks)} went unjudged.")
+            self.notes.append(f"Not compared: {excluded} masked by {listing(padding.masks)}.")
         return gap
 
     # Measurements
@@ -94,7 +94,7 @@ class TraceEvidence(Evidence):
         refusal = (
             None
             if recorded.has_float64
-            else recorded.batch.no_float64 or "its outputs have another form there"
+            else recorded.batch.no_float64 or "its outputs have a different form there"
         )
         return Float64Run(refusal, frozenset(recorded.batch.narrow_casts), recorded.batch.partly_native)
 

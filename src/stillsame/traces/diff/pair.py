@@ -100,7 +100,7 @@ def require_same_inputs(a: Recorded, b: Recorded) -> tuple[bool, list[str]]:
         elif path in theirs:
             other = theirs[path]
             both = f"is {leaf} in {a.name} and {other} in {b.name}"
-            refuse(f"{path} {'holds other values' if _look_alike(leaf, other) else both}")
+            refuse(f"{path} {'holds different values' if _look_alike(leaf, other) else both}")
         else:
             lone.append((a.name, path, leaf))
     lone += [(b.name, path, leaf) for path, leaf in spare.items()]

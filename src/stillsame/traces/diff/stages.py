@@ -81,5 +81,8 @@ def on_equal_inputs(
         judged = [count(sum(equal), "equal batch", "equal batches")] * any(equal)
         judged += ["one row of fixed values that both traces hold"] * spare
         if judged:
-            notes.append(f"The sides made other tensors, so the networks were judged on {listing(judged)}.")
+            notes.append(
+                "The two sides preprocess the inputs differently, "
+                f"so the networks were compared on {listing(judged)}."
+            )
     return pairs, notes

@@ -199,7 +199,7 @@ class FloatGraph:
             raise NotApplicable("it reads an activation with another activation's scale or zero point")
         made, read = self.grid(maker, ()), self.grid(node, ())
         if made.scale.size > 1 and not made.equals(read):
-            raise NotApplicable("it reads an activation with other scales than it was quantised with")
+            raise NotApplicable("it reads an activation with different scales than it was quantised with")
         return read.scale / made.scale, (made.zero - read.zero) * read.scale
 
     def save(
