@@ -312,7 +312,7 @@ def test_the_command_takes_texts_and_chats(tiny, converted, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"inputs": torch.ones(1, 4)}, "input_ids as integers"),
+        ({"inputs": torch.ones(1, 4)}, "integer input_ids"),
         ({"inputs": [[9999]]}, "the id 9999"),
         ({"inputs": [[5] * 2000]}, "over the limit of 1,024"),
         ({"tolerance": 0.1}, "needs no tolerance"),
