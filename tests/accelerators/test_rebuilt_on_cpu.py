@@ -123,7 +123,7 @@ def test_a_device_without_float64_gets_its_float64_run_from_the_cpu():
     outcomes = json.loads(done.stdout)
     assert outcomes["rewrite"][0] == "same" and "in float64" in outcomes["rewrite"][2]
     assert outcomes["slip"][:2] == ["differs", ["norm.eps"]]
-    assert outcomes["random"][0] == "inconclusive" and "other random numbers" in outcomes["random"][2]
+    assert outcomes["random"][0] == "inconclusive" and "different random numbers" in outcomes["random"][2]
     assert outcomes["stays"]
 
 

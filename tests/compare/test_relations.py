@@ -35,8 +35,8 @@ RELATIONS = {
     "reversed": (lambda x: x[:, ::-1], "permuted", "positions of {a} in reverse order (axis 1)"),
     "halves": (lambda x: np.roll(x, 6, -1), "permuted", "two halves swapped"),
     "flattened": (lambda x: x.reshape(3, 6, 3, 4).swapaxes(2, 3).reshape(x.shape), "permuted", "[3, 4]"),
-    "channels": (lambda x: x[..., np.argsort(CHANNELS)], "permuted", "channels of {a} in another order"),
-    "rows": (lambda x: x[[1, 0, 2]], "permuted", "rows of {a} in another order"),
+    "channels": (lambda x: x[..., np.argsort(CHANNELS)], "permuted", "channels of {a} in a different order"),
+    "rows": (lambda x: x[[1, 0, 2]], "permuted", "rows of {a} in a different order"),
     "sorted boxes": (
         lambda x: np.take_along_axis(x, np.argsort(x[..., :1], 1), 1),
         "permuted",

@@ -85,7 +85,7 @@ def test_a_changed_weight_is_named_and_full_traces_give_the_element(tmp_path):
 def test_transposed_weights_are_told_from_other_ones(tmp_path):
     a, b = (filled(nn.Sequential(nn.Linear(16, 16))) for _ in "ab")
     b[0].weight.data = b[0].weight.data.T.contiguous()
-    assert "another order" in diffed(tmp_path, a, b).findings[0].message
+    assert "a different order" in diffed(tmp_path, a, b).findings[0].message
 
 
 @pytest.mark.parametrize("path", ["blocks.0.norm", "blocks.1.down", "blocks.1", "head"])

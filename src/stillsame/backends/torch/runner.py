@@ -173,7 +173,7 @@ class TorchRunner(
                 native_layers=native_layers,
             )
             if self.stands_in_for and not run.failure and not torch.equal(draws, torch.get_rng_state()):
-                why = f"{self.stands_in_for.type} has no float64, and the CPU draws other random numbers"
+                why = f"{self.stands_in_for.type} has no float64, and the CPU draws different random numbers"
                 run = replace(run, failure=Failure(why, None, None, None, []))
         return replace(run, changed_state=active.changed)
 

@@ -27,7 +27,7 @@ def described(
     runs = f"{{ours}} runs {told[0]} and {{theirs}} runs {told[1]}"
     return Slip(
         "computation",
-        f"from equal values, {f'both run {told[0]}' if told[0] == told[1] else runs}, with other results",
+        f"from equal values, {f'both run {told[0]}' if told[0] == told[1] else runs}, with different results",
         "Give these steps the same weights on both sides, and their operands in the same order.",
         at,
         edits,

@@ -59,7 +59,7 @@ def _other_code(fault: Fault, call: CallPair, labels: SideLabels) -> Cause:
     places = " and ".join(dict.fromkeys(place for place in (a.source, b.source) if place))
     fix = f"Make the two compute the same here{f': see {places}' if places else ''}."
     if (child := fault.reached) is not None:
-        message = f"its own code hands {child.a.key.path} other inputs in {labels.b} than in {labels.a}"
+        message = f"its own code hands {child.a.key.path} different inputs in {labels.b} than in {labels.a}"
         if shapes := _other_shapes(child.a.inputs, child.b.inputs):
             return Cause("shape", f"{message}: shape {shapes[2]} for {shapes[1]}", fix)
         return Cause("computation", message, fix)
@@ -119,7 +119,7 @@ def backward(fault: Fault, labels: SideLabels) -> Cause | None:
         )
     return Cause(
         "gradient",
-        "its results agree, but it makes other gradients out of equal ones",
+        "its results agree, but it makes different gradients out of equal ones",
         "Check a custom backward here with torch.autograd.gradcheck, and look for a detach() on one branch.",
         evidence,
     )
@@ -170,7 +170,7 @@ def arithmetic(fault: Fault, labels: SideLabels) -> Cause | None:
         )
     return Cause(
         "fused-path",
-        f"{name} takes a fused or compiled path that gives other results than its plain operators",
+        f"{name} takes a fused or compiled path that gives different results than its plain operators",
         "Turn the fused or compiled path off, and report the difference to its makers.",
         proof="run operator by operator, the outputs agree to rounding",
     )

@@ -23,7 +23,7 @@ _KINDS = [
     (
         "index-out-of-range",
         r"outside a table|index out of range in self|(index|Target) -?\d+ is out of bounds",
-        "Make the table large enough, or mend the code that makes the indices.",
+        "Make the table large enough, or fix the code that makes the indices.",
     ),
 ]
 

@@ -38,7 +38,10 @@ def attribute(fault: Fault, labels: SideLabels) -> Cause | None:
         training, other = (labels.a, labels.b) if evidence["a"] else (labels.b, labels.a)
         message = f"this layer is in training mode in {training} and in eval mode in {other}"
     elif attribute.role == "generator":
-        message, evidence = f"the private generator {attribute.name} is in another state in {labels.b}", {}
+        message, evidence = (
+            f"the private generator {attribute.name} is in a different state in {labels.b}",
+            {},
+        )
     elif attribute.role == "buffer" and not attribute.saved:
         fix = "It is computed, not loaded: build both with the same settings, and do not cast it to half."
     if more := [
@@ -73,7 +76,7 @@ def rearranged_weights(fault: Fault, labels: SideLabels) -> Cause | None:
     if kind == "transposed-weights":
         fix = "Transpose it exactly once when converting."
         return Cause(kind, f"{name} is transposed in {labels.b}", fix, behind)
-    message = f"{name} holds the same numbers in another order in {labels.b}"
+    message = f"{name} holds the same numbers in a different order in {labels.b}"
     return Cause(kind, message, "Keep its order when converting, or reorder the next layer too.", behind)
 
 
@@ -122,7 +125,7 @@ def detached_weights(fault: Fault, labels: SideLabels) -> Cause | None:
     return Cause(
         "detached-weights",
         f"the layer computes from {live.name}, which has come apart from the registered weights: what it "
-        "holds is in no state dict, so saving or moving the model swaps other values in",
+        "holds is in no state dict, so saving or moving the model swaps different values in",
         f"Read the registered weights in forward, or refresh {live.name} whenever one of them is replaced.",
         attributes_behind(fault),
     )

@@ -62,7 +62,7 @@ def reordered(pair: Pair, x: Floats, y: Floats) -> Relation | None:
         return Relation("permuted", words, _SORTING, {"axis": x.ndim - 2})
     if apart > _SAME_WHEN_SORTED * np.linalg.norm(x):
         return None
-    return Relation("permuted", "holds the same values as that of {a}, in another order", _TRANSPOSE)
+    return Relation("permuted", "holds the same values as that of {a}, in a different order", _TRANSPOSE)
 
 
 def shifted(pair: Pair) -> Relation | None:
@@ -81,7 +81,7 @@ def shifted(pair: Pair) -> Relation | None:
     return None
 
 
-_SORTING = "Look for a sort, top-k or index that orders them otherwise. If the order is free, sort both."
+_SORTING = "Look for a sort, top-k or index that orders them differently. If the order is free, sort both."
 
 
 def _guesses(x: Floats, y: Floats) -> Iterator[Relation]:
@@ -106,17 +106,17 @@ def _orders(ours: Floats, theirs: Floats, name: str) -> Iterator[tuple[NDArray[n
     places, apart = np.arange(length), np.linalg.norm(ours - theirs)
     patterns = [(places[::-1], f"{has} in reverse order", "Look for a flip that only one side has.")]
     step = int(np.argmax(theirs) - np.argmax(ours)) % length
-    advice = "Look for a roll, or for parts that are split or joined in another order."
+    advice = "Look for a roll, or for parts that are split or joined in a different order."
     words = f"{has} with the two halves swapped" if 2 * step == length else f"{has} rolled by {step}"
     patterns.append((np.roll(places, step), words, advice))
     for rows in (rows for rows in range(2, length) if length % rows == 0):
         block = f"[{rows}, {length // rows}]"
-        words = f"{has} in another order: a block of {block} is flattened as [{length // rows}, {rows}]"
+        words = f"{has} in a different order: a block of {block} is flattened as [{length // rows}, {rows}]"
         advice = "Transpose before the flatten or reshape, or reorder the weights that read this."
         patterns.append((places.reshape(rows, -1).T.ravel(), words, advice))
     advice = "Keep their order when converting, or reorder what reads them too."
     advice = advice if name == "channel" else _SORTING
-    patterns.append((matching_order(ours, theirs), f"{has} in another order", advice))
+    patterns.append((matching_order(ours, theirs), f"{has} in a different order", advice))
     yield from (found for found in patterns if np.linalg.norm(ours[found[0]] - theirs) < MOST_LEFT * apart)
 
 

@@ -48,7 +48,9 @@ def layouts(x: NDArray[Any], y: NDArray[Any]) -> Iterator[tuple[int, ...]]:
 
 def slips_between(a: Array, b: Array) -> list[Slip]:
     """Each says what `b` has that `a` has not."""
-    other = Slip("input-values", f"they are {a} in a and {b} in b", "Prepare the inputs alike on both sides.")
+    other = Slip(
+        "input-values", f"they are {a} in a and {b} in b", "Prepare the inputs the same way on both sides."
+    )
     if not (a.inexact or b.inexact or "uint8" in (a.dtype, b.dtype)):
         return [other._replace(words=_other_ids(a.data, b.data))]
     x, y = (side.data.real.astype(np.float64) for side in (a, b))
@@ -119,7 +121,7 @@ def _named(fit: Fit, x: Floats, y: Floats) -> Iterator[Slip]:
             "input-layout", "b's were reshaped where they had to be transposed", "Transpose, not reshape."
         )
     elif fit.order != tuple(range(x.ndim)):
-        words = f"b's have their axes in the order {list(fit.order)} of a's, which is another layout"
+        words = f"b's have their axes in the order {list(fit.order)} of a's, which is a different layout"
         yield Slip("input-layout", words, "Give b's the order of axes that its model takes.")
     scale, shift, spread = fit.scale, fit.shift, near * float(y.std())
     plain = np.allclose(scale, 1, atol=near) and np.allclose(shift, 0, atol=spread)
@@ -139,12 +141,13 @@ def _named(fit: Fit, x: Floats, y: Floats) -> Iterator[Slip]:
         yield Slip("input-range", words, "Divide by 255 on both sides, or on neither.")
     elif not plain:
         mean, deviation = (_numbers(values) for values in (-shift / scale, 1 / scale))
-        words = f"they have another mean and deviation, as b = (a - {mean}) / {deviation}"
+        words = f"they have a different mean and deviation, as b = (a - {mean}) / {deviation}"
         words += f" (they lie {_ranges(x, y)})"
         yield Slip("input-normalisation", words, "Scale and normalise with the same numbers on both sides.")
     if fit.blurred:
         words = (
-            "the picture is the same but for its fine detail, as after resizing with another interpolation"
+            "the picture is the same but for its fine detail, "
+            "as after resizing with a different interpolation"
         )
         yield Slip(
             "interpolation", words, "Decode and resize with one library, filter and antialias setting."

@@ -78,7 +78,7 @@ class _Searcher:
     def run(self) -> Search:
         found, leads = Search(untested=self._slips[_MOST_SLIPS:]), []
         for number, slip in enumerate(slips := self._slips[:_MOST_SLIPS]):
-            announce("trying known slips", number, len(slips))
+            announce("trying common mistakes", number, len(slips))
             if (trial := self._tried(slip)[0]) is None:
                 continue
             if trial.estimate.significant and (slip.fitted or trial.estimate.share > 0):

@@ -158,7 +158,7 @@ def _renamed(pair: Pair, a: dict[str, StoredAttribute], b: dict[str, StoredAttri
     spare = {n: y for n, y in theirs.items() if not any(_same_weight(x, y) for x in ours.values())}
     for name, x in lost.items():
         if others := [other for other, y in spare.items() if y.size == x.size]:
-            phrase = f"holds other values in {pair.a.name} than {others[0]} does in {pair.b.name}"
+            phrase = f"holds different values in {pair.a.name} than {others[0]} does in {pair.b.name}"
             yield Change(a[name].role, name, a[name].path, phrase)
     epsilons = [[x for x in side.values() if "eps" in x.name and x.number is not None] for side in (a, b)]
     if len(epsilons[0]) == len(epsilons[1]) == 1:
@@ -191,11 +191,11 @@ def _two_tensors(pair: Pair, a: Value, b: Value) -> tuple[str, dict[str, Any]]:
     if a.shape != b.shape:
         return f"is {a} in {pair.a.name} and {b} in {pair.b.name}", {}
     if a.checksum == b.checksum and math.isclose(a.sketch.norm, b.sketch.norm):
-        return "holds the same values in another order", {}
+        return "holds the same values in a different order", {}
     if a.data is None or b.data is None:
         gap = apart(a, b, "equal")
         size = f" (relative gap about {scientific(gap.relative(gap.native))})"
-        return f"holds other values{size if math.isfinite(gap.native) else ''}", {}
+        return f"holds different values{size if math.isfinite(gap.native) else ''}", {}
     x, y = Array(a.data, a.dtype), Array(b.data, b.dtype)
     index, ours, theirs, differing = worst_element(x, y)
     relative = measure(x, y).relative

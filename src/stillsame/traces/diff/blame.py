@@ -164,7 +164,7 @@ def _other_code(pair: Pair, divergence: Divergence) -> Cause:
         return replace(cause, kind="shape", message=message)
     types = divergence.ours.layer_type, divergence.theirs.layer_type
     if child:
-        message = f"its own code hands {child.key.path} other values in {b} than in {a}"
+        message = f"its own code hands {child.key.path} different values in {b} than in {a}"
     elif not divergence.same_job:
         message = f"its result is the first to differ from that of {divergence.theirs.key.path} in {b}"
     elif types[0] != types[1] and divergence.ours.parent:

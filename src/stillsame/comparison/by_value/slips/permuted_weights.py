@@ -22,7 +22,8 @@ def slips(region: Region) -> Iterator[Slip]:
             for order in _orders(_totals(ours, axis), region.pool.values(there)):
                 yield Slip(
                     "permuted-weights",
-                    "{theirs} gives the same features in another order, which its next step does not expect",
+                    "{theirs} gives the same features in a different order, "
+                    "which its next step does not expect",
                     "Keep the order of this layer's output features, or reorder the next layer too.",
                     index,
                     region.new_result(
