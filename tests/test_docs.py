@@ -65,3 +65,18 @@ def test_every_command_shown_parses():
     for line in lines:
         name, *arguments = shlex.split(line, comments=True)
         commands.commands[name].make_context(name, arguments)
+
+
+def test_every_page_that_the_code_names_exists():
+    code = [path for folder in ("src", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in code for name in re.findall(r"\bdocs/([\w-]+\.md)", path.read_text())}
+    assert named
+    assert named <= set(PAGES)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_tutorials_models_agree_with_a_fixed_peft():
+    pytest.importorskip("peft", minversion="0.16")
+    example = ROOT / "examples" / "lora_merge.py"
+    stillsame.compare(f"{example}:adapted", f"{example}:merged").assert_same()
