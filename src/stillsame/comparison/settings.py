@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from stillsame.comparison.noise import MEANINGLESS
 from stillsame.comparison.result import Result
 from stillsame.comparison.side import Side
 from stillsame.core.capabilities.settings import HasSetting, Setting
-from stillsame.core.values import paired_paths
+from stillsame.core.values import output_name, paired_paths
 from stillsame.report import Finding
 from stillsame.wording import scientific
 
@@ -28,7 +29,7 @@ def compare_with_settings(a: Side, b: Side, compare: Callable[[Side, Side], Resu
         and (left := largest_gap(*plain)) is not None
         and left < (largest_gap(a, b) or 0.0) / 2
     ):
-        return _blamed(result, settings, left) if compare(*plain).agrees else result
+        return _blamed(result, a, b, settings, left) if compare(*plain).agrees else result
     return result
 
 
@@ -50,22 +51,27 @@ def _finer_first(
     if finer.findings:
         return replace(finer, notes=[*finer.notes, *notes])
     result = compare(a, b)
-    if result.findings and finer.agrees:
-        return _blamed(result, settings, left)
+    # Where the twin loses the result too it decides nothing, but the run without the setting does.
+    if finer.agrees and (result.findings or (not result.agrees and gap > MEANINGLESS)):
+        return _blamed(result, a, b, settings, left)
     # The file was judged at the higher precision, so that says how small a change would have been seen.
     result = replace(Result.worst([result, finer]), resolution=finer.resolution)
     return replace(result, notes=[*finer.notes, *notes]) if gap or left else result
 
 
-def _blamed(result: Result, settings: dict[str, Setting], left: float) -> Result:
-    first = result.findings[0]
+def _blamed(result: Result, a: Side, b: Side, settings: dict[str, Setting], left: float) -> Result:
+    first = next(iter(result.findings), None)
     name, setting = list(settings.items())[-1]
-    figures = {key: first.evidence[key] for key in _FIGURES if key in first.evidence}
+    if first is not None:
+        figures = {key: first.evidence[key] for key in _FIGURES if key in first.evidence}
+    else:
+        path, gap = max(_gaps(a, b).items(), key=lambda item: item[1])
+        figures = {"output": output_name(path), "gap": gap}
     proof = f"{setting.without}, the outputs agree to rounding ({scientific(left)})"
     finding = Finding(
-        check=first.check,
+        check=first.check if first else "outputs",
         kind="precision-cast" if setting.narrows else "fused-path",
-        where=first.where,
+        where=first.where if first else None,
         message=f"the file is right, but {setting.fact}, and that changes the results of {name}",
         confirmed=True,
         evidence={**figures, "proof": proof},
@@ -90,5 +96,9 @@ def largest_gap(a: Side, b: Side) -> float | None:
     """The largest relative gap among the outputs. None if a side does not run."""
     if a.native.failure or b.native.failure:
         return None
+    return max(_gaps(a, b).values(), default=0.0)
+
+
+def _gaps(a: Side, b: Side) -> dict[str, float]:
     x, y = a.native.outputs, b.native.outputs
-    return max((a.padding.gap(x[p], y[q]).relative for p, q in paired_paths(x, y)), default=0.0)
+    return {p: a.padding.gap(x[p], y[q]).relative for p, q in paired_paths(x, y)}
