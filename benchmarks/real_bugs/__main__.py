@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from real_bugs.case import NotReproduced
-from real_bugs.cases import CASES
+from real_bugs.cases import CASES, HELD_OUT
 
 FIRST = Path(__file__).with_name("first_results.json")
 
@@ -39,8 +39,10 @@ def main():
             except NotReproduced as why:
                 print(f"{name}: NOT REPRODUCED: {why}", flush=True)
     first = json.loads(FIRST.read_text())
-    print("now:  ", totals(marks.values()))
-    print("first:", totals([first[name] for name in marks if name in first]))
+    for title, held_out in (("Mended for", False), ("Held out", True)):
+        if names := [name for name in marks if (name in HELD_OUT) == held_out]:
+            print(f"{title}, at first: {totals([first[name] for name in names if name in first])}")
+            print(f"{title}, now: {totals([marks[name] for name in names])}")
     return 0 if len(marks) == len(options.names or CASES) else 1
 
 

@@ -6,7 +6,7 @@ from real_bugs.releases import INSTALLED, inside
 
 ISSUES = "https://github.com/huggingface/transformers/issues"
 PULLS = "https://github.com/huggingface/transformers/pull"
-_T5 = {"vocab_size": 128, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+T5 = {"vocab_size": 128, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 
 
 class Upgrade(Case):
@@ -73,7 +73,7 @@ class Umt5EmbeddingUntied(NetworkUpgrade):
     report = f"{ISSUES}/43992"
     before, after, fixed = "tf4576", "tf500", INSTALLED
     architecture = "UMT5EncoderModel"
-    settings = _T5 | {"tie_word_embeddings": False}
+    settings = T5 | {"tie_word_embeddings": False}
     place, cause = r"embed_tokens", (r"not loaded|unloaded|missing|lacks|uninitiali|\b(un)?tied?\b",)
 
 

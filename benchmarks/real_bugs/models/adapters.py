@@ -14,8 +14,11 @@ def _tokens():
 
 
 def _adapted(base, inputs, **settings):
-    """With values in place of the zeros that a new adapter starts from, as if it had been trained."""
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=16, **settings))
+    return _as_if_trained(peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=16, **settings)), inputs)
+
+
+def _as_if_trained(model, inputs):
+    """A new adapter changes nothing."""
     with torch.no_grad():
         for weight in model.parameters():
             if weight.requires_grad:
@@ -75,9 +78,34 @@ def on_opt():
     return _adapted(base, _tokens(), target_modules=["fc2"])
 
 
+def with_two_doras():
+    model, inputs = _qwen(use_dora=True)
+    model.add_adapter("second", model.peft_config["default"])
+    model.base_model.set_adapter(["default", "second"])
+    return _as_if_trained(model, inputs)
+
+
+def dora_on_gpt2():
+    base = random_model("GPT2LMHeadModel", {"vocab_size": 128, "n_embd": 32, "n_layer": 2, "n_head": 2})
+    return _adapted(base, _tokens(), target_modules=["attn.c_proj"], use_dora=True, fan_in_fan_out=True)
+
+
+def ia3_on_convolution():
+    base, inputs = _convolutions()
+    config = peft.IA3Config(target_modules=["stem"], feedforward_modules=[])
+    return _as_if_trained(peft.get_peft_model(base, config), inputs)
+
+
 def merged(of):
     model, inputs = globals()[of]()
     return model.merge_and_unload(), inputs
+
+
+def unmerged(of):
+    model, inputs = globals()[of]()
+    model.merge_adapter()
+    model.unmerge_adapter()
+    return model, inputs
 
 
 def merged_and_reloaded(of):
@@ -101,8 +129,8 @@ def at_full_scale():
     return model, inputs
 
 
-def combined():
-    model, inputs = rank_stabilised()
+def combined(of="rank_stabilised"):
+    model, inputs = globals()[of]()
     model.add_weighted_adapter(["default"], [1.0], "mix", combination_type="linear")
     model.set_adapter("mix")
     return model.eval(), inputs

@@ -38,6 +38,11 @@ class Quarters(nn.Module):
         return torch.cat([x[..., row::2, column::2] for column in (0, 1) for row in (0, 1)], 1)
 
 
+class DoubledBias(nn.Linear):
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight.T, beta=2.0)
+
+
 def _around(middle, channels=8):
     layers = OrderedDict(stem=nn.Conv2d(3, 8, 3, padding=1), act=nn.Tanh(), middle=middle)
     return nn.Sequential(layers | {"head": nn.Conv2d(channels, 4, 1)}).eval(), torch.randn(2, 3, 16, 16)
@@ -78,9 +83,20 @@ def slicing():
     return _around(Quarters(), channels=32)
 
 
-def normalised():
-    torch.manual_seed(0)
-    norm = nn.BatchNorm2d(8)
+def _with_statistics(norm):
     norm.running_mean.normal_()
     norm.running_var.uniform_(0.5, 2)
+    return norm
+
+
+def doubled_bias():
+    torch.manual_seed(0)
+    middle = nn.Sequential(DoubledBias(16, 16), _with_statistics(nn.BatchNorm1d(16)))
+    layers = OrderedDict(stem=nn.Linear(4, 16), act=nn.Tanh(), middle=middle, head=nn.Linear(16, 3))
+    return nn.Sequential(layers).eval(), torch.randn(6, 4)
+
+
+def normalised():
+    torch.manual_seed(0)
+    norm = _with_statistics(nn.BatchNorm2d(8))
     return _around(nn.Sequential(nn.Conv2d(8, 8, 3), norm))
