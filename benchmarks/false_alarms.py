@@ -1,11 +1,12 @@
-"""Looks for false alarms: `check`, and eager against fused attention in float32 and bfloat16.
+"""Looks for false alarms: `check`, and `compare` with a harmless rewrite, such as fused attention.
 
-usage: python scripts/dev.py bench false_alarms [MODEL_TYPE or PRETRAINED_NAME ...]
+usage: python scripts/dev.py bench false_alarms [MODEL_TYPE or PRETRAINED_NAME or LIBRARY:[NAME] ...]
 """
 
 import sys
 from collections import Counter, defaultdict
 
+import libraries
 import peers
 import torch
 from zoo import ARCHITECTURES, PRETRAINED, cast, example, print_table, quietly
@@ -18,6 +19,12 @@ PEERS = ("pytest-torch objects", "`assert_close` objects")
 
 def calls(name):
     """Each with its arguments, and with the tests by which the peers pass the same work."""
+    if name in libraries.BUILDERS:
+        model, inputs = libraries.build(name)
+        yield "`check`", stillsame.check, (model, inputs), []
+        if (other := libraries.rewritten(model)) is not None:
+            yield "Merged, or channels last", stillsame.compare, (model, other, inputs), []
+        return
     yield "`check`", stillsame.check, example(name), [peers.keeps_contract]
     try:
         (a, inputs), (b, _) = example(name, "eager"), example(name, "sdpa")
@@ -40,13 +47,23 @@ def outcome(call, arguments):
     ]
 
 
+def group(name):
+    if name in libraries.BUILDERS:
+        return name.partition(":")[0]
+    return "Small" if name in ARCHITECTURES else "Pretrained"
+
+
+def chosen(argument):
+    return [name for name in libraries.BUILDERS if argument == f"{group(name)}:"] or [argument]
+
+
 def main(names):
     quietly()
     totals = defaultdict(Counter)
     for name in names:
         for work, call, arguments, passes in calls(name):
             verdict, remarks = outcome(call, arguments)
-            counts = totals["Small" if name in ARCHITECTURES else "Pretrained", work]
+            counts = totals[group(name), work]
             counts[verdict] += 1
             counts.update(
                 {peer: int(not test(*arguments)) for peer, test in zip(PEERS, passes, strict=False)}
@@ -60,4 +77,5 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*ARCHITECTURES, *PRETRAINED])
+    named = [name for argument in sys.argv[1:] for name in chosen(argument)]
+    main(named or [*ARCHITECTURES, *PRETRAINED, *libraries.BUILDERS])

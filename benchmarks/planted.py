@@ -1,14 +1,16 @@
 """Plants faults in the small architectures, and counts those that each tool finds and locates.
 
 In each dtype, each architecture gets one fault in a layer's code and one in its weights, of a size between
-1e-5 and 1e-1.
+1e-5 and 1e-1. In float32 it also gets one in the code of a module with children, and one in a renamed port.
 usage: python scripts/dev.py bench planted [MODEL_TYPE ...]
 """
 
 import copy
+import operator
 import random
 import sys
 from collections import Counter, defaultdict
+from functools import partial
 
 import peers
 import torch
@@ -37,31 +39,65 @@ def in_weights(layer, size):
     layer.weight = torch.nn.Parameter(layer.weight.detach() + noise_like(layer.weight.detach(), size))
 
 
-def called_layers(model, inputs):
-    """Those with a weight that ran, and gave one tensor."""
-    ran, probe = [], copy.deepcopy(model)
-    for path, layer in probe.named_modules():
-        if "weight" in dict(layer.named_parameters(recurse=False)) and not list(layer.children()):
-            layer.register_forward_hook(
-                lambda _, __, y, path=path: ran.append(path) if torch.is_tensor(y) else None
-            )
+def before_its_children(parent, size):
+    class Changed(type(parent)):
+        def forward(self, x, *args, **kwargs):
+            return super().forward(x + noise_like(x, size), *args, **kwargs)
+
+    parent.__class__ = Changed
+
+
+def rename(model):
+    """As a port by another author: no attribute or class keeps its name, but for PyTorch's own classes."""
+    for module in list(model.modules()):
+        if type(module).__module__.startswith("torch."):
+            continue
+        if isinstance(module, torch.nn.Sequential | torch.nn.ModuleList | torch.nn.ModuleDict):
+            continue
+        names = {old: f"part{place}" for place, old in enumerate(module._modules)}
+        module._modules = {names[old]: child for old, child in module._modules.items()}
+        aliases = {old: property(operator.attrgetter(new)) for old, new in names.items()}
+        module.__class__ = type("Ported", (type(module),), aliases)
+
+
+def called_modules(model, inputs):
+    """Those that ran and gave one tensor: layers with a weight, and parents that were given floats."""
+    layers, parents, probe = [], [], copy.deepcopy(model)
+
+    def note(path, module, args, result):
+        if not torch.is_tensor(result):
+            return
+        if not list(module.children()):
+            layers.extend([path] * ("weight" in dict(module.named_parameters(recurse=False))))
+        elif args and torch.is_tensor(args[0]) and args[0].is_floating_point():
+            parents.append(path)
+
+    for path, module in probe.named_modules():
+        module.register_forward_hook(partial(note, path))
     probe(**inputs)
-    return list(dict.fromkeys(ran))
+    return list(dict.fromkeys(layers)), list(dict.fromkeys(parents))
 
 
 def faulty_copies(name, dtype):
     draws, (model, inputs) = random.Random(name), example(name)
-    layers = called_layers(model, inputs)
+    layers, parents = called_modules(model, inputs)
     model, inputs = model.to(dtype), cast(inputs, dtype)
     try:
         model(**inputs)
     except RuntimeError as error:
         print(f"{name} does not run in {dtype}: {error}")
         return
-    for plant in (in_code, in_weights):
-        other, size, path = copy.deepcopy(model), draws.choice(SIZES), draws.choice(layers)
+    plans = [("Layer", in_code, layers), ("Layer", in_weights, layers)]
+    if dtype == torch.float32:
+        either = random.Random(f"{name} again").choice
+        plans += [("Parent", either([in_code, before_its_children]), parents)] * bool(parents)
+        plans += [("Renamed port", either([in_code, in_weights]), layers)]
+    for place, plant, paths in plans:
+        other, size, path = copy.deepcopy(model), draws.choice(SIZES), draws.choice(paths)
         plant(other.get_submodule(path), size)
-        yield f"{plant.__name__} {size:g}", size, path, (model, other, inputs)
+        if place == "Renamed port":
+            rename(other)
+        yield place, f"{plant.__name__} {size:g}", path, (model, other, inputs)
 
 
 def main(names):
@@ -69,10 +105,10 @@ def main(names):
     totals = defaultdict(Counter)
     for dtype in ("float32", "bfloat16"):
         for name in names:
-            for fault, size, path, work in faulty_copies(name, getattr(torch, dtype)):
+            for place, fault, path, work in faulty_copies(name, getattr(torch, dtype)):
                 report = stillsame.compare(*work)
                 where = report.findings[0].where if report.findings else None
-                located = where is not None and path in (where, where.rpartition(".")[0])
+                located = where in (path, f"{path}.weight")
                 shows = peers.bits_differ(*work)
                 counts = {
                     "Planted": 1,
@@ -83,15 +119,13 @@ def main(names):
                     "pytest-torch locates": theirs == path,
                     "`assert_close` finds": not peers.all_close(*work),
                 }
-                for row in (f"{size:.0e}".replace("e-0", "e-"), "all"):
-                    totals[dtype, row].update({column: int(count) for column, count in counts.items()})
+                totals[dtype, place].update({column: int(count) for column, count in counts.items()})
                 if not located and (shows or dtype == "float32"):
                     print(
-                        f"{name}, {dtype}: {fault} at {path}: {report.checks[0].status}, at {where}",
+                        f"{name}, {dtype}, {place}: {fault} at {path}: {report.checks[0].status}, at {where}",
                         flush=True,
                     )
-    order = sorted(totals, key=lambda key: (key[0] != "float32", float(key[1].replace("all", "inf"))))
-    print_table(["Dtype", "Size", *counts], ([*key, *totals[key].values()] for key in order))
+    print_table(["Dtype", "Planted in", *counts], ([*key, *row.values()] for key, row in totals.items()))
 
 
 if __name__ == "__main__":

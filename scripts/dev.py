@@ -162,7 +162,12 @@ def bench(arguments: list[str]) -> int:
     BENCH.install()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["PYTHONPATH"] = str(ROOT / "benchmarks")
-    return max(BENCH.run(*chosen) for chosen in ([arguments] if arguments else zip(BENCHMARKS)))
+
+    def run(name: str, *options: str) -> int:
+        environment = timm_layer(BENCH, OTHERS / "bench-timm") if name == "false_alarms" else BENCH
+        return environment.run(name, *options)
+
+    return max(run(*chosen) for chosen in ([arguments] if arguments else zip(BENCHMARKS)))
 
 
 def core(version: str, *arguments: str) -> int:
