@@ -47,7 +47,7 @@ def _new_file(size: int) -> _File:
     return file
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """Small records lie between freed activations, so glibc's heap would grow with every layer."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
@@ -75,7 +75,7 @@ class _Store:
         self._handled += size
         if self._handled > _MOST_UNTRIMMED:
             self._handled = 0
-            _trim_heap()
+            trim_heap()
 
     def _copied(self, flat: _Bytes) -> _Bytes:
         if self._in_memory + flat.size > IN_MEMORY:

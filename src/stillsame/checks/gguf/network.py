@@ -19,6 +19,7 @@ from stillsame.comparison.quantisation.finding import effect, quantisation_findi
 from stillsame.comparison.result import Result
 from stillsame.core.padding import Padding
 from stillsame.core.progress import announce
+from stillsame.core.spill import trim_heap
 from stillsame.core.tensors import Values
 from stillsame.core.values import Array
 from stillsame.errors import StepFailed
@@ -75,6 +76,7 @@ def _measured(
     undos = [fault.undo or Change() for fault in faults]
     sound = pair.file.changed(*undos)
     shares = _shares(pair, twin, sound, tensors, rows)  # first, since it needs the most memory
+    trim_heap()  # or the activations of that backward pass would count towards the next peak
     original = logits(pair.reference, reference)
     healthy = logits(sound, f"the weights of {file}") if any(tensors.errors.values()) else original
     cost = figures(original, healthy)
