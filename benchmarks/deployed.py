@@ -1,11 +1,13 @@
 """SmolLM2-135M-Instruct as GGUF files, healthy and with planted faults, beside a threshold on the KL.
 
-usage: python benchmarks/deployed.py [TYPE ...]
+usage: python benchmarks/deployed.py [files] [servers] [TYPE ...] [--keep FOLDER]
 
-The types are F16, Q8_0 and Q4_K_M unless given. It needs llama-quantize on the PATH, and Linux for its memory
-figures. Each healthy file is compared by the command in a new process, which gives the time and the memory.
+It runs both parts on F16, Q8_0 and Q4_K_M, unless some are named. It needs llama-quantize and llama-server on
+the PATH, and Linux for its memory figures. Each healthy file is compared by the command in a new process,
+which gives the time and the memory. `--keep` leaves the files in that folder, and takes those that are there.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -17,7 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import transformers
-from deployed.gguf_files import FAULTS, NAMED, SMOL, smol_folder, write_gguf
+from deployed.gguf_files import FAULTS, NAMED, SMOL, smol_file
 
 import stillsame
 from stillsame.backends.gguf.file import open_gguf
@@ -25,6 +27,7 @@ from stillsame.checks.gguf.network import figures
 from stillsame.checks.gguf.pair import pair_with_source
 from stillsame.targets.inputs.token_rows import PASSAGES
 
+PARTS, TYPES = ("files", "servers"), ("F16", "Q8_0", "Q4_K_M")
 MOST_SECONDS, MOST_COPIES = 60, 3
 # As generous to the threshold as can be: it is told the healthy KL of each type, on these very texts.
 THRESHOLD = 1.5
@@ -55,20 +58,19 @@ def files(kinds, folder):
     print("| File | Fault | KL from the original | The threshold | stillsame |\n|---|---|---|---|---|")
     costs, right = [], True
     for kind in kinds:  # before this process grows, since a child's peak starts from its parent's
-        file = write_gguf(smol_folder(), folder / f"{kind}.gguf", kind)
-        costs.append((kind, *by_the_command(file)))
+        costs.append((kind, *by_the_command(smol_file(folder, kind))))
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     kl_of = divergences(model, [tokenizer(text)["input_ids"][:64] for text in PASSAGES])
     for kind, report, *_ in costs:
-        healthy, found = kl_of(folder / f"{kind}.gguf"), [finding["kind"] for finding in report["findings"]]
+        healthy, found = kl_of(smol_file(folder, kind)), [finding["kind"] for finding in report["findings"]]
         right &= found == ["quantisation"] or report["verdict"] == "same"
         print(
             f"| {kind} | none | {healthy:.2g} | passes | {', '.join(found) or report['verdict']} |",
             flush=True,
         )
         for fault in FAULTS if found else ():
-            file = write_gguf(smol_folder(), folder / "faulty.gguf", kind, fault)
+            file = smol_file(folder, kind, fault)
             kl, findings = kl_of(file), stillsame.compare(model, file).findings
             named = [(f.kind, f.where) for f in findings if f.kind != "quantisation" and f.confirmed]
             right &= named == [NAMED[fault]] and len(findings) == 2
@@ -84,7 +86,19 @@ def files(kinds, folder):
     return right
 
 
+def servers(kinds, folder):
+    script = Path(__file__).with_name("deployed_servers.py")
+    return subprocess.call([sys.executable, script, *kinds, "--keep", folder]) == 0
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help="parts and types")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER")
+    asked = parser.parse_args()
+    parts = [part for part in (files, servers) if part.__name__ in asked.names] or (files, servers)
+    kinds = [name for name in asked.names if name not in PARTS] or TYPES
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(not files(sys.argv[1:] or ["F16", "Q8_0", "Q4_K_M"], Path(temporary)))
+        (folder := asked.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
+        sys.exit(sum(not part(kinds, folder) for part in parts))

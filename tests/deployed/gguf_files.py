@@ -96,6 +96,16 @@ def smol_folder():
     return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
+def smol_file(folder, kind, fault=None):
+    """SmolLM2 as a GGUF file in `folder`, converted unless it is there already."""
+    path = Path(folder) / f"smol-{kind}{f'-{fault}' if fault else ''}.gguf"
+    return (
+        path
+        if path.exists()
+        else write_gguf(smol_folder(), path.with_suffix(".part"), kind, fault).rename(path)
+    )
+
+
 def tiny_folder(folder, model_type="llama", **settings):
     """Saves a model of two layers with a tokenizer and a template. It is wide enough for K-quants."""
     tokenizer = _tiny_tokenizer(qwen=model_type.startswith("qwen"))

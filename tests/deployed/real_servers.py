@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 
 import httpx
+
 from deployed.gguf_files import llama_program
 
 

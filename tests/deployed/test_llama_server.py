@@ -8,10 +8,10 @@ import sys
 import httpx
 import pytest
 import transformers
-from deployed.gguf_files import SMOL, smol_folder, write_gguf
-from deployed.real_servers import free_port, llama_server, serving
 
 import stillsame
+from deployed.gguf_files import SMOL, smol_folder, write_gguf
+from deployed.real_servers import free_port, llama_server, serving
 from stillsame.backends.servers.llama_cpp import precisions_of
 
 

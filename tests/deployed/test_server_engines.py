@@ -6,9 +6,9 @@ import functools
 import pytest
 import torch
 import transformers
-from deployed.stand_ins import Engine, listening
 
 import stillsame
+from deployed.stand_ins import Engine, listening
 
 
 @pytest.fixture(scope="module")

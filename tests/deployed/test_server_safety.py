@@ -7,10 +7,10 @@ from email.utils import formatdate
 
 import pytest
 from click.testing import CliRunner
-from deployed.real_servers import free_port
-from deployed.stand_ins import listening
 
 import stillsame
+from deployed.real_servers import free_port
+from deployed.stand_ins import listening
 from stillsame.backends.servers import http
 from stillsame.cli.commands import commands
 from stillsame.core import progress

@@ -1,0 +1,1 @@
+"""A regular package, or in a benchmark benchmarks/deployed.py would hide it."""
