@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
-from transformers import DynamicCache
+import transformers
 
 
 @contextmanager
@@ -44,12 +44,34 @@ def listening(answer):
             server.shutdown()
 
 
+def words_folder(tiny, folder):
+    """A model that writes whole words, so that its text can be read back as its tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    spelled = [tokenizer.decode([token]) for token in range(len(tokenizer))]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_attention_heads": 2}
+    config = transformers.AutoConfig.from_pretrained(
+        tiny, num_hidden_layers=1, initializer_range=0.25, **sizes
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        model.lm_head.weight *= torch.tensor(
+            [3 if x[:1] == " " and x[1:].isalpha() else 0.1 for x in spelled]
+        )[:, None]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 class Engine:
     """`shape` is vllm, sglang, ollama, chat (OpenAI's chat route alone) or text (no log-probabilities)."""
 
-    def __init__(self, shape, model, tokenizer, *, bos=False, reads=None, heat=1.0, when_busy=None):
+    def __init__(
+        self, shape, model, tokenizer, *, bos=False, reads=None, heat=1.0, when_busy=None, leaves_out=None
+    ):
         self.shape, self.model, self.tokenizer = shape, model, tokenizer
         self._bos, self._reads, self._heat, self._when_busy = bos, reads, heat, when_busy
+        self._leaves_out = leaves_out
         self._turn, self._waiting = threading.Lock(), []
 
     def __call__(self, route, body, _):
@@ -84,7 +106,7 @@ class Engine:
     def _write(self, prompt, count, top, seed=None):
         """How many tokens were read, the text, and each step's token and best (id, log-probability)."""
         ids, steps = self._ids(prompt)[-(self._reads or 0) :], []
-        cache = DynamicCache()
+        cache = transformers.DynamicCache()
         model, new = self._when_busy if self._when_busy and len(self._waiting) > 1 else self.model, ids
         generator = torch.Generator().manual_seed(seed or 0)
         for _ in range(count):
@@ -103,7 +125,8 @@ class Engine:
         def entry(token, value):
             return {"token": self._spelled(token), "logprob": value}
 
-        return [{**entry(*top[0]), "top_logprobs": [entry(*pair) for pair in top]} for _, top in steps]
+        tops = [top for number, (_, top) in enumerate(steps) if number != self._leaves_out]
+        return [{**entry(*top[0]), "top_logprobs": [entry(*pair) for pair in top]} for top in tops]
 
     def vllm(self, route, body):
         if route == "/tokenize":
@@ -149,7 +172,12 @@ class Engine:
             return {"/api/version": {"version": "0.13.0"}, "/api/show": shown}.get(route)
         assert body["raw"] and not body["stream"]
         read, text, steps = self._write(body["prompt"], body["options"]["num_predict"], body["top_logprobs"])
-        return {"response": text, "logprobs": self._entries(steps), "prompt_eval_count": read}
+        return {
+            "response": text,
+            "logprobs": self._entries(steps),
+            "prompt_eval_count": read,
+            "eval_count": len(steps),
+        }
 
     def chat(self, route, body):
         if route != "/v1/chat/completions":
@@ -160,6 +188,7 @@ class Engine:
         choice = {
             "message": {"role": "assistant", "content": text},
             "logprobs": {"content": self._entries(steps)},
+            "finish_reason": "length",
         }
         return {"choices": [choice], "usage": {"prompt_tokens": read, "completion_tokens": len(steps)}}
 

@@ -1,5 +1,6 @@
 """Against the real llama-server, and in the slow tests against Ollama and `transformers serve`."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,10 +9,11 @@ import sys
 import httpx
 import pytest
 import transformers
+from deployed.gguf_files import tiny_folder, write_gguf
+from deployed.real_servers import free_port, llama_server, serving
+from deployed.stand_ins import Engine, listening, words_folder
 
 import stillsame
-from deployed.gguf_files import SMOL, smol_folder, write_gguf
-from deployed.real_servers import free_port, llama_server, serving
 from stillsame.backends.servers.llama_cpp import precisions_of
 
 
@@ -23,6 +25,11 @@ def faults(report):
 def q8_0(converted):
     with llama_server(converted("llama", "Q8_0")) as address:
         yield address
+
+
+@pytest.fixture(scope="module")
+def words(tiny, tmp_path_factory):
+    return words_folder(tiny(), tmp_path_factory.mktemp("words"))
 
 
 def test_float16_is_rounding(tiny, converted):
@@ -59,6 +66,35 @@ def test_swapped_tensors_are_found_and_no_layer_is_made_up(tiny, converted):
     with llama_server(converted("llama", "Q8_0", "swapped")) as address:
         report = stillsame.compare(str(tiny()), address, checks="outputs")
     assert [(f.kind, f.where) for f in report.findings] == [("unexplained", None)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"), [("Q6_K", "same"), pytest.param("Q4_K_M", "inconclusive", marks=pytest.mark.slow)]
+)
+def test_a_k_quant_is_judged_unless_its_gap_would_hide_any_change(tiny, converted, kind, verdict):
+    """With random weights, 4 bits change over half of the top-1 predictions."""
+    with llama_server(converted("qwen2", kind)) as address:
+        report = stillsame.compare(
+            tiny("qwen2"), address, checks="outputs", precision=kind, accept="quantisation"
+        )
+    assert (faults(report), report.verdict) == ([], verdict), report
+    assert (report.checks[0].resolution == 0.5) == (verdict == "same")
+
+
+def test_a_server_may_split_text_as_tokenizer_json_states_or_as_transformers_does(tmp_path):
+    source = tiny_folder(tmp_path, "qwen2")
+    file = write_gguf(source, tmp_path / "model.gguf")
+    for name, change in (
+        ("config", {"model_type": "llama"}),
+        ("tokenizer_config", {"tokenizer_class": "GPT2Tokenizer"}),
+    ):
+        path = source / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    loaded = Engine("vllm", None, transformers.AutoTokenizer.from_pretrained(source))
+    for server, noted in ((llama_server(file), True), (listening(loaded), False)):
+        with server as address:
+            report = stillsame.compare(source, address, checks="tokenizer")
+        assert (report.verdict, "The saved one was compared" in str(report.notes)) == ("same", noted), report
 
 
 def test_sampling_defaults_count_where_the_model_states_its_own(tiny, q8_0):
@@ -153,12 +189,11 @@ def test_a_files_name_counts_only_where_its_size_bears_it_out(path, bits, due):
 
 
 @pytest.mark.slow
-@pytest.mark.hub
 @pytest.mark.parametrize(("fault", "due"), [(None, []), ("rope-base", ["rotary-base"])])
-def test_ollama(tmp_path, fault, due):
+def test_ollama(words, tmp_path, fault, due):
     if (program := shutil.which("ollama")) is None:
         pytest.skip("needs ollama on the PATH: micromamba install -c conda-forge 'ollama=*=cpu*'")
-    port, file = free_port(), write_gguf(smol_folder(), tmp_path / "model.gguf", "Q8_0", fault)
+    port, file = free_port(), write_gguf(words, tmp_path / "model.gguf", "Q8_0", fault)
     own = {
         "HOME": str(tmp_path),
         "OLLAMA_HOST": f"127.0.0.1:{port}",
@@ -167,19 +202,22 @@ def test_ollama(tmp_path, fault, due):
     }
     (tmp_path / "Modelfile").write_text(f"FROM {file}\nPARAMETER num_thread 1\n")
     with serving([program, "serve"], port, "/api/version", env=own) as address:
-        subprocess.run([program, "create", "smol"], cwd=tmp_path, env=own, check=True, capture_output=True)
-        report = stillsame.compare(f"hf:{SMOL}", f"{address},model=smol", checks=["outputs", "length"])
+        subprocess.run([program, "create", "tiny"], cwd=tmp_path, env=own, check=True, capture_output=True)
+        report = stillsame.compare(words, address)
     assert [finding.kind for finding in report.findings] == [*due, "quantisation"], report
 
 
 @pytest.mark.slow
-@pytest.mark.hub
-def test_transformers_serve():
+def test_transformers_serve(words):
     for needed in ("fastapi", "uvicorn", "openai"):
         pytest.importorskip(needed, reason="needs: pip install 'transformers[serving]'")
-    port, folder = free_port(), smol_folder()
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", folder, "--dtype", "float32"]
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    port, offline = free_port(), {**os.environ, "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", words, "--dtype", "float32"]
+    other = transformers.AutoModelForCausalLM.from_pretrained(
+        words, rope_parameters={"rope_type": "default", "rope_theta": 1e4}
+    )
     with serving([*command, "--host", "127.0.0.1", "--port", port], port, "/health", env=offline) as address:
-        report = stillsame.compare(f"hf:{SMOL}", f"{address},model={folder}", checks="outputs")
-    assert report.verdict == "same", report
+        report = stillsame.compare(words, f"{address},model={words}")
+        assert report.verdict == "same", report
+        report = stillsame.compare(other, f"{address},model={words}", checks="outputs")
+    assert faults(report) == [("rotary-base", "model.rotary_emb")], report

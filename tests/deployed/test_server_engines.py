@@ -4,32 +4,15 @@ import copy
 import functools
 
 import pytest
-import torch
 import transformers
+from deployed.stand_ins import Engine, listening, words_folder
 
 import stillsame
-from deployed.stand_ins import Engine, listening
 
 
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
-    """A model that writes whole words, so that its text can be read back as its tokens."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
-    spelled = [tokenizer.decode([token]) for token in range(len(tokenizer))]
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_attention_heads": 2}
-    config = transformers.AutoConfig.from_pretrained(
-        tiny(), num_hidden_layers=1, initializer_range=0.25, **sizes
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        model.lm_head.weight *= torch.tensor(
-            [3 if x[:1] == " " and x[1:].isalpha() else 0.1 for x in spelled]
-        )[:, None]
-    folder = tmp_path_factory.mktemp("words")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return words_folder(tiny(), tmp_path_factory.mktemp("words"))
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +96,19 @@ def test_a_cache_that_loses_its_start_is_told_from_noise(serve, load):
 
     with serve("sglang") as a, serve("sglang", loses) as b:
         assert ("repeat", "cache-mismatch") in found(stillsame.compare(a, b, checks="outputs"))
+
+
+@pytest.mark.parametrize(("shape", "verdict"), [("ollama", "same"), ("chat", "inconclusive")])
+def test_tokens_that_a_server_leaves_out_raise_no_alarm(judged, shape, verdict):
+    assert judged(shape, leaves_out=9, checks="outputs").verdict == verdict
+
+
+@pytest.mark.parametrize(("samples", "due"), [(False, []), (True, [("generation", "distribution")])])
+def test_a_server_that_stays_greedy_differs_if_the_model_samples(serve, load, samples, due):
+    model = load()
+    model.generation_config.do_sample = samples
+    with serve("text", heat=1e-5) as address:
+        assert found(stillsame.compare(model, address, checks="outputs")) == due
 
 
 def test_text_alone_shows_another_temperature(judged):

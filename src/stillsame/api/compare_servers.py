@@ -22,7 +22,13 @@ from stillsame.checks.servers.embeddings import judge_embeddings
 from stillsame.checks.servers.language_model import AFTER_A_LONG_PROMPT, NEW_TOKENS, LanguageModelCheck
 from stillsame.checks.servers.pair import judge_transcripts
 from stillsame.checks.servers.prompts import Translator
-from stillsame.checks.servers.stages import STAGES, server_stages, stage_notes, with_bos_named
+from stillsame.checks.servers.stages import (
+    STAGES,
+    server_stages,
+    splits_otherwise,
+    stage_notes,
+    with_bos_named,
+)
 from stillsame.checks.servers.transcript import environment_of, transcribe
 from stillsame.comparison.result import Result
 from stillsame.core.runner import Inputs
@@ -37,6 +43,7 @@ from stillsame.targets.inputs import server_prompts
 from stillsame.targets.inputs.fit import fitted
 from stillsame.targets.load import load_target
 from stillsame.targets.pretrained import is_sentence_model
+from stillsame.targets.saved_splitting import SavedSplitting
 from stillsame.targets.spec import TargetSpec
 from stillsame.targets.stages import stages_of
 from stillsame.targets.target import Target
@@ -105,7 +112,8 @@ def _is_decoder(model: Any) -> bool:
 
 
 def _against_the_source(asked: Comparison, server: Server, served: Served, source: Target) -> Report:
-    own, notes = stages_of(source), [_what_it_is(server, served)]
+    own, notes = _stages_to_meet(server, source)
+    notes.insert(0, _what_it_is(server, served))
     if is_sentence_model(source.model):
         stated: dict[str, Any] = {}
         probes, network = _embeddings(asked, server, served, source, notes)
@@ -132,6 +140,14 @@ def _against_the_source(asked: Comparison, server: Server, served: Served, sourc
         }
     report = report_on(stages, results, asked.options.checks)
     return with_loading(replace(report, environments={served.name: environment_of(server)}), [source], notes)
+
+
+def _stages_to_meet(server: Server, source: Target) -> tuple[Source, list[str]]:
+    """With notes. An engine may split text as transformers does, or as tokenizer.json states."""
+    loaded, saved = stages_of(source), SavedSplitting(source)
+    if saved.notes() and splits_otherwise(server, loaded):
+        return saved, saved.notes()
+    return loaded, []
 
 
 def _what_it_is(server: Server, served: Served) -> str:
@@ -171,9 +187,9 @@ def _language_model(
         with running(model, served.names["ours"]) as runner:
             translator = Translator(server, tokenizer, config.vocab_size)
             scorer = Scorer(runner, partial(token_batch, model))
-            return LanguageModelCheck(server, translator, scorer, served, asked.options.wants).run(
-                given.rows, long
-            )
+            samples = bool(model.generation_config.do_sample)
+            check = LanguageModelCheck(server, translator, scorer, served, asked.options.wants, samples)
+            return check.run(given.rows, long)
 
     return given.probes, network
 

@@ -44,7 +44,11 @@ class Scored:
     @cached_property
     def logits(self) -> Logits:
         """For each step, in float32."""
-        run = needs(self.scorer.runner, Emulates).emulated(self._inputs, Emulation()).run
+        runner = self.scorer.runner
+        if runner.info.dtype == "float32":  # emulating spells out attention, which a long prompt makes costly
+            run = runner.run(self._inputs)
+        else:
+            run = needs(runner, Emulates).emulated(self._inputs, Emulation()).run
         if run.failure:
             raise StepFailed(run.failure.error)
         arrays = {path: leaf.data for path, leaf in run.outputs.items() if isinstance(leaf, Array)}

@@ -44,5 +44,9 @@ class Ollama(Server):
         options = {**off, "temperature": int(seed is not None), "seed": seed or 0, "num_predict": count}
         body = {"prompt": prompt, "raw": True, "logprobs": True, "top_logprobs": _TOP, "options": options}
         with self.connection.reply("/api/generate", {"model": self.model, "stream": False, **body}) as reply:
-            counts = (optional(int, reply.get(key)) for key in ("prompt_eval_count", "eval_count"))
-            return Completion(typed(str, reply["response"]), steps_in(reply.get("logprobs")), *counts)
+            read, written = (optional(int, reply.get(key)) for key in ("prompt_eval_count", "eval_count"))
+            found = Completion(typed(str, reply["response"]), steps_in(reply.get("logprobs")), read, written)
+        # It leaves out tokens that make no whole character, and does not say where. A shorter text has none.
+        if 0 < len(found.steps) < min(written or 0, count):
+            return self.complete(prompt, len(found.steps), seed)
+        return found

@@ -58,5 +58,8 @@ def completion_in(reply: Any) -> Completion:
         steps = [step_of(token, (top or {}).items()) for token, top in pairs]
     else:
         steps = steps_in(given.get("content"))
-    counts = (optional(int, usage.get(key)) or None for key in ("prompt_tokens", "completion_tokens"))
-    return Completion(typed(str, text), steps if any(len(step.top) > 1 for step in steps) else (), *counts)
+    read, written = (optional(int, usage.get(key)) or None for key in ("prompt_tokens", "completion_tokens"))
+    # Only an end token may be left out. After any other, it is not known what the steps follow.
+    whole = (written or 0) - len(steps) <= (choice.get("finish_reason") != "length")
+    usable = whole and any(len(step.top) > 1 for step in steps)
+    return Completion(typed(str, text), steps if usable else (), read, written)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stillsame.comparison.noise import most_a_cast_costs
+from stillsame.comparison.noise import MEANINGLESS, most_a_cast_costs
 from stillsame.comparison.quantisation.finding import quantisation_finding
 from stillsame.comparison.result import Result
 from stillsame.comparison.twin import Judgement, Observation, Reference, Twin
@@ -55,6 +55,10 @@ def judge_observation(
         if effect["gap"] <= most_a_cast_costs(precision_named(name).unit)
     )
     judgement = Judgement.of(next((t for t in twins if t.sizes.healthy), None) or Twin(reference, coarsest))
+    if judgement.residual <= MEANINGLESS < judgement.allowed:
+        # The twin's 4 bits are coarser than a real quantiser's. So less is allowed than it shows.
+        held = replace(judgement.sizes, allowed=MEANINGLESS)
+        judgement = replace(judgement, sizes=held, resolution=MEANINGLESS)
     result = judgement.result(side="a" if served.name == "a" else "b")
     known = bool(served.precisions) or judgement.precision == "float32"
     if not result.findings and not known:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import numpy as np
 
@@ -43,6 +44,8 @@ class LanguageModelCheck:
     scorer: Scorer
     served: Served
     wants: Callable[[str], bool]
+    samples: bool
+    """The model's generation config has `do_sample`."""
     _shows_scores: bool = False
     _gap: float = 0.0
     """On short prompts, as is the noise that is due there."""
@@ -52,28 +55,23 @@ class LanguageModelCheck:
     def run(self, rows: Sequence[Sequence[int]], long_row: Sequence[int] | None) -> dict[str, Result]:
         """`tokenizer` is among them for a server that takes text, and goes by its counts of tokens."""
         prompts = [self.translator.prompt(row) for row in rows]
-        self._shows_scores, new = bool(self.server.complete(prompts[0], 2).steps), NEW_TOKENS
+        self._shows_scores, new = any(self.server.complete(p, 2).steps for p in prompts), NEW_TOKENS
         if not self._shows_scores:
             cuts = (row[: -(-len(row) * n // _PIECES)] for row in rows for n in range(1, _PIECES + 1))
             prompts, new = list(filter(None, map(self.translator.prompt, cuts))), _NEW_IN_A_PIECE
         answers = one_by_one(self.server, prompts, new, "asking the server")
-        noise = own_noise(
-            self.server, prompts, answers, new, concurrent=self.wants("batch") and self._shows_scores
-        )
-        unit, name = arithmetic_unit(self.served.precisions), self.served.name
+        name = self.served.name
         results = {"outputs": (outputs := self._outputs(prompts, answers, _FEWEST_STEPS))}
-        unit = unit or self._unit
-        results["repeat"] = judge_repeat(noise, unit, name)
+        if self.wants("repeat"):
+            results |= self._with_itself(prompts, answers, new)
         kinds = [finding.kind for finding in outputs.findings]
         healthy = outputs.agrees or (outputs.status == "differs" and kinds == ["quantisation"])
         after = Result("skipped", "short prompts, sent singly, have to agree first")
-        if self._shows_scores:
-            results["batch"] = judge_batch(noise, unit, name, self._due)
-        else:
+        if not self._shows_scores:
             outputs.notes.append(
                 f"{name} gives no log-probabilities, so only a change that alters its tokens can be seen."
             )
-            results["generation"] = self._draws(prompts, new) if healthy else after
+            results["generation"] = self._draws(prompts, answers, new) if healthy else after
             if self.wants("batch"):
                 results["batch"] = self._texts_at_once(prompts, answers, new) if healthy else after
         if long_row is not None:
@@ -87,17 +85,27 @@ class LanguageModelCheck:
             )
         return results
 
+    def _with_itself(
+        self, prompts: Sequence[Prompt], answers: Sequence[Completion], new: int
+    ) -> dict[str, Result]:
+        # The twin has given the size of the noise, so one text read again is enough.
+        noise = own_noise(self.server, prompts, answers, new, concurrent=self._shows_scores, rereads=1)
+        unit, name = arithmetic_unit(self.served.precisions) or self._unit, self.served.name
+        batch = {"batch": judge_batch(noise, unit, name, self._due)} if self._shows_scores else {}
+        return {"repeat": judge_repeat(noise, unit, name), **batch}
+
     def _written(self, prompts: Sequence[Prompt], answers: Sequence[Completion]) -> list[Written]:
-        return list(filter(None, map(self.translator.written, prompts, answers)))
+        pairs = (
+            pair for pair in zip(prompts, answers, strict=True) if pair[1].steps or not self._shows_scores
+        )
+        return list(filter(None, starmap(self.translator.written, pairs)))
 
     def _outputs(
         self, prompts: Sequence[Prompt], answers: Sequence[Completion], fewest: int, *, long: bool = False
     ) -> Result:
         written = self._written(prompts, answers)
         if (steps := sum(len(one.steps) for one in written)) < fewest:
-            why = (
-                f"only {count(steps, 'token')} of what {self.served.name} wrote could be read as the model's"
-            )
+            why = f"too little of what {self.served.name} wrote could be read as the model's tokens ({steps})"
             return Result("inconclusive", f"{why}. Check the tokenizer, or give other inputs")
         announce("scoring the server's texts")
         if not self._shows_scores:
@@ -136,8 +144,11 @@ class LanguageModelCheck:
         ]
         return scored.observed(tokens, values), of_steps(pairs)
 
-    def _draws(self, prompts: Sequence[Prompt], new: int) -> Result:
+    def _draws(self, prompts: Sequence[Prompt], greedy: Sequence[Completion], new: int) -> Result:
         drawn = one_by_one(self.server, prompts, new, "asking for sampled texts", drawn=True)
+        if not self.samples and [answer.text for answer in drawn] == [answer.text for answer in greedy]:
+            why = "as transformers does for a model without do_sample"
+            return Result("skipped", f"{self.served.name} stays greedy at temperature 1, {why}")
         return judge_draws(self.scorer, self._written(prompts, drawn), self.served, self._due)
 
     def _texts_at_once(self, prompts: Sequence[Prompt], singly: Sequence[Completion], new: int) -> Result:

@@ -57,7 +57,13 @@ def at_once(server: Server, prompts: Sequence[Prompt], count: int) -> list[Compl
 
 
 def own_noise(
-    server: Server, prompts: Sequence[Prompt], answers: Sequence[Completion], count: int, *, concurrent: bool
+    server: Server,
+    prompts: Sequence[Prompt],
+    answers: Sequence[Completion],
+    count: int,
+    *,
+    concurrent: bool,
+    rereads: int = _REREAD_PROMPTS,
 ) -> OwnNoise:
     count = min(count, _REPEATED_TOKENS) if any(answer.steps for answer in answers) else count
     again = one_by_one(server, prompts, count, "measuring the server's own noise")
@@ -66,16 +72,16 @@ def own_noise(
     together = at_once(server, [*prompts] * times, count) if concurrent else None
     return OwnNoise(
         of_completions(answers, again),
-        _reread_joined(server, prompts) if any(answer.steps for answer in answers) else None,
+        _reread_joined(server, prompts, rereads) if any(answer.steps for answer in answers) else None,
         None if together is None else of_completions([*answers] * times, together),
     )
 
 
-def _reread_joined(server: Server, prompts: Sequence[Prompt]) -> Agreement | None:
+def _reread_joined(server: Server, prompts: Sequence[Prompt], total: int) -> Agreement | None:
     joined: list[Prompt] = []
     room = (server.context or 2**30) // 2
-    for start in range(_REREAD_PROMPTS):
-        parts = itertools.islice(itertools.cycle(prompts), start * len(prompts) // _REREAD_PROMPTS, None)
+    for start in range(total):
+        parts = itertools.islice(itertools.cycle(prompts), start * len(prompts) // total, None)
         if isinstance(prompts[0], str):
             text = " ".join(map(str, itertools.islice(parts, _REREAD_CHARACTERS)))
             joined.append(text[: min(room, _REREAD_CHARACTERS + start)].rstrip())

@@ -61,6 +61,14 @@ def server_stages(
     )
 
 
+def splits_otherwise(server: Server, reference: Source) -> bool:
+    try:
+        pairs = ((server.tokenize(text, special=False), _ids(reference, "split", text)) for text in TEXTS)
+        return any(theirs not in (None, ours) for theirs, ours in pairs)
+    except Refused:
+        return False
+
+
 def _composes_alone(reference: Source, server: Server) -> bool:
     ids = _ids(reference, "split", _DECOMPOSED)
     return not server.normalises_text and ids is not None and ids == _ids(reference, "split", "é")
