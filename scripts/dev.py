@@ -98,6 +98,7 @@ BENCHMARKS = (
     "planted",
     "speed",
     "scaling",
+    "black_box",
     "data_files",
     "checkpoints",
     "deployed",

@@ -192,3 +192,32 @@ def test_no_slip_is_fitted_to_a_single_value():
     model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 1)).eval()
     report = stillsame.compare(model, hidden(model, torch.float16), torch.randn(1, 32), precision="float16")
     assert report.verdict == "same" and "Not tested" in report.notes[0]
+
+
+class Saturating(nn.Module):
+    """As in GPT-2: GELU is spelled out, most units are far below zero, and all push the logits one way."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down = nn.Linear(32, 512), nn.Linear(512, 64)
+        with torch.no_grad():
+            self.up.bias[64:] -= 8
+            self.down.weight[:, 64:].abs_()
+
+    def forward(self, x):
+        x = self.up(x)
+        return self.down(0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * x**3))))
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_saturated_units_do_not_widen_the_noise(precision):
+    model, dtype = Saturating().eval(), getattr(torch, precision)
+    exact, healthy = model(X).detach(), hidden(model, dtype)
+    noise = (healthy(X) - exact).norm()
+    report = stillsame.compare(model, healthy, X, precision=precision)
+    assert report.verdict == "same" and report.checks[0].resolution < 2.5 * noise / exact.norm()
+    step = torch.randn(512, 32)
+    moved = (changed(model, lambda own: own.up.weight.add_(1e-3 * step))(X) - exact).norm()
+    other = changed(model, lambda own: own.up.weight.add_(3e-3 * noise / moved * step))
+    assert stillsame.compare(model, hidden(other, dtype), X, precision=precision).verdict == "differs"

@@ -97,15 +97,22 @@ class Twin:
         if formats[0] in NARROW_DTYPES and any(site.family == "rope-base" for site in self.reference.sites):
             ways.append(Rounding(formats[0], tables=True))
         best, gain = _Held(Rounding(formats[-1]), self._exact, known=False), 0.0
-        residual = self._scaled(self.reference.observed, self._exact)
+        residual = self.reference.thinned(self.reference.observed, self._exact)
+        weighings: list[Weighing] = []
         for way in ways:
             announce("rounding the weights as the other side may")
             outputs = self.reference.run(way, self._slip)
-            effect = self._scaled(outputs, self._exact)
+            effect = self.reference.thinned(outputs, self._exact)
+            if not dot(effect, effect):
+                if way is ways[0]:  # they are stored in this type already
+                    best = _Held(way, self._exact, known=True)
+                continue
+            if not weighings:  # or the few rows and directions that any error moves most would decide
+                weighings = self._weighings_for([effect])
+                residual = _weighed(weighings, residual)
+            effect = _weighed(weighings, effect)
             size, along = dot(effect, effect), dot(effect, residual)
-            if not size and way is ways[0]:  # they are stored in this type already
-                best = _Held(way, self._exact, known=True)
-            elif 2 * along - size > gain:
+            if 2 * along - size > gain:
                 best, gain = _Held(way, outputs, along >= _SAME_WEIGHTS * size), 2 * along - size
         return best
 
@@ -122,17 +129,17 @@ class Twin:
     @property
     def base(self) -> Outputs:
         """What the side would give with no rounding of its activations, as far as that is known."""
-        return self._held.outputs
+        return self._held.outputs if self._held.known else self._exact
 
     # The side's activations
 
     def _operands(self) -> Format | None:
         """The coarsest way, unless the side is within a finer one or shows its very errors."""
         *finer, coarsest = self.precision.operands or (None,)
-        residual = self._scaled(self.reference.observed, self.base) if finer else []
+        residual = self._scaled(self.reference.observed, self._held.outputs) if finer else []
         for held in finer:
             outputs = self.reference.run(replace(self._held.way, operands=held), self._slip)
-            errors = self._scaled(outputs, self.base)
+            errors = self._scaled(outputs, self._held.outputs)
             size = dot(errors, errors)
             if dot(errors, residual) > _SAME_OPERANDS * size or dot(residual, residual) < 2 * size:
                 return held
@@ -159,13 +166,16 @@ class Twin:
     @cached_property
     def _weighings(self) -> list[Weighing]:
         """From other trials than the nulls, which would otherwise look smaller than fresh noise."""
+        return self._weighings_for([noise for _, noise in self._trials[NULL_TRIALS:]])
+
+    def _weighings_for(self, samples: list[Outputs]) -> list[Weighing]:
         return [
-            Weighing([noise[number] for _, noise in self._trials[NULL_TRIALS:]], damps=same_columns)
+            Weighing([sample[number] for sample in samples], damps=same_columns)
             for number, same_columns in enumerate(self.reference.same_columns)
         ]
 
     def weighed(self, thinned: Outputs) -> Outputs:
-        return [weigh(values) for weigh, values in zip(self._weighings, thinned, strict=True)]
+        return _weighed(self._weighings, thinned)
 
     @cached_property
     def nulls(self) -> list[Outputs]:
@@ -230,6 +240,10 @@ class Twin:
             x / limits.scale for x in (gap, left.norm, limits.noise, limits.whole)
         )
         return Sizes(self.reference.names[number], gap, residual, noise, allowed, excess)
+
+
+def _weighed(weighings: list[Weighing], thinned: Outputs) -> Outputs:
+    return [weigh(values) for weigh, values in zip(weighings, thinned, strict=True)]
 
 
 def _slack(samples: list[Rows]) -> float:

@@ -24,7 +24,7 @@ class Weighing:
             # The smaller of the two Gram matrices has the same strongest directions.
             tall = len(noise) > noise.shape[1]
             powers, axes = np.linalg.eigh((noise.T @ noise if tall else noise @ noise.T).astype(np.float64))
-            floor = max(powers[-damped - 1], powers[-1] * 1e-4)
+            floor = max(powers[:-damped].sum() / (noise.shape[1] - damped), powers[-1] * 1e-4)
             powers, axes = np.maximum(powers[-damped:], floor), axes[:, -damped:]
             self._directions = (
                 axes.T.astype(np.float32) if tall else (axes / np.sqrt(powers)).T.astype(np.float32) @ noise

@@ -74,8 +74,17 @@ class RoundingMode(private.UncompiledMode):
         made = inexact_tensors(result)
         self._mark(made, "activation" if active else "weight" if "weight" in roles else None)
         if active and made and (dtype := self._rounding.results) and _is_stored(func, first := made[0]):
-            first.copy_(stored(first, dtype, _shift(self._rounding.trial, dtype)))
+            first.copy_(self._result(first, dtype, may_be_exact=name not in _PRODUCTS))
         return result
+
+    def _result(self, values: torch.Tensor, dtype: str, *, may_be_exact: bool) -> torch.Tensor:
+        shifted = stored(values, dtype, _shift(self._rounding.trial, dtype))
+        if not (may_be_exact and self._rounding.trial and dtype in NARROW_DTYPES):
+            return shifted
+        # A saturated tanh or softmax is 1 in any type. On a shifted grid all of them would be off by
+        # the same amount, and that bias, which no side has, can be larger than all the real noise.
+        real = values.to(getattr(torch, dtype)).float()
+        return torch.where((real == values).logical_or_(real.abs() == 1), real, shifted)
 
     def _weight(self, values: torch.Tensor, source: torch.Tensor | None = None) -> torch.Tensor:
         held = self._rounding.weights
