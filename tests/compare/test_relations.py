@@ -118,3 +118,12 @@ def test_beside_uninitialised_memory_nothing_is_a_clamp_or_a_constant():
 def test_that_only_the_first_token_agrees_points_to_attention():
     assert "only at the first position" in relation_between(X, changed(np.s_[:, 1:], np.sin)(X)).words
     assert relation_between(X, changed(np.s_[..., 1:], np.sin)(X)) is None
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["channels first", "channels last"])
+def test_a_border_is_told_from_a_patch(axes):
+    x = RANDOM.normal(size=(2, 3, 10, 10))
+    frame, patch = np.sin(x), changed(np.s_[..., :2, :2], np.sin)(x)
+    frame[..., 2:-2, 2:-2] = x[..., 2:-2, 2:-2]
+    assert "border, 2 pixels wide" in relation_between(x.transpose(axes), frame.transpose(axes)).words
+    assert relation_between(x.transpose(axes), patch.transpose(axes)).how == "part"

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+
+import stillsame
 from deployed.gguf_files import (
     FAULTS,
     NAMED,
@@ -18,8 +20,6 @@ from deployed.gguf_files import (
     tiny_folder,
     write_gguf,
 )
-
-import stillsame
 from stillsame.backends.gguf.engine import LlamaCpp
 from stillsame.cli import main
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from deployed.gguf_files import llama_program, write_gguf
 
 import stillsame
+from deployed.gguf_files import llama_program, write_gguf
 from stillsame.backends.gguf.file import open_gguf
 from stillsame.cli import main
 

@@ -8,9 +8,9 @@ import gguf
 import pytest
 import tokenizers
 import transformers
-from deployed.gguf_files import llama_program, tiny_folder, write_gguf
 
 import stillsame
+from deployed.gguf_files import llama_program, tiny_folder, write_gguf
 from stillsame.backends.gguf.file import open_gguf
 from stillsame.backends.gguf.tokenizer import RULES
 from stillsame.checks.gguf.stages import FileStages

@@ -4,10 +4,10 @@ import os
 import signal
 
 import pytest
-from deployed.gguf_files import MODELS, SMOL, smol_folder, tiny_folder, write_gguf
-from deployed.test_gguf_compare import LLAMA3_ROPE, NETWORK, YARN, faults_in
 
 import stillsame
+from deployed.gguf_files import MODELS, SMOL, smol_folder, tiny_folder, write_gguf
+from deployed.test_gguf_compare import LLAMA3_ROPE, NETWORK, YARN, faults_in
 from stillsame.api import compare_gguf
 from stillsame.backends.gguf.architectures import ARCHITECTURES
 from stillsame.backends.gguf.engine import LlamaCpp

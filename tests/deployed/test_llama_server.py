@@ -9,11 +9,11 @@ import sys
 import httpx
 import pytest
 import transformers
+
+import stillsame
 from deployed.gguf_files import tiny_folder, write_gguf
 from deployed.real_servers import free_port, llama_server, serving
 from deployed.stand_ins import Engine, listening, words_folder
-
-import stillsame
 from stillsame.backends.servers.llama_cpp import precisions_of
 
 

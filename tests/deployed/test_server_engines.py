@@ -5,9 +5,9 @@ import functools
 
 import pytest
 import transformers
-from deployed.stand_ins import Engine, listening, words_folder
 
 import stillsame
+from deployed.stand_ins import Engine, listening, words_folder
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from stillsame.comparison.by_name import search, undo
+from stillsame.comparison.by_name import search, undo, wrappers
 from stillsame.comparison.by_name.experiment import Experiment, reference_values
-from stillsame.comparison.by_value.search import ValueSearch
+from stillsame.comparison.by_value.search import ValueSearch, is_proven_by_name
 from stillsame.comparison.by_value.slips import activation
 from stillsame.comparison.clues.gather import add_clues
 from stillsame.comparison.clues.origins import add_origins
@@ -70,6 +70,8 @@ def _other_activation(experiment: Experiment, suspect: CallPair, tree: CallPair)
 
 def every_cause(experiment: Experiment, *, by_value: bool) -> tuple[list[Fault], list[str]]:
     """The faults in execution order, and notes."""
+    if by_value:
+        experiment.prefixes = wrappers.prefixes_of(experiment.reference, experiment.start)
     faults, notes = search.faults(experiment), list[str]()
     if by_value and any(fault.nature in _VAGUE for fault in faults):
         announce("aligning layers by their values")
@@ -117,6 +119,9 @@ def _by_values(
         found = values.faults()
     unmatched = any(map(_has_unmatched_layers, vague))
     if not found or not _tells_more(found, vague, unmatched=unmatched):
+        return by_name, []
+    # A wrapper's layers are all matched but for those that it adds, and values would blame one of these.
+    if any(experiment.prefixes) and vague[0].confirmed and not all(map(is_proven_by_name, found)):
         return by_name, []
     if not unmatched and len(found) == len(vague):
         found = list(map(_at_named_place, found, vague))

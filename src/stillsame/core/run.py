@@ -172,22 +172,29 @@ class CallPair:
             yield from child.walk()
 
 
-def align_by_name(a: Run, b: Run) -> CallPair:
-    """Pair calls of one path, in order, within parents that are themselves paired."""
-    shared = {call.key.path for call in a.root.walk()} & {call.key.path for call in b.root.walk()}
+def align_by_name(a: Run, b: Run, prefixes: tuple[str, str] = ("", "")) -> CallPair:
+    """Pair calls of one path, in order, within parents that are themselves paired.
+
+    `prefixes`: what a wrapper puts before the paths of each side.
+    """
+    names = {
+        call: call.key.path.removeprefix(prefix)
+        for run, prefix in zip((a, b), prefixes, strict=True)
+        for call in run.root.walk()
+        if call.key.path.startswith(prefix)
+    }
+    shared = {names.get(call) for call in a.root.walk()} & {names.get(call) for call in b.root.walk()}
 
     def nearest(call: Call) -> Iterator[Call]:
         for child in call.children:
-            yield from [child] if child.key.path in shared else nearest(child)
+            yield from [child] if child in names and names[child] in shared else nearest(child)
 
     def pair(call_a: Call, call_b: Call) -> CallPair:
         waiting: dict[str, deque[Call]] = defaultdict(deque)
         for child in nearest(call_b):
-            waiting[child.key.path].append(child)
+            waiting[names[child]].append(child)
         children = [
-            pair(child, waiting[child.key.path].popleft())
-            for child in nearest(call_a)
-            if waiting[child.key.path]
+            pair(child, waiting[names[child]].popleft()) for child in nearest(call_a) if waiting[names[child]]
         ]
         return CallPair(call_a, call_b, children)
 

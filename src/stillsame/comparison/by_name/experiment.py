@@ -31,6 +31,8 @@ class Experiment:
         self.start = b.baseline(plan, layers=True)
         self.harmless: set[int] = set()
         """Recorded inputs of `a`, by id, that differ in `b` to no effect, such as a mask's fill value."""
+        self.prefixes = "", ""
+        """What a wrapper puts before the layers' names on each side, once that was looked for."""
 
     @cached_property
     def differences(self) -> list[AttributePair]:
@@ -103,7 +105,7 @@ class Experiment:
         return any(self.noise.differ(pair) and not self.other_inputs(pair) for pair in again)
 
     def aligned(self, run: Run) -> CallPair:
-        return align_by_name(self.reference, run)
+        return align_by_name(self.reference, run, self.prefixes)
 
     def retried(self, pair: CallPair, edits: Edits) -> CallPair | None:
         """That one call, with the edits in force. None if the model no longer got through it."""

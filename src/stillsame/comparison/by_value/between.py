@@ -9,8 +9,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from stillsame.comparison.by_value.graph import identity
+from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Region, Slip, same_place
 from stillsame.comparison.by_value.swap import unmatched_ancestors
+from stillsame.comparison.clues.relate import relation_between
 from stillsame.core.run import INPUT, Operator
 from stillsame.wording import listing
 
@@ -38,8 +40,24 @@ def placed_between(region: Region, slip: Slip, end: int) -> Slip:
             matches = set(after.matches(first))
             if matches.intersection(theirs) and found.index not in matches:
                 extra = [pool.operators[index] for index in unmatched_ancestors(region, found.index)]
+                if graph.only_moves(before):
+                    return _other_picks(region, slip, before, given)
                 return _extra_steps(region, slip, before, extra)
     return slip
+
+
+def _other_picks(region: Region, slip: Slip, before: int, given: Values) -> Slip:
+    """That operator only seemed to agree: the other side has its values, but before it picks from them."""
+    relation = relation_between(region.graph.values(before), given)
+    words = relation.words.format(a="{ours}", b="{theirs}") if relation else "holds other values"
+    return replace(
+        slip,
+        message=f"this step only moves values, and its result in {{theirs}} {words}",
+        fix="Give both sides the same slices (start, end and step), and join them in the same order.",
+        where=region.graph.operators[before].key.path,
+        evidence={},
+        operators=None,
+    )
 
 
 def placed_by_names(region: Region, slip: Slip, theirs: list[Operator]) -> Slip:

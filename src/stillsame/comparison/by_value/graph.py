@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+import numpy as np
+
 from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.core.gap import measure
 from stillsame.core.run import INPUT, Operator, OperatorKey, Run
@@ -96,6 +98,15 @@ class Graph:
         while self.operators[index].view and self.operators[index].parents:
             index = self.operators[index].parents[0]
         return index
+
+    def only_moves(self, index: int) -> bool:
+        """It copies values into another order, so it matches whatever its operand does, right or wrong."""
+        operator, own = self.operators[index], set(self.matches(index))
+        sources = {self.producer(parent) for parent in operator.parents}
+        if operator.view or len(sources) != 1 or own.isdisjoint(self.matches(source := sources.pop())):
+            return False
+        before, after = self.values(source).ravel(), self.values(index).ravel()
+        return before.size == after.size and not np.allclose(before, after, rtol=1e-2)
 
     def lost(self, outputs: Iterable[str]) -> list[int]:
         """What those outputs are made of, less all that is settled."""

@@ -107,12 +107,12 @@ class ValueSearch:
         """Empty if the values do not tell."""
         found = self._own_faults()
         across = isinstance(self._side.runner, AcrossFrameworks) and not self._other_is_exported
-        if not across or all(map(_is_proven_by_name, found)):
+        if not across or all(map(is_proven_by_name, found)):
             return found
         # Each framework has its own operators, and a cause may be known only by those of the other.
         places = [fault for fault in found if fault.nature != "remainder"]
         theirs = self._from_other_side()._own_faults()
-        if len(theirs) != len(places) or not all(map(_is_proven_by_name, theirs)):
+        if len(theirs) != len(places) or not all(map(is_proven_by_name, theirs)):
             return found
         return [
             replace(fault, where=place.where, call=place.call, also_at=place.also_at)
@@ -337,7 +337,7 @@ def _log_of(run: Run) -> list[Operator]:
     return [replace(operator, value=None) for operator in run.operators] if run.steps is None else run.steps
 
 
-def _is_proven_by_name(fault: Fault) -> bool:
+def is_proven_by_name(fault: Fault) -> bool:
     return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
 
 

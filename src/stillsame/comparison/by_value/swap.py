@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stillsame.comparison.by_value.pool import Counterpart, Values, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip
-from stillsame.core.run import Operator
+from stillsame.core.run import INPUT, Operator
 from stillsame.core.runner import Edits, Rewrite, Seen
 from stillsame.core.values import Array
 from stillsame.wording import listing
@@ -22,12 +22,17 @@ def described(
     at: int, ours: list[Operator], theirs: list[Operator], edits: Callable[[Rename], Edits]
 ) -> Slip:
     """A difference with no name, told by the operators that each side runs there."""
-    names = [list(dict.fromkeys(op.key.name for op in side if not op.view)) for side in (ours, theirs)]
+    names = [
+        list(dict.fromkeys(op.key.name for op in side if not op.view and op.key.name != INPUT))
+        for side in (ours, theirs)
+    ]
     told = [listing(some, limit=_MOST_NAMED) or "nothing" for some in names]
     runs = f"{{ours}} runs {told[0]} and {{theirs}} runs {told[1]}"
+    if told[0] == told[1]:
+        runs = f"both run {told[0]}" if names[0] else "both only reshape or slice"
     return Slip(
         "computation",
-        f"from equal values, {f'both run {told[0]}' if told[0] == told[1] else runs}, with different results",
+        f"from equal values, {runs}, with different results",
         "Give these steps the same weights on both sides, and their operands in the same order.",
         at,
         edits,

@@ -38,7 +38,9 @@ def port(fault: Fault, labels: SideLabels) -> Cause | None:
     if clues and "between" in fault.evidence:  # its message has the steps
         return cause.with_clues(Clues(lines=clues.lines), (labels.a, labels.b))
     lead = f"from equal values here{stretch}," if stretch else "from equal values,"
-    return replace(cause, is_vague=kind == "computation").with_clues(clues, (labels.a, labels.b), lead)
+    return replace(cause, is_vague=kind == "computation" and "operators" in fault.evidence).with_clues(
+        clues, (labels.a, labels.b), lead
+    )
 
 
 def computation(fault: Fault, labels: SideLabels) -> Cause | None:
@@ -47,7 +49,7 @@ def computation(fault: Fault, labels: SideLabels) -> Cause | None:
         return None
     cause = _other_code(fault, fault.call, labels)
     cause = replace(cause, is_vague=cause.kind != "non-finite")
-    is_plain = cause.message == _SOMETHING_ELSE
+    is_plain = cause.message.startswith(_SOMETHING_ELSE)
     return cause.with_clues(fault.clues, (labels.a, labels.b), "from equal inputs," if is_plain else None)
 
 

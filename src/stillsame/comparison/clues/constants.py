@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stillsame.comparison.clues.relate import relation_between
 from stillsame.comparison.clues.relation import MOST_LEFT, Relation
-from stillsame.comparison.clues.words import Clue
 from stillsame.core import fits
 from stillsame.core.capabilities.quantisation import StoresTensors
 from stillsame.core.gap import measure
@@ -26,6 +25,14 @@ _LARGEST = 2**24
 _SAMPLES = 512
 _FEWEST_VALUES = 4
 _LEAST_LIKENESS = 0.9
+
+
+class Misfit(NamedTuple):
+    name: str
+    other: str
+    """The name of its copy."""
+    words: str
+    """Completes "the copy ...". `{a}` stands for our side, and `{b}` for the other."""
 
 
 def tensors_in(state: ModelState, modules: Collection[str] | None = None) -> Tensors:
@@ -47,9 +54,9 @@ def rounding_between(a: Runner, b: Runner) -> float:
     return 2 * unit_roundoff(narrower_dtype(a.info.dtype, b.info.dtype) or "float32")
 
 
-def behind_offsets(relation: Relation, tensors: Tensors) -> Iterator[tuple[str, float]]:
+def behind_offsets(relation: Relation | None, tensors: Tensors) -> Iterator[tuple[str, float]]:
     """The vectors that the offsets are a multiple of, each with that multiple."""
-    offsets = relation.offsets
+    offsets = relation.offsets if relation else None
     if offsets is None or offsets.size < _FEWEST_VALUES:
         return
     for name, tensor in tensors.items():
@@ -60,35 +67,46 @@ def behind_offsets(relation: Relation, tensors: Tensors) -> Iterator[tuple[str, 
                 yield name, fits.shortest(times, abs(times) * max(4 * float(left), 1e-9))
 
 
-def misfit(ours: Tensors, theirs: Tensors, rounding: float, side: str) -> Clue | None:
-    """The first of ours that the other side has only in a changed form. A fused one has none."""
-    here, there = ("{a}", "{b}") if side == "a" else ("{b}", "{a}")
-    for name, tensor in ours.items():
-        if not _FEWEST_VALUES <= tensor.size <= _LARGEST:
-            continue
-        alike = [
-            (other, layout)
-            for other, values in theirs.items()
-            if values.size == tensor.size
-            for layout in _layouts(values, tensor.shape)
-        ]
-        gaps = [measure(Array(_sample(tensor), ""), Array(_sample(x), "")).relative for _, x in alike]
-        near = [entry for entry, gap in zip(alike, gaps, strict=True) if gap <= rounding]
-        if any(_gap(tensor, values) <= rounding for _, values in near):
-            continue
+def without_copy(ours: Tensors, theirs: Tensors, rounding: float) -> list[str]:
+    """Those of ours that the other side does not hold, under any name and in any layout."""
+
+    def is_copy(tensor: NDArray[Any], values: NDArray[Any]) -> bool:
+        return _gap(_sample(tensor), _sample(values)) <= rounding and _gap(tensor, values) <= rounding
+
+    return [
+        name
+        for name, x in ours.items()
+        if x.size and not any(is_copy(x, y) for _, y in _shaped_like(x, theirs))
+    ]
+
+
+def misfit(ours: Tensors, theirs: Tensors, rounding: float, *, paired: bool) -> Misfit | None:
+    """The first of ours that the other side has only in a changed form. A fused one has none.
+
+    `paired`: each are those of one layer, so the last part of a name tells which is which.
+    """
+
+    def short(name: str) -> str:
+        return name.rpartition(".")[2] if paired else name
+
+    fitting = {name: x for name, x in ours.items() if _FEWEST_VALUES <= x.size <= _LARGEST}
+    for name in without_copy(fitting, theirs, rounding):
+        tensor = ours[name]
         related = (
-            entry for entry in alike if entry[0] == name or _likeness(tensor, entry[1]) > _LEAST_LIKENESS
+            (other, values)
+            for other, values in _shaped_like(tensor, theirs)
+            if short(other) == short(name) or _likeness(tensor, values) > _LEAST_LIKENESS
         )
-        for other, values in sorted([*near, *related], key=lambda entry: _gap(tensor, entry[1]))[:1]:
-            words = f"is off by a relative {scientific(_gap(tensor, values))}"
-            if found := relation_between(tensor, values, of_weights=True):
-                words = found.words.replace("{a}", "{0}").replace("{b}", "{1}").format(here, there)
-            copy = f"its copy in {there}" + f", {other}," * (other != name)
-            return Clue(
-                f"the weight {name} differs: {copy} {words}",
-                f"Convert or export again from the current weights, or copy {name} into {there}.",
-            )
+        if nearest := min(related, key=lambda entry: _gap(tensor, entry[1]), default=None):
+            found = relation_between(tensor, nearest[1], of_weights=True)
+            words = found.words if found else f"is off by a relative {scientific(_gap(tensor, nearest[1]))}"
+            return Misfit(name, nearest[0], words)
     return None
+
+
+def _shaped_like(tensor: NDArray[Any], others: Tensors) -> Iterator[tuple[str, NDArray[Any]]]:
+    for name, values in others.items():
+        yield from ((name, x) for x in _layouts(values, tensor.shape)) if values.size == tensor.size else ()
 
 
 def _layouts(values: NDArray[Any], shape: tuple[int, ...]) -> Iterator[NDArray[Any]]:
@@ -100,6 +118,7 @@ def _layouts(values: NDArray[Any], shape: tuple[int, ...]) -> Iterator[NDArray[A
 
 
 def _sample(values: NDArray[Any]) -> NDArray[np.float64]:
+    values = np.atleast_1d(values)
     places = np.linspace(0, values.size - 1, min(_SAMPLES, values.size)).astype(np.intp)
     return np.asarray(values[np.unravel_index(places, values.shape)], dtype=np.float64)
 

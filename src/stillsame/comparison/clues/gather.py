@@ -8,18 +8,16 @@ from dataclasses import replace
 
 from stillsame.comparison.by_name.experiment import Experiment
 from stillsame.comparison.by_value.pool import is_informative
-from stillsame.comparison.clues import constants, lines, steps
+from stillsame.comparison.clues import lines, steps
 from stillsame.comparison.clues.relate import relation_between
 from stillsame.comparison.clues.relation import Relation
-from stillsame.comparison.clues.scales import line_in_words
-from stillsame.comparison.clues.words import Clue, Clues
+from stillsame.comparison.clues.weights import Weights
+from stillsame.comparison.clues.words import Clues
 from stillsame.comparison.fault import Fault
-from stillsame.core.run import Call, CallPair, Operator
+from stillsame.core.run import INPUT, CallKey, CallPair, Operator
 from stillsame.core.values import Array
 
 _MOST_ARRAYS = 2
-# More layers than this between two agreements are a stretch of the model, and no one place.
-_MOST_LAYERS = 8
 
 Logs = Mapping[str, list[Operator]]
 
@@ -42,17 +40,16 @@ def add_clues(experiment: Experiment, faults: list[Fault], logs: Logs, *, by_lay
 
 
 def _at_named_layer(experiment: Experiment, call: CallPair, reached: CallPair | None, logs: Logs) -> Clues:
+    weights = Weights(experiment, {side: {key.path for key in _own_calls(call, side)} for side in "ab"})
+    # Weights of one name were put in already, and did not explain it.
+    is_renamed = call.a.key.path != call.b.key.path
+    if reached is None and (clue := (weights.differing("a") if is_renamed else None) or weights.one_sided()):
+        return Clues(weights=clue)
     relations = (_relation(experiment, x, y) for x, y in _differing_arrays(experiment, call, reached))
     relation = next(filter(None, itertools.islice(relations, _MOST_ARRAYS)), None)
     found = _steps_in(experiment, call, reached, logs)
-    layers = {side: {inner.key.path for inner in getattr(call, side).walk()} for side in "ab"}
-    return Clues(
-        "that input" if reached else "the result",
-        relation,
-        _behind_offsets(experiment, relation, layers),
-        found,
-        _source_lines(experiment, call) or _lines_of(found),
-    )
+    subject, shown = "that input" if reached else "the result", _source_lines(experiment, call)
+    return Clues(subject, relation, weights.behind(relation), found, shown or _lines_of(found))
 
 
 def _differing_arrays(
@@ -83,22 +80,27 @@ def _steps_in(
     )
 
 
+def _own_calls(call: CallPair, side: str) -> set[CallKey]:
+    """Itself, and the layers within it that have no namesake."""
+    return _calls(call, side).difference(*(_calls(child, side) for child in call.children))
+
+
+def _calls(pair: CallPair, side: str) -> set[CallKey]:
+    return {inner.key for inner in (pair.a if side == "a" else pair.b).walk()}
+
+
 def _own_operators(
     log: list[Operator], call: CallPair, reached: CallPair | None, side: str
 ) -> list[Operator]:
-    """Those of its own code and of layers with no namesake, up to the layer that gets other inputs."""
-
-    def keys(pair: CallPair) -> set[tuple[str, int]]:
-        top: Call = getattr(pair, side)
-        return {inner.key for inner in top.walk()}
-
-    own, end = keys(call).difference(*map(keys, call.children)), keys(reached) if reached else set()
+    """Up to the layer that gets other inputs."""
+    own, end = _own_calls(call, side), _calls(reached, side) if reached else set()
     before = itertools.takewhile(lambda op: (op.key.path, op.occurrence) not in end, log)
     return [op for op in before if (op.key.path, op.occurrence) in own]
 
 
 def _source_lines(experiment: Experiment, call: CallPair) -> lines.Lines | None:
-    code = (state.code(call.a.key.path, "forward") for state in experiment.states)
+    a, b = experiment.states
+    code = a.code(call.a.key.path, "forward"), b.code(call.b.key.path, "forward")
     return lines.differing(*map(lines.statements, code))
 
 
@@ -115,49 +117,25 @@ def _between_equal_values(experiment: Experiment, fault: Fault, *, by_layers: bo
     """A cause that has a name brings no operators, and needs no clue."""
     if fault.operators is None:
         return Clues()
-    layers = {side: {op.key.path for op in own} for side, own in zip("ab", fault.operators, strict=True)}
-    if misfit := _other_weights(experiment, fault.side or "a", layers):
-        return Clues(weights=misfit)
+    layers = {
+        side: {op.key.path for op in own if op.key.name != INPUT}
+        for side, own in zip("ab", fault.operators, strict=True)
+    }
+    weights = Weights(experiment, layers)
+    if clue := weights.differing(fault.side or "a") or weights.one_sided():
+        return Clues(weights=clue)
     relation = None
     if fault.sample is not None:
         relation = _relation(experiment, Array(fault.sample.a, ""), Array(fault.sample.b, ""))
-    near = {side: own for side, own in layers.items() if len(own) <= _MOST_LAYERS}
-    clues = Clues("the result", relation, _behind_offsets(experiment, relation, near))
+    clues = Clues("the result", relation, weights.behind(relation))
     if by_layers:
         return clues
-    found = steps.compared(*fault.operators, one_library=_is_one_library(experiment))
+    layer_type = fault.call.a.layer_type if fault.call else ""
+    found = steps.compared(*fault.operators, one_library=_is_one_library(experiment), layer_type=layer_type)
     # A mask that both sides build proves nothing by its values, so it is listed for one side alone.
     a, b = ([op for op in own if is_informative(op.value)] for own in found.only)
     found = replace(found, only=(a, b))
-    # Two ways to write a layer differ in their operators anyway.
-    if not found or (not found.arguments and relation and (relation.how != "part" or all(found.only))):
+    # Two ways to write a layer differ in their operators anyway, and most relations say more.
+    if not found or (not found.arguments and relation and relation.how not in ("part", "border")):
         return clues
     return replace(clues, steps=found, lines=_lines_of(found))
-
-
-def _other_weights(experiment: Experiment, side: str, layers: dict[str, set[str]]) -> Clue | None:
-    """Across several layers one may have been folded into another, and then its weights differ rightly."""
-    index, runners = "ab".index(side), (experiment.a.runner, experiment.b.runner)
-    if len(layers[side]) > 1 or (len(layers["ba"[index]]) > 1 and not runners[1 - index].info.exported):
-        return None
-    if not (ours := constants.tensors_in(experiment.states[index], layers[side])):
-        return None
-    theirs = constants.all_tensors(runners[1 - index], experiment.states[1 - index])
-    return constants.misfit(ours, theirs, constants.rounding_between(*runners), side)
-
-
-def _behind_offsets(
-    experiment: Experiment, relation: Relation | None, layers: dict[str, set[str]]
-) -> Clue | None:
-    """The bias, in these layers of each side, that the offsets are a multiple of."""
-    if relation is None or relation.offsets is None:
-        return None
-    for side, paths in layers.items():
-        tensors = constants.tensors_in(experiment.states["ab".index(side)], paths)
-        for name, times in constants.behind_offsets(relation, tensors):
-            larger = f"larger by {abs(times):.7g} in {'{b}' if times > 0 else '{a}'}"
-            return Clue(
-                f"the offsets are {line_in_words(times, 0, name)} of {{{side}}}",
-                f"Give that bias one factor on both sides: it is now {larger}.",
-            )
-    return None

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from stillsame.comparison.clues import orders, scales
 from stillsame.comparison.clues.relation import MOST_LEFT, Pair, Relation, index_name, stretches
 from stillsame.core.fits import Floats
+from stillsame.wording import count
 
 # Fitting holds several float64 copies, so a larger array is thinned.
 _MOST_VALUES = 2**20
 _SMALLEST_FILL = 1e4
+_WIDEST_BORDER = 3
 
 
 def relation_between(
@@ -45,6 +47,7 @@ def _relation(x: NDArray[Any], y: NDArray[Any], keep: NDArray[np.bool_] | None) 
             scales.whole(pair)
             or orders.reordered(pair, _finite(x), _finite(y))
             or scales.clamped(pair)
+            or _at_border(pair)
             or _in_part(pair)
             or scales.in_groups(pair)
             or orders.shifted(pair)
@@ -94,6 +97,23 @@ _AFTER_THE_FIRST = Relation(
     "and the position encoding.",
     {"axes": [1]},
 )
+
+
+def _at_border(pair: Pair) -> Relation | None:
+    """Of images, with their channels first or last."""
+    gaps = np.abs(pair.y - pair.x)
+    for axes in ((2, 3), (1, 2)) if gaps.ndim == 4 else ():
+        others = tuple(axis for axis in range(4) if axis not in axes)
+        differs, sizes = gaps.max(others) > MOST_LEFT**2 * gaps.max(), np.abs(pair.x).max(others)
+        rows, columns = (np.minimum(np.arange(n), np.arange(n)[::-1]) for n in differs.shape)
+        depth = np.minimum.outer(rows, columns)
+        width = int(depth[differs].max()) + 1
+        on_two_sides = differs.any(0).sum() > 2 * width and differs.any(1).sum() > 2 * width
+        if on_two_sides and sizes[depth >= width].any() and width <= _WIDEST_BORDER:
+            words = f"differs from that of {{a}} only at the border, {count(width, 'pixel')} wide"
+            advice = "Make the padding the same: its size, its padding_mode, and whether padded values count."
+            return Relation("border", words, advice, {"axes": list(axes), "width": width})
+    return None
 
 
 def _in_part(pair: Pair) -> Relation | None:

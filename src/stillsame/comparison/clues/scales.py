@@ -88,7 +88,10 @@ def _group_relation(pair: Pair, own: Axes, scale: Floats, shift: Floats) -> Rela
     name = "channel" if of_channels else index_name(own[0], ndim) if len(own) == 1 else "position"
     each = f"for each {name} ({f'axis {own[0]}' if len(own) == 1 else f'axes {own}'})"
     used = pair.counts.any(tuple(axis for axis in range(ndim) if axis not in own), keepdims=True)
-    factors, offsets = (f"from {v[used].min():.4g} to {v[used].max():.4g}" for v in (scale, shift))
+    digits = 4 if np.ptp(scale[used]) > 1e-2 * np.abs(scale).max() or (scale == 1).all() else 8
+    factors, offsets = (
+        f"from {v[used].min():.{digits}g} to {v[used].max():.{digits}g}" for v in (scale, shift)
+    )
     facts = {"axes": list(own)}
     if (scale == 1).all():
         words = f"is that of {{a}} plus one offset {each}, {offsets}"

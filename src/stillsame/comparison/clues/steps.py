@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
@@ -38,10 +38,12 @@ _SPELLINGS = {
 _PORTABLE = {
     *_SPELLINGS.values(),
     *("align_corners", "interpolation", "antialias", "ceil_mode", "count_include_pad", "negative_slope"),
-    *("cubic_coeff_a", "coordinate_transformation_mode"),
+    *("cubic_coeff_a", "coordinate_transformation_mode", "exclude_outside"),
 }
 # What an elementwise operator calls its second operand.
 _SAID = dict.fromkeys(("other", "A", "B"), "the constant")
+# Within one library, these follow from other arguments.
+_IMPLIED = ("coordinate_transformation_mode", "exclude_outside")
 _RESIZING = re.compile(r"_?upsample_(?:bi|tri)?(nearest|linear|cubic)(_exact)?\dd(_aa)?")
 
 
@@ -55,7 +57,8 @@ class Argument(NamedTuple):
     def in_words(self) -> str:
         ours, theirs = map(_name, self.operators)
         other = f" (in {theirs})" if ours.lower() != theirs.lower() else ""
-        a, b = map(_text, self.values)
+        is_flag = any(isinstance(value, bool) for value in self.values)  # a graph writes 0 and 1
+        a, b = (_text(bool(value) if is_flag else value) for value in self.values)
         return f"{_SAID.get(self.name, self.name)} of {ours} is {a} in {{a}} and {b} in {{b}}{other}"
 
 
@@ -100,13 +103,16 @@ class Steps:
         return f"Take {listing(b)} out of {{b}}, or add it to {{a}}."
 
 
-def compared(a: Sequence[Operator], b: Sequence[Operator], *, one_library: bool) -> Steps:
+def compared(
+    a: Sequence[Operator], b: Sequence[Operator], *, one_library: bool, layer_type: str = ""
+) -> Steps:
+    """`layer_type`: of the module that the operators of the side with modules belong to."""
     a, b = (
         [op for op in side if not op.view and not _NO_ARITHMETIC.fullmatch(op.key.name)] for side in (a, b)
     )
     a, b = _once_a_call(a), _once_a_call(b)
     if not one_library:
-        return Steps((a, b), list(_portable_differences(a, b)))
+        return Steps((a, b), [*_portable_differences(a, b), *_other_conventions(a, b, layer_type)])
     everything = a
     a, b = _unmatched(a, b)
     shared = [op for op in everything if op not in a]
@@ -116,9 +122,7 @@ def compared(a: Sequence[Operator], b: Sequence[Operator], *, one_library: bool)
         if theirs is not None:
             x, y = _arguments(ours), _arguments(theirs)
             names = [name for name in {**x, **y} if not _same(x.get(name), y.get(name))]
-            names = [
-                name for name in names if name != "coordinate_transformation_mode" or name in x.keys() & y
-            ]
+            names = [name for name in names if name not in _IMPLIED or names == [name]]
             arguments += [Argument(name, (ours, theirs), (x.get(name), y.get(name))) for name in names]
             a.remove(ours)
             b.remove(theirs)
@@ -132,7 +136,9 @@ def _factor(operator: Operator) -> Any:
 
 def call_text(operator: Operator) -> str:
     """As in mul(0.25) or softmax(axis=1)."""
-    given = {name: value for name, value in _arguments(operator).items() if value or name == "axis"}
+    given = {
+        name: value for name, value in _arguments(operator).items() if value or name in ("axis", "value")
+    }
     texts = [_text(v) if name in _SAID else f"{name}={_text(v)}" for name, v in given.items()]
     return f"{_name(operator)}({', '.join(texts)})" if texts else _name(operator)
 
@@ -164,6 +170,15 @@ def _portable_differences(a: list[Operator], b: list[Operator]) -> Iterator[Argu
             # An axis means the same only in one layout.
             if not _same(x, y) and (name != "axis" or _shape(ours[0]) == _shape(theirs[0])):
                 yield Argument(name, (ours[0], theirs[0]), (x, y))
+
+
+def _other_conventions(a: list[Operator], b: list[Operator], layer_type: str) -> Iterator[Argument]:
+    """torch runs its GRU as plain operators, so no argument shows when it applies the reset gate."""
+    for graph, model, order in ((b, a, 1), (a, b, -1)) if layer_type == "GRU" else ():
+        for node in (op for op in graph if model and op.key.name == "GRU"):
+            if not node.arguments.get("linear_before_reset"):
+                named = replace(model[0], key=node.key)
+                yield Argument("linear_before_reset", (named, node)[::order], (1, 0)[::order])
 
 
 def _name(operator: Operator) -> str:
@@ -201,10 +216,12 @@ def _as_resizing(name: str, plain: dict[str, Any]) -> dict[str, Any]:
         how, is_exact, antialias = resizing[1], bool(resizing[2]), bool(resizing[3])
         places = "asymmetric" if how == "nearest" and not is_exact else "half_pixel"
         places = "align_corners" if plain.get("align_corners") else places
-        plain = {"cubic_coeff_a": -0.5 if antialias else -0.75, **plain, "antialias": antialias}
+        plain = {"cubic_coeff_a": -0.5 if antialias else -0.75, **plain}
+        plain |= {"antialias": antialias, "exclude_outside": antialias}
     elif places := plain.pop("coordinate_transformation_mode", ""):
-        how = str(plain.pop("mode", "nearest")).removesuffix("_onnx").removesuffix("_pillow")
-        plain = {"cubic_coeff_a": -0.75, "antialias": False, **plain}
+        how, _, flavour = str(plain.pop("mode", "nearest")).removeprefix("bi").partition("_")
+        plain = {"cubic_coeff_a": -0.75, "exclude_outside": False if name == "Resize" else None, **plain}
+        plain["antialias"] = flavour == "pillow" or bool(plain.get("antialias"))
     else:
         return plain
     plain |= {"interpolation": how, "align_corners": places == "align_corners"}

@@ -36,14 +36,19 @@ def _slips(region: Region) -> Iterator[Slip]:
                 text.replace("{a}", "{ours}").replace("{b}", "{theirs}")
                 for text in (relation.words, relation.advice)
             )
+            place, where = (
+                f"between {start} and {following or 'the top level'}",
+                common_parent([last, following]),
+            )
+            if graph.only_moves(graph.producer(given)):  # to order them is that layer's job
+                place, where = "here", last
             yield Slip(
                 "computation",
-                f"the values are reordered between {start} and {following or 'the top level'}: "
-                f"the tensor in {{theirs}} {words}",
+                f"the values are reordered {place}: the tensor in {{theirs}} {words}",
                 advice,
                 region.first,
                 region.new_result(given, move),
-                where=common_parent([last, following]),
+                where=where,
                 evidence={"between": [last, following], "relation": {"how": relation.how, **relation.facts}},
                 measured=True,
             )
