@@ -317,6 +317,8 @@ def test_the_command_takes_texts_and_chats(tiny, converted, tmp_path, capsys):
         ({"inputs": [[5] * 2000]}, "over the limit of 1,024"),
         ({"tolerance": 0.1}, "needs no tolerance"),
         ({"gradients": True}, "with gradients"),
+        ({"search": True}, "with the search"),
+        ({"max_length": 64}, "with a maximum length"),
         ({"a": torch.nn.Linear(2, 2)}, "transformers model or another GGUF"),
     ],
 )

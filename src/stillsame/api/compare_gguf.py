@@ -104,18 +104,13 @@ def _against_rebuilt(source: Any, rows: Rows, side: int, rebuilt: Any) -> Result
 
 
 def _require_usable(asked: Comparison) -> None:
-    options = asked.options
-    given = {
-        "gradients": options.gradients,
-        "timing": options.timing or options.timing_budget is not None,
-        "a map of names": options.names is not None,
-        "inputs for each side": asked.inputs_b is not None or len(asked.input_files) > 1,
+    own = {
         "--device": any(device not in (None, "cpu") for device in asked.devices),
-        "--python": any(asked.pythons),
+        "a maximum length": asked.options.max_length is not None,
     }
-    if unusable := next((name for name, is_given in given.items() if is_given), None):
+    if unusable := asked.first_unusable(own):
         raise UsageError(f"A GGUF file cannot be compared with {unusable}. Leave that out.")
-    if options.tolerance is not None:
+    if asked.options.tolerance is not None:
         raise UsageError(
             "A GGUF file needs no tolerance. Accept `quantisation` instead: all else still counts."
         )

@@ -213,16 +213,9 @@ def _embeddings(
 
 
 def _require_usable(asked: Comparison) -> None:
-    options = asked.options
-    given = {
-        "gradients": options.gradients,
-        "timing": options.timing or options.timing_budget is not None,
-        "a map of names": options.names is not None,
-        "inputs for each side": asked.inputs_b is not None or len(asked.input_files) > 1,
-        "the search": options.search,
-        "a tolerance": options.tolerance is not None,
-        "the weights check": "weights" in (options.checks or ()),
-        "--python": any(asked.pythons),
+    own = {
+        "a tolerance": asked.options.tolerance is not None,
+        "the weights check": "weights" in (asked.options.checks or ()),
     }
-    if unusable := next((name for name, is_given in given.items() if is_given), None):
+    if unusable := asked.first_unusable(own):
         raise UsageError(f"A server cannot be compared with {unusable}. Leave that out.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,20 @@ class Comparison:
     batches: Iterable[object] | None = None
     inputs_b: object = None
     reset: Callable[[Any], object] | None = None
+
+    def first_unusable(self, own: Mapping[str, bool]) -> str | None:
+        """The first option given that needs two networks to run, or that `own` marks as given."""
+        options = self.options
+        given = {
+            **own,
+            "gradients": options.gradients,
+            "timing": options.timing or options.timing_budget is not None,
+            "the search": options.search,
+            "a map of names": options.names is not None,
+            "inputs for each side": self.inputs_b is not None or len(self.input_files) > 1,
+            "--python": any(self.pythons),
+        }
+        return next((name for name, is_given in given.items() if is_given), None)
 
 
 @reporting("outputs")

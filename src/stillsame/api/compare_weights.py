@@ -23,19 +23,15 @@ def compare_weights(asked: Comparison) -> Report:
 def _require_nothing_to_run(asked: Comparison) -> None:
     """Whoever gives these expects a run, and would take `same` for a word on the outputs."""
     options = asked.options
-    given = {
+    own = {
         "inputs": bool(asked.input_files)
         or any(x is not None for x in (asked.inputs, asked.batches, asked.inputs_b)),
-        "gradients": options.gradients,
-        "timing": options.timing or options.timing_budget is not None,
-        "the search": options.search or options.max_length is not None,
+        "a maximum length": options.max_length is not None,
         "the other checks": bool(set(options.checks or ()) - {CHECK}),
-        "the map of names": options.names is not None,
         "the precision": bool(options.precision or options.precision_a),
         "--device": any(asked.devices),
-        "--python": any(asked.pythons),
     }
-    if unusable := next((name for name, is_given in given.items() if is_given), None):
+    if unusable := asked.first_unusable(own):
         spec = next((spec for spec in asked.specs if spec.kind == "weights"), None)
         if spec is None:
             raise UsageError(f"The {CHECK} check runs no model. Leave out {unusable}, or that check.")
