@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stillsame.api.arguments import all_batches
-from stillsame.api.check import run_battery, run_generation_alone
+from stillsame.api.check_model import run_battery, run_generation_alone
 from stillsame.api.compare_targets import with_loading
 from stillsame.api.generation import requested
 from stillsame.backends.registry import runner_for

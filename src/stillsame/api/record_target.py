@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stillsame.api.record import recorded
+from stillsame.api.record_model import recorded
 from stillsame.api.server_traces import record_server
 from stillsame.errors import UsageError
 from stillsame.portable.stages.stage import digest

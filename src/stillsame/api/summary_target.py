@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from stillsame.api.summary import summary, summary_of, summary_of_checkpoint
+from stillsame.api.guards import guarded
+from stillsame.api.summary_model import summary_of, summary_of_checkpoint, summary_of_model
 from stillsame.backends.registry import Opened
 from stillsame.core import progress
 from stillsame.errors import UsageError
@@ -43,7 +44,7 @@ def summarise_target(
     if isinstance(target.model, RemoteProxy):
         found = summary_of(target.model.runner, inputs.first, depth)
     else:
-        found = summary(target.model, inputs.first, depth=depth)
+        found = guarded(summary_of_model)(target.model, inputs.first, depth)
     loading = [Flag(f.kind, [f.where] if f.where else [], f.message) for f in target.findings]
     notes = [*target.notes, *inputs.notes, *found.notes]
     if inputs.more:
