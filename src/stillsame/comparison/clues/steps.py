@@ -174,11 +174,14 @@ def _portable_differences(a: list[Operator], b: list[Operator]) -> Iterator[Argu
 
 def _other_conventions(a: list[Operator], b: list[Operator], layer_type: str) -> Iterator[Argument]:
     """torch runs its GRU as plain operators, so no argument shows when it applies the reset gate."""
-    for graph, model, order in ((b, a, 1), (a, b, -1)) if layer_type == "GRU" else ():
+    for graph, model in ((b, a), (a, b)) if layer_type == "GRU" else ():
         for node in (op for op in graph if model and op.key.name == "GRU"):
             if not node.arguments.get("linear_before_reset"):
                 named = replace(model[0], key=node.key)
-                yield Argument("linear_before_reset", (named, node)[::order], (1, 0)[::order])
+                if graph is b:
+                    yield Argument("linear_before_reset", (named, node), (1, 0))
+                else:
+                    yield Argument("linear_before_reset", (node, named), (0, 1))
 
 
 def _name(operator: Operator) -> str:

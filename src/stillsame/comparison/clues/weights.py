@@ -42,8 +42,8 @@ class Weights:
         if len(self._holders(other)) == 1:
             found = constants.misfit(self._held[side], self._held[other], self._rounding, paired=True)
         elif len(self._layers[side]) == 1 and self._runners[other].info.exported:
-            theirs = constants.all_tensors(self._runners[other], self._states[other])
-            found = constants.misfit(self._held[side], theirs, self._rounding, paired=False)
+            stored = constants.all_tensors(self._runners[other], self._states[other])
+            found = constants.misfit(self._held[side], stored, self._rounding, paired=False)
         else:
             return None
         if found is None:
