@@ -51,12 +51,16 @@ class Definition(NamedTuple):
 Method = Literal["forward", "constructor"]
 
 
+def _no_code(path: str, method: Method) -> list[Definition]:
+    return []
+
+
 @dataclass(frozen=True)
 class ModelState:
     attributes: dict[str, Attribute]
     layer_types: dict[str, str]
     """By module path."""
-    code: Callable[[str, Method], list[Definition]] = lambda path, method: []
+    code: Callable[[str, Method], list[Definition]] = _no_code
     """A method of a module, and the functions that it calls. Empty for the framework's own."""
 
 

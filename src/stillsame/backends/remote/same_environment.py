@@ -143,11 +143,9 @@ def _run(inputs: Inputs, plan: Plan, runner: Runner) -> Run:
 
 
 def _model_state(runner: Runner) -> ModelState:
-    model_state = state_of(runner)
-    return replace(
-        model_state,
-        attributes={path: _values_only(attribute) for path, attribute in model_state.attributes.items()},
-    )
+    """Without the means to read its code, which would send the whole model along."""
+    state = state_of(runner)
+    return ModelState({path: _values_only(one) for path, one in state.attributes.items()}, state.layer_types)
 
 
 def _values_only(attribute: Attribute) -> Attribute:
