@@ -119,8 +119,9 @@ class _Judge:
         others = [
             *faults.other_weights(self._misfits, self._quantisers, self._roles, confirmed=explained),
             *rest.findings,
-            *kernels,
+            # Before the kernels: without VNNI, clipped activations make the next 8-bit product overflow.
             *faults.unfit_ranges(plain.ranges, self._roles),
+            *kernels,
         ]
         finding = self._finding(plain, others, confirmed=explained and not kernels)
         undecided = rest.status == "inconclusive"
