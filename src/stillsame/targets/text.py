@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stillsame.core.limits import DEEPEST, LONGEST_LINE, MIB, is_too_deep
+from stillsame.core.limits import DEEPEST, LARGEST_LINE, MIB, is_too_deep
 from stillsame.errors import UsageError, one_line
 from stillsame.targets.lfs import refuse_pointers
 
@@ -44,10 +44,10 @@ def text_lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="surrogateescape" if "8" in encoding else "strict") as lines:
-        for number, line in enumerate(iter(partial(lines.readline, LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
+        for number, line in enumerate(iter(partial(lines.readline, LARGEST_LINE + 1), ""), 1):
+            if len(line) > LARGEST_LINE:
                 raise UsageError(
-                    f"Line {number} of {path} is over the limit of {LONGEST_LINE // MIB} MiB. "
+                    f"Line {number} of {path} is over the limit of {LARGEST_LINE // MIB} MiB. "
                     "Put each example on a line of its own."
                 )
             if _UNDECODED.search(line):
