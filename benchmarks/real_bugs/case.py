@@ -10,8 +10,11 @@ from pathlib import Path
 from real_bugs.releases import INSTALLED, inside, python_with
 
 MODELS = Path(__file__).parent / "models"
-# These describe the run or list places. A word in them names no cause.
-_NO_CAUSE = {"also_at", "added_errors", "checks", "environment", "layer_type", "output", "proof", "traceback"}
+# These describe the run, or list places and settings that may be harmless. A word in them names no cause.
+_NO_CAUSE = {
+    *("also_at", "added_errors", "checks", "config", "environment", "layer_type", "output", "proof"),
+    *("settings", "traceback"),
+}
 
 
 class NotReproduced(Exception):

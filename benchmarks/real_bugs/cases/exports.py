@@ -88,7 +88,7 @@ class AveragePoolPastTheEdge(Export):
 
     report = f"{PYTORCH}/183528"
     bad, opset = "ort1201", 18
-    network, cause = "rounding_up", (r"ceil_mode|count_include_pad",)
+    network, cause = "rounding_up", (r"(ceil_mode|count_include_pad) (of|is)",)
     bug = Command("compare networks.py:rounding_up bug.onnx", bad)
 
 
