@@ -84,6 +84,52 @@ def test_an_axis_is_named_with_the_lines_that_differ():
     assert lines_of(found) == [("in a", "return x.softmax(1)"), ("in b", "return x.softmax(-1)")]
 
 
+class Bounded(nn.Module):
+    def forward(self, x):
+        return x.clamp(min=-1).softmax(1)
+
+
+class BoundedOverColumns(nn.Module):
+    def forward(self, x):
+        return x.clamp(-1, torch.inf).softmax(-1)
+
+
+class RewrittenOverColumns(nn.Module):
+    def forward(self, x):
+        powers = x.clamp(-1, 1e4).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+
+def test_an_argument_that_changes_nothing_is_not_the_fix():
+    found = finding(Net(Bounded()), Net(BoundedOverColumns()))
+    assert found.evidence["arguments"] == {"axis": [1, 3]} and "axis" in found.fix
+    found = finding(Net(Bounded()), Net(RewrittenOverColumns()))
+    assert "among other changes" in found.message and "clamp" not in found.fix
+
+
+class ScaledTable(nn.Embedding):
+    factor = 1
+
+    def forward(self, ids):
+        return super().forward(ids) * self.factor
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_a_merged_weight_is_not_called_a_stale_copy(factor):
+    """The adapter of an embedding keeps its weights in a ParameterDict, and knows nothing of the factor."""
+    peft = pytest.importorskip("peft")
+    base = nn.Sequential(
+        OrderedDict(table=ScaledTable(16, 8), **{f"fc{n}": nn.Linear(8, 8) for n in range(6)})
+    )
+    base.table.factor = factor
+    config = peft.LoraConfig(target_modules=["table"], r=1, lora_alpha=1, init_lora_weights=False)
+    adapted = peft.get_peft_model(base, config).eval()
+    adapted.base_model.model.table.lora_embedding_B["default"].data /= 4
+    report = stillsame.compare(adapted, copy.deepcopy(adapted).merge_and_unload(), torch.arange(16)[None])
+    assert ["table" in found.where for found in report.findings] == [True] * (factor > 1), report
+    assert "its copy" not in str(report)
+
+
 def test_an_argument_is_named_where_the_source_is_equal():
     found = finding(Net(Resize()), Net(ResizeAtCorners()))
     assert "align_corners of upsample_bilinear2d is False in a and True in b" in found.message

@@ -15,7 +15,7 @@ from stillsame.core import fits
 from stillsame.core.capabilities.quantisation import StoresTensors
 from stillsame.core.gap import measure
 from stillsame.core.runner import Runner
-from stillsame.core.state import ModelState
+from stillsame.core.state import Attribute, ModelState
 from stillsame.core.values import Array, narrower_dtype, unit_roundoff
 from stillsame.wording import scientific
 
@@ -40,9 +40,15 @@ def tensors_in(state: ModelState, modules: Collection[str] | None = None) -> Ten
     held = (
         (attribute.path, attribute.read(None).get(""))
         for attribute in state.attributes.values()
-        if attribute.holds_tensors and (modules is None or attribute.module in modules)
+        if attribute.holds_tensors and (modules is None or holder(state, attribute) in modules)
     )
     return {path: leaf.data for path, leaf in held if isinstance(leaf, Array) and leaf.data.dtype.kind == "f"}
+
+
+def holder(state: ModelState, attribute: Attribute) -> str:
+    """A container of parameters is never called: they belong to the layer around it."""
+    is_container = state.layer_types.get(attribute.module) in ("ParameterDict", "ParameterList")
+    return attribute.module.rpartition(".")[0] if is_container else attribute.module
 
 
 def all_tensors(runner: Runner, state: ModelState) -> Tensors:

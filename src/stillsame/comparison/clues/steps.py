@@ -44,6 +44,7 @@ _PORTABLE = {
 _SAID = dict.fromkeys(("other", "A", "B"), "the constant")
 # Within one library, these follow from other arguments.
 _IMPLIED = ("coordinate_transformation_mode", "exclude_outside")
+_NO_BOUND = (("min", -math.inf), ("max", math.inf))
 _RESIZING = re.compile(r"_?upsample_(?:bi|tri)?(nearest|linear|cubic)(_exact)?\dd(_aa)?")
 
 
@@ -69,6 +70,8 @@ class Steps:
     arguments: list[Argument]
     repeated: Operator | None = None
     """One that both run, and that already applies the factor which only one side multiplies by."""
+    rewritten: bool = False
+    """Much else differs too, so an argument that differs may be harmless."""
 
     def __bool__(self) -> bool:
         return bool(self.arguments or any(self.only))
@@ -79,7 +82,7 @@ class Steps:
     def in_words(self) -> str:
         if self.arguments:
             phrases = (argument.in_words() for argument in self.arguments)
-            return listing(dict.fromkeys(phrases), limit=3)
+            return listing(dict.fromkeys(phrases), limit=3) + ", among other changes" * self.rewritten
         a, b = (listing(dict.fromkeys(map(call_text, own)), limit=_MOST_NAMED) for own in self.only)
         if a and b:
             return f"{{a}} runs {a} where {{b}} runs {b}"
@@ -87,6 +90,8 @@ class Steps:
         return (f"only {{a}} runs {a}" if a else f"only {{b}} runs {b}") + again
 
     def advice(self) -> str | None:
+        if self.rewritten:
+            return None
         if self.arguments:
             name, operators, (value, _) = self.arguments[0]
             what = f"{_SAID.get(name, name)} of {_name(operators[1])}"
@@ -127,7 +132,9 @@ def compared(
             a.remove(ours)
             b.remove(theirs)
     extra = _factor(*a, *b) if len(a) + len(b) == 1 else None
-    return Steps((a, b), arguments, next((op for op in shared if extra and _same(_factor(op), extra)), None))
+    repeated = next((op for op in shared if extra and _same(_factor(op), extra)), None)
+    changed = {_name(argument.operators[0]) for argument in arguments}
+    return Steps((a, b), arguments, repeated, len(changed) > 1 or len(a + b) > _MOST_TO_MOVE)
 
 
 def _factor(operator: Operator) -> Any:
@@ -205,6 +212,7 @@ def _arguments(operator: Operator) -> dict[str, Any]:
             if name == "axis" and (rank := len(_shape(operator))):
                 items = [item % rank if isinstance(item, int) else item for item in items]
             plain[name] = items[0] if len(set(items)) == 1 else items
+    plain = {name: value for name, value in plain.items() if (name, value) not in _NO_BOUND}
     if _name(operator) == "scaled_dot_product_attention" and _shape(operator):
         plain.setdefault("scale", _shape(operator)[-1] ** -0.5)
     plain = _as_resizing(operator.key.name, plain)

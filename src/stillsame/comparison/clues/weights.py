@@ -31,15 +31,17 @@ class Weights:
             for side, state in self._states.items()
         }
 
-    def _holders(self, side: str) -> set[str]:
-        return {self._states[side].attributes[path].module for path in self._held[side]}
+    def _holders(self, side: str) -> dict[str, str]:
+        """By the path of each tensor."""
+        state = self._states[side]
+        return {path: constants.holder(state, state.attributes[path]) for path in self._held[side]}
 
     def differing(self, side: str) -> Clue | None:
         """Across several layers one may have been folded into another, and so differ rightly."""
         other = _OTHER[side]
-        if len(self._holders(side)) != 1:
+        if len(set(self._holders(side).values())) != 1:
             return None
-        if len(self._holders(other)) == 1:
+        if len(set(self._holders(other).values())) == 1:
             found = constants.misfit(self._held[side], self._held[other], self._rounding, paired=True)
         elif len(self._layers[side]) == 1 and self._runners[other].info.exported:
             stored = constants.all_tensors(self._runners[other], self._states[other])
@@ -68,7 +70,7 @@ class Weights:
             if not theirs or constants.without_copy(theirs, ours, self._rounding):
                 continue
             own = constants.without_copy(ours, theirs, self._rounding)
-            modules = {path: self._states[side].attributes[path].module for path in ours}
+            modules = self._holders(side)
             shared = {module for path, module in modules.items() if path not in own}
             if extra := list(dict.fromkeys(modules[path] for path in own if modules[path] not in shared)):
                 return Clue(
