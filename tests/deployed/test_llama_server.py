@@ -62,6 +62,12 @@ def test_the_rope_base_bos_template_and_splitting_are_each_named(tiny, converted
     ], report
 
 
+def test_queries_and_keys_in_another_order_are_placed_at_the_attention(tiny, converted):
+    with llama_server(converted("llama", "Q8_0", "qk-order")) as address:
+        report = stillsame.compare(str(tiny()), address, checks="outputs")
+    assert faults(report) == [("rotary-layout", "model.layers.0.self_attn")], report
+
+
 def test_swapped_tensors_are_found_and_no_layer_is_made_up(tiny, converted):
     with llama_server(converted("llama", "Q8_0", "swapped")) as address:
         report = stillsame.compare(str(tiny()), address, checks="outputs")

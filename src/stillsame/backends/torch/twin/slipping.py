@@ -75,7 +75,11 @@ class SlippingMode(private.UncompiledMode):
         def leave(*_: object) -> None:
             self._running.pop()
 
-        hooks(inner_modules(modules), lambda path, *_: self._running.append(path), leave, even_if_raised=True)
+        # A function that is wrapped as a module, and kept in a plain list or dict, is part of its caller.
+        layers = {
+            path: m for path, m in inner_modules(modules).items() if "[" not in path or [*m.parameters()]
+        }
+        hooks(layers, lambda path, *_: self._running.append(path), leave, even_if_raised=True)
 
     def _slips(self, family: Family, value: Any = None, detail: Any = None) -> bool:
         """Notes a site, and says whether the slip is to be made here."""
