@@ -276,10 +276,20 @@ def test_a_graphs_constants_are_held_against_the_weights(name, change, words, tm
 def test_weights_that_an_export_folded_are_not_blamed(tmp_path):
     norm = nn.BatchNorm2d(6)
     norm.running_var.uniform_(0.5, 2)
+    norm.weight.data[0] = 0
     model, stale = Net(norm), Net(copy.deepcopy(norm))
     stale.middle.running_mean += torch.linspace(-1, 1, 6)
     found = finding(model, to_onnx(stale, (X,), tmp_path / "m.onnx"))
     assert found.evidence["relation"]["how"] == "channel-offset" and "conv.weight" not in found.message
+
+
+def test_a_stale_weight_is_named_though_a_norm_is_folded_into_it(tmp_path):
+    norm = nn.BatchNorm2d(6)
+    norm.running_var.uniform_(0.5, 2)
+    model, stale = Net(norm), Net(copy.deepcopy(norm))
+    stale.conv.weight.data += 1e-3 * torch.randn_like(stale.conv.weight)
+    found = finding(model, to_onnx(stale, (X,), tmp_path / "m.onnx"))
+    assert "the weight conv.weight differs" in found.message and "current weights" in found.fix
 
 
 class Adapted(nn.Module):

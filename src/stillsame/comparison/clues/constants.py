@@ -24,6 +24,7 @@ Tensors = Mapping[str, NDArray[Any]]
 _LARGEST = 2**24
 _SAMPLES = 512
 _FEWEST_VALUES = 4
+_FEWEST_A_FACTOR = 8
 _LEAST_LIKENESS = 0.9
 
 
@@ -108,6 +109,22 @@ def misfit(ours: Tensors, theirs: Tensors, rounding: float, *, paired: bool) -> 
             words = found.words if found else f"is off by a relative {scientific(_gap(tensor, nearest[1]))}"
             return Misfit(name, nearest[0], words)
     return None
+
+
+def folded_misfit(name: str, tensor: NDArray[Any], theirs: Tensors, rounding: float) -> Misfit | None:
+    """For a weight that may have a norm folded in, which scales its rows or its columns."""
+    fitted = (
+        (other, fits.factor(tensor, values, over) * tensor, values)
+        for other, values in (_shaped_like(tensor, theirs) if tensor.size <= _LARGEST else ())
+        for over in (tuple(axis for axis in range(tensor.ndim) if axis != own) for own in (0, 1))
+        if tensor.size >= _FEWEST_A_FACTOR * tensor.shape[int(0 in over)]
+    )
+    other, folded, values = min(fitted, key=lambda entry: _gap(*entry[1:]), default=("", tensor, tensor))
+    if (gap := _gap(folded, values)) <= 2 * rounding or not _likeness(folded, values) > _LEAST_LIKENESS:
+        return None
+    return Misfit(
+        name, other, f"is off by a relative {scientific(gap)}, beyond what folding a norm in explains"
+    )
 
 
 def _shaped_like(tensor: NDArray[Any], others: Tensors) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -98,7 +98,7 @@ def _group_relation(pair: Pair, own: Axes, scale: Floats, shift: Floats) -> Rela
         if not of_channels:
             advice = "Look for a mean, a mask or a table of positions that only one side adds or subtracts."
             return Relation(f"{name}-offset", words, advice, facts, shift.ravel() if len(own) == 1 else None)
-        advice = "Give both sides the same bias here, and for a batch norm the same running mean."
+        advice = "Give both sides the same bias here, or the same mean if a normalisation subtracts one."
         return Relation("channel-offset", f"{words}{AS_A_BIAS}", advice, facts, shift.ravel())
     advice = "Look at how it normalises: the epsilon, the count that it divides by, and the axes."
     if of_channels:

@@ -117,7 +117,9 @@ def compared(
     )
     a, b = _once_a_call(a), _once_a_call(b)
     if not one_library:
-        return Steps((a, b), [*_portable_differences(a, b), *_other_conventions(a, b, layer_type)])
+        arguments = [*_portable_differences(a, b), *_other_conventions(a, b, layer_type)]
+        alike = [call_text(op).lower() for op in a] == [call_text(op).lower() for op in b]
+        return Steps(([], []) if alike else (a, b), arguments)
     everything = a
     a, b = _unmatched(a, b)
     shared = [op for op in everything if op not in a]

@@ -40,8 +40,8 @@ class Weights:
         """Across several layers one may have been folded into another, and so differ rightly."""
         other = _OTHER[side]
         if len(set(self._holders(side).values())) != 1:
-            return None
-        if len(set(self._holders(other).values())) == 1:
+            found = self._beside_a_norm(side)
+        elif len(set(self._holders(other).values())) == 1:
             found = constants.misfit(self._held[side], self._held[other], self._rounding, paired=True)
         elif len(self._layers[side]) == 1 and self._runners[other].info.exported:
             stored = constants.all_tensors(self._runners[other], self._states[other])
@@ -62,6 +62,15 @@ class Weights:
                 words, "A change to one tied weight changes both. Untie them before merging or editing."
             )
         return Clue(words, "Tie them on both sides or on neither: see tie_word_embeddings in the config.")
+
+    def _beside_a_norm(self, side: str) -> constants.Misfit | None:
+        """One matrix among vectors, which an export folds into it."""
+        other = _OTHER[side]
+        matrices = [(name, x) for name, x in self._held[side].items() if x.squeeze().ndim > 1]
+        if len(matrices) != 1 or not self._runners[other].info.exported:
+            return None
+        stored = constants.all_tensors(self._runners[other], self._states[other])
+        return constants.folded_misfit(*matrices[0], stored, self._rounding)
 
     def one_sided(self) -> Clue | None:
         """One side runs all the other's weights, and more layers with weights."""
