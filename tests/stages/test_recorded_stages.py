@@ -72,6 +72,12 @@ def test_other_ids_for_one_text_are_a_finding_and_the_network_is_still_judged(
     assert [finding.check for finding in stillsame.diff(original, both).findings] == ["tokenizer", "outputs"]
 
 
+def test_a_differing_setting_leads_the_fix(original, language_model, edited):
+    trace = recorded(edited(language_model, {"config.json": {"rms_norm_eps": 0.1}}))
+    (finding,) = stillsame.diff(original, trace).findings
+    assert finding.fix.startswith("First make the configs agree in rms_norm_eps") and not finding.confirmed
+
+
 def test_replaying_the_first_traces_ids_does_not_hide_the_tokenizer(original, language_model, edited):
     report = stillsame.diff(original, recorded(edited(language_model, BOS), original))
     assert places(report) == [("tokenizer.post_processor", False)]

@@ -92,7 +92,8 @@ def _settings(trial: Trial, networks: Report, reached: int | None, experiments: 
     reason = "; ".join(f"{words}: {_listed(trial, names)}" for words, names in groups.items() if names)
     best = in_b if in_b.matter and not in_a.whole else in_a
     if not best.matter:
-        return Result("skipped", reason)
+        first = networks.findings[:1] if experiments is None else []
+        return Result("skipped", reason, [_suspected(f, trial, changed) for f in first if not f.confirmed])
     finding = _joined(networks.findings[0], trial, best, borrowed(best.side, best.matter))
     return Result("differs", reason if len(best.matter) < len(changed) else None, [finding])
 
@@ -154,6 +155,14 @@ def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) ->
         a, b = (side.library for side in trial.descriptions)
         fix += f" If the files are equal, {a} and {b} read them differently."
     return replace(first, evidence=evidence, confirmed=True, fix=fix)
+
+
+def _suspected(first: Finding, trial: Trial, names: Sequence[str]) -> Finding:
+    """A trace cannot be built again, but a differing setting is the first thing to rule out."""
+    evidence = {**first.evidence, "checks": [*first.evidence.get("checks", [first.check]), "config"]}
+    fix = f"First make the configs agree in {_listed(trial, names)}."
+    fix += f" If it still differs, {first.fix[0].lower()}{first.fix[1:]}" if first.fix else ""
+    return replace(first, evidence=evidence, fix=fix)
 
 
 def _listed(trial: Trial, names: Sequence[str]) -> str:
