@@ -156,3 +156,9 @@ def test_settings_that_make_no_sense_are_never_the_same(tiny, converted, tmp_pat
     for report in (stillsame.compare(tiny(), file), stillsame.compare(file, converted())):
         assert report.verdict != "same" and "weakref" not in str(report)
     assert stillsame.summary(file).parameters
+
+
+def test_another_context_length_is_not_called_identical_without_a_word(tiny, tmp_path):
+    file = write_gguf(tiny(), tmp_path / "m.gguf", metadata={"{arch}.context_length": 96})
+    report = stillsame.compare(tiny(), file, checks="config")
+    assert report.checks[0].reason == "apart from the context length" and "96 in b" in str(report)

@@ -49,6 +49,11 @@ def test_quantisation_is_all_that_a_healthy_file_shows_on_either_side(tiny, q8_0
     assert 0 < finding.evidence["predictions"]["kl"] < 0.01
 
 
+def test_sampling_defaults_need_a_model_that_states_some(tiny, q8_0):
+    report = stillsame.compare(str(tiny()), q8_0, checks="generation-config")
+    assert report.verdict == "inconclusive" and "asks for no sampling settings" in report.checks[0].reason
+
+
 def test_the_rope_base_bos_template_and_splitting_are_each_named(tiny, converted):
     with llama_server(
         converted("qwen2", "Q8_0", ("rope-base", "added-bos", "template", "pre-tokenizer"))

@@ -128,6 +128,9 @@ def _against_the_source(asked: Comparison, server: Server, served: Served, sourc
         stages.pop("chat-template", None)
     if not stated and asked.options.checks is None:
         stages.pop("generation-config", None)
+    elif not stated and "generation-config" in stages:
+        why = "the model asks for no sampling settings, so there are none to compare. Leave this check out"
+        stages["generation-config"] = Result("skipped", why)
     try:
         results = network() if asked.options.runs_networks else {}
     except (StepFailed, NotApplicable) as failure:

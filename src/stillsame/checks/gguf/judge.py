@@ -55,7 +55,9 @@ def judge_network(
 def _config(pair: Pair, notes: list[str]) -> Result:
     partly = pair.unknown and pair.source is not None
     reason = "in the width, the epsilon and the rope base; no other setting was compared" if partly else None
-    return Result("identical", reason, notes=[*notes, *context_notes(pair)])
+    context = context_notes(pair)
+    reason = reason or ("apart from the context length" if context else None)
+    return Result("identical", reason, notes=[*notes, *context])
 
 
 def _weights(pair: Pair, tensors: Tensors) -> Result:
