@@ -22,7 +22,7 @@ from deployed.real_servers import llama_server
 
 import stillsame
 
-MOST_SECONDS = 180
+MOST_SECONDS, CORES = 180, 2
 # As generous to the threshold as can be: it is told the healthy KL of each type.
 THRESHOLD = 1.5
 # With the kind that must be named. These leave the network alone, as it is sent token ids.
@@ -34,10 +34,13 @@ BELOW_THE_NOISE = ("epsilon",)
 def by_the_command(file):
     """The report, the wall time, the CPU time of the command and of the server, and the command's memory."""
     before = sum(os.times()[2:4])
-    with llama_server(file) as address:
+    variables = {**os.environ, "OMP_NUM_THREADS": str(CORES)}
+    with llama_server(file, threads=CORES) as address:
         command = [sys.executable, "-m", "stillsame", "compare", f"hf:{SMOL}", address, "--json"]
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=variables
+        ) as process:
             report = json.load(process.stdout)
             usage = os.wait4(process.pid, 0)[2]
         wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
