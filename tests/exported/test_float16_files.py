@@ -2,6 +2,10 @@
 
 import copy
 
+import pytest
+
+pytest.importorskip("onnxruntime")
+
 import onnx
 import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
