@@ -5,45 +5,104 @@ The first result that differs is then the next layer's, though that layer is rig
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stillsame.comparison.by_value.graph import identity
+from stillsame.comparison.by_value.graph import Graph, identity
 from stillsame.comparison.by_value.pool import Values
 from stillsame.comparison.by_value.site import Region, Slip, same_place
-from stillsame.comparison.by_value.swap import unmatched_ancestors
+from stillsame.comparison.by_value.swap import LEAST_LIKENESS, Swap, unmatched_ancestors
 from stillsame.comparison.clues.relate import relation_between
 from stillsame.core.run import INPUT, Operator
+from stillsame.core.runner import Seen
+from stillsame.core.values import within
 from stillsame.wording import listing
 
 _MOST_TRIED = 3
 _MOST_NAMED = 5
+_AT_START, _AT_END = "at the start of this layer", "at the end of this layer"
 
 
-def placed_between(region: Region, slip: Slip, end: int) -> Slip:
-    """If the first lost operator is right on what the other side really gives it. Otherwise the same slip.
+class ExtraSteps(Swap):
+    """Puts in what the other side goes on to make of an agreed result, for all that use that result."""
 
-    `end` is the other side's operator where the two rejoin.
+    def _nearest(self, seen: Seen) -> Values:
+        graph, pool = self._region.graph, self._region.pool
+        start = graph.matches(self.index)[0]
+        steps = [operator.key.name for operator in pool.operators[start : self.counterpart.index + 1]]
+        for match in pool.find(seen.value, graph.noise[self.index]):
+            if [operator.key.name for operator in pool.operators[match : match + len(steps)]] == steps:
+                end = replace(self.counterpart, index=match + len(steps) - 1)
+                if (value := pool.operators[end.index].value) and value.data.size == seen.value.size:
+                    self.changed.add(seen.call.key.path)
+                    return pool.arranged(end, seen.value.shape)
+        return seen.value
+
+
+def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | None:
+    """If the first lost operator is right on what the other side really gives it.
+
+    `swap` is where the two rejoin, if one swap is enough for that.
     """
     graph, pool = region.graph, region.pool
+    first = next((index for index in region.window if not graph.operators[index].view), region.first)
+    if (end := _counterpart(region, first, swap)) is None:
+        return None
     theirs = unmatched_ancestors(region, end)
-    for before in _agreed_operands(region):
-        values = graph.values(before)
-        steps = [index for index in theirs if index != end and not pool.operators[index].view]
-        for found in sorted(pool.counterparts(values, steps), key=lambda c: -c.index)[:_MOST_TRIED]:
-            given = pool.arranged(found, values.shape)
-            edits = region.new_result(before, lambda seen: given)(same_place)  # noqa: B023
-            after = region.rerun(edits, region.first)
-            if after is None or (first := after.places.get(identity(graph.operators[region.first]))) is None:
+    steps = [index for index in theirs if index != end and not pool.operators[index].view]
+    for before, is_operand in _handed_over(region):
+        for found in sorted(pool.counterparts(graph.values(before), steps), key=lambda c: -c.index)[
+            :_MOST_TRIED
+        ]:
+            early = ExtraSteps(region, before, found)
+            after = region.rerun(early.edits(same_place), first)
+            if after is None or (place := after.places.get(identity(graph.operators[first]))) is None:
                 continue
             # ReLU of a ReLU6 is that ReLU6, so the operator has to have done something to match.
-            matches = set(after.matches(first))
-            if matches.intersection(theirs) and found.index not in matches:
-                extra = [pool.operators[index] for index in unmatched_ancestors(region, found.index)]
-                if graph.only_moves(before):
-                    return _other_picks(region, slip, before, given)
-                return _extra_steps(region, slip, before, extra)
-    return slip
+            if set(matches := after.matches(place)).isdisjoint(theirs) or found.index in matches:
+                continue
+            # The steps may be on the way to one user of that result, and not to the others.
+            chosen = early if _keeps_matches(graph, after, before) else swap if is_operand else None
+            if chosen is None:
+                continue
+            if graph.only_moves(before):
+                return _other_picks(region, chosen.slip(), before, early.values), chosen
+            extra = [pool.operators[index] for index in unmatched_ancestors(region, found.index)]
+            if slip := _extra_steps(region, chosen.slip(), before, extra):
+                return slip, chosen
+    return None
+
+
+def _counterpart(region: Region, first: int, swap: Swap | None) -> int | None:
+    """The other side's operator that stands for the first lost one, or else one that comes after that."""
+    graph = region.graph
+    near = (
+        region.counterparts(first) if graph.informative[first] and not (swap and swap.index == first) else []
+    )
+    alike = (c.index for c in near if c.likeness >= LEAST_LIKENESS and c.index not in graph.matched_there)
+    return next(alike, swap.counterpart.index if swap else None)
+
+
+def _keeps_matches(graph: Graph, after: Graph, changed: int) -> bool:
+    """Of what depends on that operator, all that agreed still does."""
+    agreed = (index for index in graph.descendants([changed]) if graph.matches(index))
+    places = (after.places.get(identity(graph.operators[index])) for index in agreed)
+    return all(after.matches(place) for place in places if place is not None)
+
+
+def _handed_over(region: Region) -> Iterator[tuple[int, bool]]:
+    """Where the agreed values were made that the first lost layer works on, and if that is its own operand.
+
+    A cast, a cache or a factor of one hands them on unchanged, and is tried last.
+    """
+    graph, operands = region.graph, _agreed_operands(region)
+    path, sources = graph.operators[region.first].key.path, graph.ancestors([region.first])
+    in_layer = (graph.operators[i] for i in region.window if graph.operators[i].key.path == path)
+    given = [p for operator in in_layer for p in operator.parents if p in sources and graph.matches(p)]
+    makers = sorted({graph.origin(index) for index in given})[-_MOST_TRIED:]
+    for index in dict.fromkeys([*makers, *operands]):
+        if graph.operators[index].key.name != INPUT:
+            yield index, index in operands
 
 
 def _other_picks(region: Region, slip: Slip, before: int, given: Values) -> Slip:
@@ -66,7 +125,7 @@ def placed_by_names(region: Region, slip: Slip, theirs: list[Operator]) -> Slip:
     for before in _agreed_operands(region):
         path = region.graph.operators[before].key.path
         if path and path != here and theirs and all(operator.key.path == path for operator in theirs):
-            return _extra_steps(region, slip, before, theirs)
+            return _extra_steps(region, slip, before, theirs) or slip
     return slip
 
 
@@ -78,15 +137,17 @@ def _agreed_operands(region: Region) -> list[int]:
     return [index for index in dict.fromkeys(made) if graph.operators[index].key.name != INPUT]
 
 
-def _extra_steps(region: Region, slip: Slip, before: int, extra: list[Operator]) -> Slip:
+def _extra_steps(region: Region, slip: Slip, before: int, extra: list[Operator]) -> Slip | None:
     last, following = (region.graph.operators[index].key.path for index in (before, region.first))
-    if last == following:
-        return slip
+    if last == following or not extra:
+        return None
     steps = [operator for operator in extra if not operator.view] or extra
     where, place = last, f"between {last or 'the top level'} and {following or 'the top level'}"
     if region.other_is_exported and any(operator.key.path for operator in region.pool.operators):
         where = _module_named(steps[0].key.path, (last, following), default=last)
-        place = {last: "at the end of this layer", following: "at the start of this layer"}.get(where, place)
+        place = {last: _AT_END, following: _AT_START}.get(where, place)
+    elif edge := _edge_of_their_layer(region, before, steps):
+        where, place = last if edge == _AT_END else following, edge
     names = list(dict.fromkeys(operator.key.name for operator in steps))
     return replace(
         slip,
@@ -96,6 +157,18 @@ def _extra_steps(region: Region, slip: Slip, before: int, extra: list[Operator])
         evidence={"other_operators": names, "between": [last, following]},
         operators=([], extra),
     )
+
+
+def _edge_of_their_layer(region: Region, before: int, steps: list[Operator]) -> str | None:
+    """In a port with names of its own: the steps start in a layer that has no others inside."""
+    operators, path = region.pool.operators, steps[0].key.path
+    if not path or any(within(inner, path) for inner in {op.key.path for op in operators} - {path}):
+        return None
+    if operators[region.graph.matches(before)[0]].key.path == path:
+        return _AT_END
+    inside = [operator for operator in operators if operator.key.path == path and not operator.view]
+    goes_on = inside and inside[-1].key not in {step.key for step in steps}
+    return _AT_START if goes_on else None
 
 
 def _module_named(name: str, layers: Iterable[str], default: str) -> str:

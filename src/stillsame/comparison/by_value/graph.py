@@ -7,13 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
-from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
+from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative, varies
 from stillsame.core.gap import measure
 from stillsame.core.run import INPUT, Operator, OperatorKey, Run
 from stillsame.core.values import Array, same_leaf
 
 Identity = tuple[OperatorKey, int]
 """Names an operator across runs of one model."""
+
+# A match with a smaller share of an earlier result's values is a summary of it, and does not clear it.
+_LEAST_SHARE = 0.5
+# Masks and position tables take fewer steps, and are tried as causes where they are used.
+_LONGEST_SIDE_BRANCH = 16
 
 
 def identity(operator: Operator) -> Identity:
@@ -99,6 +104,12 @@ class Graph:
             index = self.operators[index].parents[0]
         return index
 
+    def origin(self, index: int) -> int:
+        """Of a matched operator: the first to have its values, before any copy of them."""
+        own = set(self.matches(index))
+        earlier = next((p for p in self.operators[index].parents if own.intersection(self.matches(p))), None)
+        return index if earlier is None else self.origin(earlier)
+
     def only_moves(self, index: int) -> bool:
         """It copies values into another order, so it matches whatever its operand does, right or wrong."""
         operator, own = self.operators[index], set(self.matches(index))
@@ -109,9 +120,32 @@ class Graph:
         return before.size == after.size and not np.allclose(before, after, rtol=1e-2)
 
     def lost(self, outputs: Iterable[str]) -> list[int]:
-        """What those outputs are made of, less all that is settled."""
+        """What those outputs are made of, back to where the sides are known to agree."""
         ends = [end for path in outputs if (end := self.maker_of(self.run.outputs[path])) is not None]
-        return sorted(self.ancestors(ends or range(len(self.operators))[-1:]) - self.settled)
+        found, waiting = set(), ends or list(range(len(self.operators))[-1:])
+        while waiting:
+            index = waiting.pop()
+            if index not in found and not self.matches(index) and not self._is_cleared_later(index):
+                found.add(index)
+                waiting += self.operators[index].parents
+        return sorted(found)
+
+    def _is_cleared_later(self, index: int) -> bool:
+        """A norm's variance or a saturated gate can agree though what it is made of does not."""
+        if not self.informative[index]:
+            return index in self.settled
+        return _LEAST_SHARE * self.values(index).size <= self._largest_later_match[index]
+
+    @cached_property
+    def _largest_later_match(self) -> list[int]:
+        """For each operator, the size of the largest matched result that depends on it and varies."""
+        sizes = [0] * len(self.operators)
+        for index in reversed(range(len(sizes))):
+            if self.matches(index) and varies(values := self.values(index)):
+                sizes[index] = max(sizes[index], values.size)
+            for parent in self.operators[index].parents:
+                sizes[parent] = max(sizes[parent], sizes[index])
+        return sizes
 
     def maker_of(self, leaf: object) -> int | None:
         if not isinstance(leaf, Array):
@@ -129,7 +163,15 @@ class Graph:
         agreed = {index for index in from_inputs if self.matches(index)}
         on_path = self.descendants(agreed).intersection(lost)
         first = [index for index in sorted(on_path) if on_path.isdisjoint(self.operators[index].parents)]
-        yield from first
+        yield from sorted([*first, *self._unagreed_branches(from_inputs.intersection(lost) - on_path, first)])
         if not first:  # nothing agrees, not even the first lookup
             worth = [index for index in lost if self.informative[index]] or lost
             yield from [index for index in worth if index in from_inputs][:1] or worth[:1]
+
+    def _unagreed_branches(self, apart: set[int], joins: list[int]) -> Iterator[int]:
+        """The starts of long branches that differ from their first lookup on, as one of two encoders may."""
+        for join in joins:
+            branch = sorted(i for i in self.ancestors([join]) & apart if self.informative[i])
+            if sum(not self.operators[index].view for index in branch) > _LONGEST_SIDE_BRANCH:
+                apart = apart.difference(branch)
+                yield branch[0]

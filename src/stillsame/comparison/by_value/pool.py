@@ -26,6 +26,7 @@ Values = NDArray[Any]
 _FILL = np.float32(1e30)  # a Python number would overflow beside float16
 _SAMPLES = 512
 _MOST_AXES = 5
+_LEAST_SPREAD = 0.1
 # Once sorted, the results of other weights may be this near. With more noise, values must be in place.
 _TELLS_IN_ANY_ORDER = 1e-4
 
@@ -34,11 +35,21 @@ def is_informative(value: Array | None) -> bool:
     """Masks, counts and constants agree between any two models, and so prove nothing."""
     if value is None or value.data.dtype.kind != "f" or not value.data.size:
         return False
-    flat = value.data.ravel()
-    sample = flat[:: max(1, flat.size // _SAMPLES) | 1]
-    sample = sample[np.abs(sample) < _FILL]
+    sample = _spread_sample(value.data)
+    return bool((sample != np.round(sample)).any()) and (value.data.size < 3 or len(np.unique(sample)) > 1)
+
+
+def varies(values: Values) -> bool:
+    """Of informative values. Nearly equal ones show little of any change to what they were made of."""
+    sample = _spread_sample(values).astype(np.float64)
+    return bool(sample.std() > _LEAST_SPREAD * abs(sample.mean()))
+
+
+def _spread_sample(values: Values) -> Values:
+    flat = values.ravel()
+    sample: Values = flat[:: max(1, flat.size // _SAMPLES) | 1]
     spill.note_read(flat.nbytes)
-    return bool((sample != np.round(sample)).any()) and (flat.size < 3 or len(np.unique(sample)) > 1)
+    return sample[np.abs(sample) < _FILL]
 
 
 class _Bag:

@@ -9,7 +9,7 @@ from functools import cache, partial, reduce
 from typing import TypeVar
 
 from stillsame.comparison.by_value import twins
-from stillsame.comparison.by_value.between import placed_between, placed_by_names
+from stillsame.comparison.by_value.between import ExtraSteps, placed_between, placed_by_names
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
 from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
@@ -184,9 +184,10 @@ class ValueSearch:
         guesses = itertools.islice((v for module in SLIPS for v in module.slips(region)), _MOST_SLIPS)
         if slip := next((slip for slip in guesses if self._mends(region, slip)), None):
             return _Step(region, slip)
-        if swap is None:
-            return None
-        return _Step(region, placed_between(region, swap.slip(), swap.counterpart.index), swap)
+        if between := placed_between(region, swap):
+            region.rejoin = between[1].index, between[1].values
+            return _Step(region, *between)
+        return swap and _Step(region, swap.slip(), swap)
 
     def _mends(self, region: Region, slip: Slip) -> bool:
         mends = self._guesses_left > 0 and self._goes_further(region, slip)
@@ -263,7 +264,7 @@ class ValueSearch:
 
     def _needed(self, step: _Step, renames: list[Rename], earlier: Edits) -> list[Rename]:
         """A result that the other side has fused away is replaced in every block, sound ones included."""
-        if not renames:
+        if not renames or isinstance(step.swap, ExtraSteps):
             return renames
         alone = self._graph_of(
             self._side.run(replace(self._plan, edits=earlier | step.slip.edits(same_place)))

@@ -13,7 +13,7 @@ from stillsame.core.values import Array
 from stillsame.wording import listing
 
 # Below this correlation, one array is no more another's counterpart than any of its size.
-_LEAST_LIKENESS = 0.3
+LEAST_LIKENESS = 0.3
 _MOST_NAMED = 5
 _MOST_NEXT_STEPS = 4
 
@@ -43,29 +43,29 @@ def described(
 
 class Swap:
     def __init__(self, region: Region, index: int, counterpart: Counterpart) -> None:
-        self._site, self.index, self.counterpart = region, index, counterpart
+        self._region, self.index, self.counterpart = region, index, counterpart
         self.values = region.pool.arranged(counterpart, region.graph.values(index).shape)
         self._past_anchor: int | None = None
         self.changed: set[str] = set()
         """The modules where a result was really replaced, in any run so far."""
 
     def slip(self) -> Slip:
-        region = self._site
+        region = self._region
         ours = [region.graph.operators[i] for i in sorted(region.suspects) if i <= self.index]
         theirs = [region.pool.operators[i] for i in unmatched_ancestors(region, self.counterpart.index)]
         start, end = (region.graph.operators[i].key.path for i in (min(region.first, self.index), self.index))
-        slip = described(self.index, ours, theirs, self._edits)
+        slip = described(self.index, ours, theirs, self.edits)
         return replace(
             slip, where=start, evidence={**slip.evidence, **({"up_to": end} if end != start else {})}
         )
 
-    def _edits(self, rename: Rename) -> Edits:
-        key = self._site.graph.operators[self.index].key
+    def edits(self, rename: Rename) -> Edits:
+        key = self._region.graph.operators[self.index].key
         return Edits(rewrites={key._replace(path=rename(key.path)): Rewrite(result=self._nearest)})
 
     def _nearest(self, seen: Seen) -> Values:
         """In another block or call, the other side's result that stands where the counterpart does here."""
-        region, pool = self._site, self._site.pool
+        region, pool = self._region, self._region.pool
         operator = region.graph.operators[self.index]
         if seen.call.key == (operator.key.path, operator.occurrence):
             anchor = self._anchor(seen)
@@ -81,13 +81,13 @@ class Swap:
 
     def _anchor(self, seen: Seen) -> int | None:
         """Where the other side has what this operator, or else its module, was given."""
-        noise = self._site.graph.noise[self.index]
+        noise = self._region.graph.noise[self.index]
         given = (leaf for leaf in (seen.operand, *seen.call.inputs.values()) if isinstance(leaf, Array))
-        found = (self._site.pool.find(leaf.data, noise) for leaf in given if is_informative(leaf))
+        found = (self._region.pool.find(leaf.data, noise) for leaf in given if is_informative(leaf))
         return next((matches[0] for matches in found if matches), None)
 
     def _by_position(self, seen: Seen) -> Counterpart | None:
-        operators = self._site.pool.operators
+        operators = self._region.pool.operators
         if self._past_anchor is None or (anchor := self._anchor(seen)) is None:
             return None
         index = anchor + self._past_anchor
@@ -102,11 +102,11 @@ class Swap:
         )
 
     def _by_likeness(self, seen: Seen) -> Counterpart | None:
-        operators, start = self._site.pool.operators, self.counterpart.index
+        operators, start = self._region.pool.operators, self.counterpart.index
         name = operators[start].key.name
         later = (i for i in range(start + 1, len(operators)) if operators[i].key.name == name)
-        best = next(iter(self._site.pool.counterparts(seen.value, later)), None)
-        return best if best and best.likeness >= _LEAST_LIKENESS else None
+        best = next(iter(self._region.pool.counterparts(seen.value, later)), None)
+        return best if best and best.likeness >= LEAST_LIKENESS else None
 
 
 def swaps(region: Region) -> Iterator[Swap]:
@@ -120,7 +120,7 @@ def swaps(region: Region) -> Iterator[Swap]:
         found = [
             c for c in region.counterparts(index) if c.index in operands or c.index not in graph.matched_there
         ]
-        distinct = {round(c.likeness, 9): c for c in reversed(found) if c.likeness >= _LEAST_LIKENESS}
+        distinct = {round(c.likeness, 9): c for c in reversed(found) if c.likeness >= LEAST_LIKENESS}
         guesses = [distinct[likeness] for likeness in sorted(distinct, reverse=True)[:2]]
         if index == region.first:
             guesses += _next_steps(region, [c for c in found if c.index not in operands], operands)
@@ -137,7 +137,7 @@ def _next_steps(region: Region, found: list[Counterpart], operands: set[int]) ->
     later = [c for c in found if c.index >= min(operands, default=0) and not pool.operators[c.index].view]
     for counterpart in sorted(later, key=lambda c: c.index)[:_MOST_NEXT_STEPS]:
         axes = pool.values(counterpart.index).ndim
-        if counterpart.likeness < _LEAST_LIKENESS:
+        if counterpart.likeness < LEAST_LIKENESS:
             order = next((order for order in layouts if len(order) == axes), tuple(range(axes)))
             counterpart = replace(counterpart, order=order)
         yield counterpart
