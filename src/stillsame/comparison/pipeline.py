@@ -5,7 +5,7 @@ The stages, in order. Each is paid for only if those before it left the answer o
 1. Run both sides untouched. If one raises, that is the finding (`failure.py`).
 2. Hold the outputs' structure and dtypes against each other (`form.py`). Equal bits are `identical`.
 3. Run both in float64, with their layers if the gap is large. A gap that goes, and was of an ordinary
-   size, is rounding (`rules.py`, over the measurements of `live.py`).
+   size, is rounding (`rules.py`, over the measurements of `live/`).
 4. Try the quick proof: one attribute or activation whose undoing closes the gap (`locate.single_cause`).
 5. Run each side again. A model that disagrees with itself gets no other side blamed.
 6. Measure what rounding can explain: folded constants, near-ties, cancellation, casts (`rules.py`).

@@ -105,10 +105,7 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
                 )
             if finding.check == findings[index].check:
                 findings[index] = _with_places_of(findings[index], finding)
-            if name not in (tripped := findings[index].evidence.get("checks", [findings[index].check])):
-                findings[index] = replace(
-                    findings[index], evidence={**findings[index].evidence, "checks": [*tripped, name]}
-                )
+            findings[index] = also_found_by(findings[index], name)
     checks = [
         CheckResult(name, own.status, own.reason, None if own.status in _UNDECIDED else own.resolution)
         for name, own in results.items()
@@ -121,6 +118,15 @@ def report_of(results: dict[str, Result], layers: Collection[str] | None = None)
         checks,
         findings,
         list(dict.fromkeys(note for result in results.values() for note in result.notes)),
+    )
+
+
+def also_found_by(finding: Finding, check: str) -> Finding:
+    checks = finding.evidence.get("checks", [finding.check])
+    return (
+        finding
+        if check in checks
+        else replace(finding, evidence={**finding.evidence, "checks": [*checks, check]})
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stillsame.comparison.result import Result
+from stillsame.comparison.result import Result, also_found_by
 from stillsame.errors import StepFailed
 from stillsame.report import Finding, Report
 from stillsame.stages.ignored import with_ignored_setting
@@ -29,10 +29,19 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Experiments:
-    """Each raises `StepFailed` if the model cannot be built with those settings."""
+    """Each field raises `StepFailed` if the model cannot be built with those settings."""
 
     with_settings: Callable[[int, Settings], Outcome]
     effect_of_dtypes: Callable[[str, str], dict[str, Any]]
+
+    def tried(self, side: int, settings: Settings) -> Outcome | None:
+        try:
+            return self.with_settings(side, settings)
+        except StepFailed:
+            return None
+
+    def agrees_with(self, side: int, settings: Settings) -> bool:
+        return (outcome := self.tried(side, settings)) is not None and outcome.agrees
 
 
 @dataclass(frozen=True)
@@ -73,12 +82,7 @@ def _settings(trial: Trial, networks: Report, reached: int | None, experiments: 
         return {paths[side].get(name, name): trial.settings[1 - side].get(name) for name in names}
 
     def tried(side: int, names: Sequence[str]) -> Outcome | None:
-        if experiments is None or not networks.findings:
-            return None
-        try:
-            return experiments.with_settings(side, borrowed(side, names))
-        except StepFailed:
-            return None
+        return experiments.tried(side, borrowed(side, names)) if experiments and networks.findings else None
 
     in_b = _sorted_out(1, changed, tried)
     # The code of `a` may read a setting that the code of `b` ignores.
@@ -101,14 +105,7 @@ def _settings(trial: Trial, networks: Report, reached: int | None, experiments: 
 def _ignored(trial: Trial, networks: Report, experiments: Experiments | None) -> Finding | None:
     if experiments is None or not networks.findings or "model_type" in trial.changed_settings:
         return None
-
-    def agrees_with(side: int, settings: Settings) -> bool:
-        try:
-            return experiments.with_settings(side, settings).agrees
-        except StepFailed:
-            return False
-
-    return with_ignored_setting(networks.findings[0], trial, agrees_with)
+    return with_ignored_setting(networks.findings[0], trial, experiments.agrees_with)
 
 
 def _with_moved_settings(trial: Trial) -> tuple[Trial, tuple[dict[str, str], dict[str, str]]]:
@@ -140,10 +137,9 @@ def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) ->
         "they agree" if found.whole else "its outputs change, but still differ"
     )
     evidence = {
-        **first.evidence,
+        **also_found_by(first, "config").evidence,
         "settings": {name: [brief(side.get(name)) for side in trial.settings] for name in found.matter},
         "config": f"{_listed(trial, found.matter)}; {proof}",
-        "checks": [*first.evidence.get("checks", [first.check]), "config"],
     }
     if not found.whole:
         return replace(first, evidence=evidence)
@@ -159,10 +155,9 @@ def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) ->
 
 def _suspected(first: Finding, trial: Trial, names: Sequence[str]) -> Finding:
     """A trace cannot be built again, but a differing setting is the first thing to rule out."""
-    evidence = {**first.evidence, "checks": [*first.evidence.get("checks", [first.check]), "config"]}
     fix = f"First make the configs agree in {_listed(trial, names)}."
     fix += f" If it still differs, {first.fix[0].lower()}{first.fix[1:]}" if first.fix else ""
-    return replace(first, evidence=evidence, fix=fix)
+    return replace(also_found_by(first, "config"), fix=fix)
 
 
 def _listed(trial: Trial, names: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from stillsame.comparison.result import also_found_by
 from stillsame.errors import StepFailed
 from stillsame.report import Finding
 from stillsame.stages.source import Question, Settings
@@ -30,12 +31,7 @@ def with_ignored_setting(
         if agrees_with(side, {name: off}) and not agrees_with(side, {}):
             applies, ignores = trial.names[side], trial.names[1 - side]
             proof = f"with {name} set to {json.dumps(off)}, {applies} agrees with {ignores}"
-            evidence = {
-                **finding.evidence,
-                "ignored_setting": name,
-                "proof": proof,
-                "checks": [*finding.evidence.get("checks", [finding.check]), "config"],
-            }
+            evidence = {**also_found_by(finding, "config").evidence, "ignored_setting": name, "proof": proof}
             return replace(
                 finding,
                 message=f"{ignores} ignores {name}, which is {json.dumps(value)} in both configs; "

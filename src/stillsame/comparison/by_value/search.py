@@ -187,7 +187,7 @@ class ValueSearch:
         if between := placed_between(region, swap):
             region.rejoin = between[1].index, between[1].values
             return _Step(region, *between)
-        return swap and _Step(region, swap.slip(), swap)
+        return _Step(region, swap.slip(), swap) if swap else None
 
     def _mends(self, region: Region, slip: Slip) -> bool:
         mends = self._guesses_left > 0 and self._goes_further(region, slip)

@@ -31,6 +31,9 @@ class Weights:
             for side, state in self._states.items()
         }
 
+    def _all(self, side: str) -> constants.Tensors:
+        return constants.all_tensors(self._runners[side], self._states[side])
+
     def _holders(self, side: str) -> dict[str, str]:
         """By the path of each tensor."""
         state = self._states[side]
@@ -44,8 +47,7 @@ class Weights:
         elif len(set(self._holders(other).values())) == 1:
             found = constants.misfit(self._held[side], self._held[other], self._rounding, paired=True)
         elif len(self._layers[side]) == 1 and self._runners[other].info.exported:
-            stored = constants.all_tensors(self._runners[other], self._states[other])
-            found = constants.misfit(self._held[side], stored, self._rounding, paired=False)
+            found = constants.misfit(self._held[side], self._all(other), self._rounding, paired=False)
         else:
             return None
         if found is None:
@@ -69,8 +71,7 @@ class Weights:
         matrices = [(name, x) for name, x in self._held[side].items() if x.squeeze().ndim > 1]
         if len(matrices) != 1 or not self._runners[other].info.exported:
             return None
-        stored = constants.all_tensors(self._runners[other], self._states[other])
-        return constants.folded_misfit(*matrices[0], stored, self._rounding)
+        return constants.folded_misfit(*matrices[0], self._all(other), self._rounding)
 
     def one_sided(self) -> Clue | None:
         """One side runs all the other's weights, and more layers with weights."""
