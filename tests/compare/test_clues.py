@@ -84,6 +84,35 @@ def test_an_axis_is_named_with_the_lines_that_differ():
     assert lines_of(found) == [("in a", "return x.softmax(1)"), ("in b", "return x.softmax(-1)")]
 
 
+class Norm(nn.Module):
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt()
+
+
+class NormWithEpsilonOutside(nn.Module):
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-3)
+
+
+class NormOfSums(nn.Module):
+    def forward(self, x):
+        return x / (x.abs().sum(-1, keepdim=True) + 1e-3).sqrt()
+
+
+def normed(before, after):
+    """Each norm's class has one name, as in two versions of a library."""
+    torch.manual_seed(0)
+    before, after = (type("Norm", (kind,), {})() for kind in (before, after))
+    return nn.Sequential(OrderedDict(before=before, fc=nn.Linear(8, 8), after=after))
+
+
+def test_one_edited_line_is_one_finding_whatever_the_layers_are_called():
+    found = finding(normed(Norm, Norm), normed(NormWithEpsilonOutside, NormWithEpsilonOutside))
+    assert (found.where, found.evidence["also_at"]) == ("before", ["after"])
+    two = stillsame.compare(normed(Norm, Norm), normed(NormWithEpsilonOutside, NormOfSums), X)
+    assert [found.where for found in two.findings] == ["before", "after"]
+
+
 class Bounded(nn.Module):
     def forward(self, x):
         return x.clamp(min=-1).softmax(1)

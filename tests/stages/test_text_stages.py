@@ -312,6 +312,22 @@ def test_a_generation_config_that_is_cut_short_is_not_passed_over(language_model
     assert "generation_config.json is not valid JSON" in str(report)
 
 
+def test_a_missing_package_does_not_hide_why_a_tokenizer_cannot_be_loaded(language_model, monkeypatch):
+    def error_type():
+        raise ImportError("requires protobuf")
+
+    def load(*args, **options):
+        try:
+            raise AttributeError("'list' object has no attribute 'keys'")
+        except error_type():  # as transformers 4 does
+            pass
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", load)
+    report = stillsame.compare(language_model, language_model, torch.tensor([[3, 4, 5]]))
+    assert statuses(report)["tokenizer"] == "inconclusive"
+    assert "no attribute 'keys'; while handling that, ImportError" in str(report)
+
+
 def test_totals_say_that_they_leave_out_a_changed_tokenizer(language_model, edited, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("One Two\nThree\n")
     for copy, said in ((edited(language_model, LOWER_CASE), True), (language_model, False)):

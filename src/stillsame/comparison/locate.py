@@ -78,8 +78,22 @@ def every_cause(experiment: Experiment, *, by_value: bool) -> tuple[list[Fault],
         values = _value_search(experiment, faults)
         faults, notes = _by_values(experiment, faults, values)
         add_clues(experiment, faults, values.logs, by_layers=values.by_layers)
+        faults = _one_for_each_edit(faults)
     add_origins(experiment, faults)
     return faults, notes
+
+
+def _one_for_each_edit(faults: list[Fault]) -> list[Fault]:
+    """A line that was changed in a class shows in all its layers, whatever they are called."""
+    firsts: dict[object, Fault] = {}
+    for number, fault in enumerate(faults):
+        edit: object = number
+        # Without a namesake the lines are those that ran, which differ for any reason in a port.
+        if (call := fault.call) and call.a is not call.b and fault.clues and (lines := fault.clues.lines):
+            edit = call.a.layer_type, call.b.layer_type, *map(tuple, lines)
+        if (first := firsts.setdefault(edit, fault)) is not fault:
+            first.also_at += [fault.where or "", *fault.also_at]
+    return list(firsts.values())
 
 
 def dtype_change(a: Side, b: Side, fault: Fault) -> Fault:

@@ -56,9 +56,14 @@ def _affine(region: Region, index: int, theirs: Values) -> Iterator[Slip]:
     if error > 0.01 * float(np.abs(y - x).std() + abs((y - x).mean())):
         return
     factor, offset = shortest(factor, error / float(x.std())), shortest(offset, error)
+    own, *later = region.graph.operators[index:]
+    goes_on = any(
+        (op.key.path, op.occurrence) == (own.key.path, own.occurrence) and not op.view for op in later
+    )
+    step = f"at the {own.key.name} inside this layer, " if goes_on and own.key.path else ""
     yield Slip(
         "constant-factor" if factor != 1 else "constant-offset",
-        f"the result in {{theirs}} is {line_in_words(factor, offset, 'that of {ours}')}",
+        f"{step}the result in {{theirs}} is {line_in_words(factor, offset, 'that of {ours}')}",
         _FIX,
         index,
         region.new_result(index, partial(lambda a, b, seen: a * seen.value + b, factor, offset)),
