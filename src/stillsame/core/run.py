@@ -45,6 +45,10 @@ class Operator:
     line: SourceLine | None = None
     """The user's line that ran it."""
 
+    def is_like(self, other: Operator) -> bool:
+        """As `add_` in one library and `Add` in another."""
+        return self.key.name.strip("_").lower() == other.key.name.strip("_").lower()
+
 
 class Operand(NamedTuple):
     place: int | None

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from stillsame.comparison.by_value.graph import Graph, identity
 from stillsame.comparison.by_value.pool import Values
-from stillsame.comparison.by_value.site import Region, Slip, same_place
+from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
 from stillsame.comparison.by_value.swap import LEAST_LIKENESS, Swap, unmatched_ancestors
 from stillsame.comparison.clues.relate import relation_between
 from stillsame.core.run import INPUT, Operator
@@ -25,6 +25,15 @@ _AT_START, _AT_END = "at the start of this layer", "at the end of this layer"
 
 class ExtraSteps(Swap):
     """Puts in what the other side goes on to make of an agreed result, for all that use that result."""
+
+    def suits(self, rename: Rename) -> bool:
+        """Not where this side takes the same step itself."""
+        graph = self._region.graph
+        key, occurrence = identity(graph.operators[self.index])
+        twin = graph.places.get((key._replace(path=rename(key.path)), occurrence))
+        last = self._region.pool.operators[self.counterpart.index]
+        taken = [sum(map(last.is_like, graph.users(index))) for index in (self.index, twin or self.index)]
+        return taken[1] <= taken[0]
 
     def _nearest(self, seen: Seen) -> Values:
         graph, pool = self._region.graph, self._region.pool

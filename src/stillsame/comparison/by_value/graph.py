@@ -104,6 +104,11 @@ class Graph:
             index = self.operators[index].parents[0]
         return index
 
+    def users(self, index: int) -> Iterator[Operator]:
+        """The operators that compute something from its values."""
+        later = (operator for operator in self.operators[index:] if not operator.view)
+        return (operator for operator in later if index in map(self.producer, operator.parents))
+
     def origin(self, index: int) -> int:
         """Of a matched operator: the first to have its values, before any copy of them."""
         own = set(self.matches(index))

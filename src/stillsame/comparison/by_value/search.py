@@ -11,6 +11,7 @@ from typing import TypeVar
 from stillsame.comparison.by_value import twins
 from stillsame.comparison.by_value.between import ExtraSteps, placed_between, placed_by_names
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
+from stillsame.comparison.by_value.operands import with_other_operand
 from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
 from stillsame.comparison.by_value.slips import QUICK, SLIPS
@@ -133,10 +134,11 @@ class ValueSearch:
             if not sites:
                 break
             editable = self._side.runner.info.editable
-            step = next(filter(None, map(self._step_at, sites if editable else ())), None)
+            step = next(filter(None, (self._step_at(site, sites) for site in sites if editable)), None)
             _merge(found, self._take(step) if step else self._unproven(sites[0]))
             if step is None:
-                return found
+                kept = _without_guesses(found)
+                return kept if len(kept) == len(found) else [*kept, Fault("remainder", None)]
             for fault in self._in_later_blocks():
                 _merge(found, fault)
         order = {call.key.path: number for number, call in enumerate(self._graph.run.root.walk())}
@@ -144,7 +146,7 @@ class ValueSearch:
         for fault in found:
             fault.confirmed = closed
             fault.also_at.sort(key=lambda place: order.get(place, len(order)))
-        return found if closed or not found else [*found, Fault("remainder", None)]
+        return found if closed or not found else [*_without_guesses(found), Fault("remainder", None)]
 
     def unmatched_note(self) -> str | None:
         """With the causes undone: the layers whose results the other side never has."""
@@ -171,7 +173,7 @@ class ValueSearch:
         run = self._side.run(replace(self._plan, edits=self._edits | edits, until=until))
         return None if run.failure else self._graph_of(run)
 
-    def _step_at(self, region: Region) -> _Step | None:
+    def _step_at(self, region: Region, sites: list[Region]) -> _Step | None:
         announce(f"testing {self._graph.operators[region.first].key.path or 'the top level'}")
         if quick := next(
             (v for module in QUICK for v in module.slips(region) if self._mends(region, v)), None
@@ -180,6 +182,10 @@ class ValueSearch:
         tried = itertools.islice(swaps(region), _MOST_SWAPS)
         swap = next((s for s in tried if self._mends(region, s.slip())), None)
         if swap is not None:
+            sources = self._graph.ancestors([swap.index])
+            later = (site.first for site in sites if site.first > region.first)
+            if region.first not in sources and not sources.isdisjoint(later):
+                return None  # the fault is in another branch, and this one is only written differently
             region.rejoin = swap.index, swap.values
         guesses = itertools.islice((v for module in SLIPS for v in module.slips(region)), _MOST_SLIPS)
         if slip := next((slip for slip in guesses if self._mends(region, slip)), None):
@@ -187,7 +193,7 @@ class ValueSearch:
         if between := placed_between(region, swap):
             region.rejoin = between[1].index, between[1].values
             return _Step(region, *between)
-        return _Step(region, swap.slip(), swap) if swap else None
+        return _Step(region, with_other_operand(region, swap), swap) if swap else None
 
     def _mends(self, region: Region, slip: Slip) -> bool:
         mends = self._guesses_left > 0 and self._goes_further(region, slip)
@@ -214,7 +220,7 @@ class ValueSearch:
     def _take(self, step: _Step) -> Fault:
         """Make the change, and make it in every later block that it mends too."""
         before, slip = self._graph, step.slip
-        renames = list(twins.later_twins(before, slip.at))
+        renames = [r for r in twins.later_twins(before, slip.at) if step.swap is None or step.swap.suits(r)]
         graph = self._with(slip, renames)
         kept = list(
             itertools.takewhile(lambda rename: graph is not None and _holds(step, graph, rename), renames)
@@ -298,12 +304,14 @@ class ValueSearch:
 
     def _fault(self, graph: Graph, where: str, slip: Slip) -> Fault:
         call = next((call for call in graph.run.root.walk() if call.key.path == where), None)
+        # No layer tells where in the top level's code it is.
+        line = None if where or slip.operators else graph.operators[slip.at].line
         return Fault(
             "port",
             where,
             CallPair(call, call, []) if call else None,
             side="a" if self.named == "a" else "b",
-            explanation=(slip.kind, slip.message, slip.fix),
+            explanation=(slip.kind, slip.message + (f" ({line.place})" if line else ""), slip.fix),
             evidence=dict(slip.evidence),
             operators=slip.operators and self._as_a_and_b(slip.operators),
             input_equal=call is not None and self._has_equal_input(graph, call),
@@ -339,7 +347,17 @@ def _log_of(run: Run) -> list[Operator]:
 
 
 def is_proven_by_name(fault: Fault) -> bool:
-    return fault.confirmed and fault.explanation is not None and fault.explanation[0] != "computation"
+    return fault.confirmed and _is_named(fault)
+
+
+def _without_guesses(found: list[Fault]) -> list[Fault]:
+    """The gap is still open, so a difference with no name may be half undone, and show again further on."""
+    vague = [fault for fault in found if not _is_named(fault)]
+    return [fault for fault in found if _is_named(fault) or fault is vague[0]]
+
+
+def _is_named(fault: Fault) -> bool:
+    return fault.explanation is not None and fault.explanation[0] != "computation"
 
 
 def _in_all(slip: Slip, renames: list[Rename]) -> Edits:
@@ -366,8 +384,7 @@ def _holds(step: _Step, graph: Graph, rename: Rename) -> bool:
 def _merge(found: list[Fault], new: Fault) -> None:
     for known in found:
         alike = twins.pattern(known.where or "") == twins.pattern(new.where or "")
-        named = new.explanation is not None and new.explanation[0] != "computation"
-        if (alike or named) and known.explanation == new.explanation:
+        if (alike or _is_named(new)) and known.explanation == new.explanation:
             places = dict.fromkeys([*known.also_at, new.where or "", *new.also_at])
             known.also_at = [place for place in places if place != known.where]
             return

@@ -59,6 +59,10 @@ class Swap:
             slip, where=start, evidence={**slip.evidence, **({"up_to": end} if end != start else {})}
         )
 
+    def suits(self, rename: Rename) -> bool:
+        """It is worth making in that other block."""
+        return True
+
     def edits(self, rename: Rename) -> Edits:
         key = self._region.graph.operators[self.index].key
         return Edits(rewrites={key._replace(path=rename(key.path)): Rewrite(result=self._nearest)})

@@ -26,6 +26,7 @@ _SAMPLES = 512
 _FEWEST_VALUES = 4
 _FEWEST_A_FACTOR = 8
 _LEAST_LIKENESS = 0.9
+_MOST_PARTS = 12
 
 
 class Misfit(NamedTuple):
@@ -109,6 +110,24 @@ def misfit(ours: Tensors, theirs: Tensors, rounding: float, *, paired: bool) -> 
             words = found.words if found else f"is off by a relative {scientific(_gap(tensor, nearest[1]))}"
             return Misfit(name, nearest[0], words)
     return None
+
+
+def fused_misfit(ours: Tensors, theirs: Tensors, rounding: float) -> Misfit | None:
+    """For a matrix of ours that is some of the rows or columns of one of theirs."""
+    for name, tensor in ours.items():
+        parts = dict(_parts_like(tensor, theirs)) if tensor.ndim == 2 else {}
+        if found := parts and misfit({name: tensor}, {**theirs, **parts}, rounding, paired=False):
+            return found
+    return None
+
+
+def _parts_like(matrix: NDArray[Any], others: Tensors) -> Iterator[tuple[str, NDArray[Any]]]:
+    for name, values in others.items():
+        parts, left = divmod(values.size, matrix.size or 1)
+        for axis in (0, 1) if values.ndim == 2 and 1 < parts <= _MOST_PARTS and not left else ():
+            length, left = divmod(values.shape[axis], parts)
+            for number, part in enumerate(() if left else np.split(values, parts, axis)):
+                yield f"{name}[{':, ' * axis}{number * length}:{(number + 1) * length}]", part
 
 
 def folded_misfit(name: str, tensor: NDArray[Any], theirs: Tensors, rounding: float) -> Misfit | None:

@@ -34,7 +34,9 @@ def add_clues(experiment: Experiment, faults: list[Fault], logs: Logs, *, by_lay
             if call := namesakes.get(fault.where or ""):
                 # At the top level of a port, all layers are without a namesake.
                 own = _steps_in(experiment, call, fault.reached, logs) if fault.where else None
-                found = _source_lines(experiment, call) or fault.clues.lines or _lines_of(own)
+                in_layers = any(op.key.path for side in fault.operators or () for op in side)
+                written = _source_lines(experiment, call) if fault.where or not in_layers else None
+                found = written or fault.clues.lines or _lines_of(own)
                 fault.clues = replace(fault.clues, lines=found)
         fault.operators = None  # their values are large
 
@@ -122,7 +124,7 @@ def _between_equal_values(experiment: Experiment, fault: Fault, *, by_layers: bo
         for side, own in zip("ab", fault.operators, strict=True)
     }
     weights = Weights(experiment, layers)
-    if clue := weights.differing(fault.side or "a") or weights.one_sided():
+    if clue := weights.differing(fault.side) or weights.differing_part(fault.side) or weights.one_sided():
         return Clues(weights=clue)
     relation = None
     if fault.sample is not None:

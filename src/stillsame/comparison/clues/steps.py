@@ -125,7 +125,7 @@ def compared(
     shared = [op for op in everything if op not in a]
     arguments = []
     for ours in list(a):
-        theirs = next((op for op in b if _name(op) == _name(ours)), None)
+        theirs = next((op for op in b if _form(op) == _form(ours)), None)
         if theirs is not None:
             x, y = _arguments(ours), _arguments(theirs)
             names = [name for name in {**x, **y} if not _same(x.get(name), y.get(name))]
@@ -137,6 +137,11 @@ def compared(
     repeated = next((op for op in shared if extra and _same(_factor(op), extra)), None)
     changed = {_name(argument.operators[0]) for argument in arguments}
     return Steps((a, b), arguments, repeated, len(changed) > 1 or len(a + b) > _MOST_TO_MOVE)
+
+
+def _form(operator: Operator) -> tuple[str, bool]:
+    """A product with a number is not the same step as a product of two tensors."""
+    return _name(operator), _SAID.keys().isdisjoint(_arguments(operator))
 
 
 def _factor(operator: Operator) -> Any:

@@ -50,14 +50,25 @@ class Weights:
             found = constants.misfit(self._held[side], self._all(other), self._rounding, paired=False)
         else:
             return None
-        if found is None:
-            return None
+        return self._in_words(found, side, stale=other) if found else None
+
+    def differing_part(self, side: str) -> Clue | None:
+        """One side has several weights in one tensor, as a fused q, k and v."""
+        for own in (side, _OTHER[side]):
+            if found := constants.fused_misfit(self._held[own], self._held[_OTHER[own]], self._rounding):
+                return self._in_words(found, own, stale=_OTHER[side])
+        return None
+
+    def _in_words(self, found: constants.Misfit, side: str, *, stale: str) -> Clue:
+        other = _OTHER[side]
         here, there = f"{{{side}}}", f"{{{other}}}"
         copy = f"its copy in {there}" + f", {found.other}," * (found.other != found.name)
         words = f"the weight {found.name} differs: {copy} {found.words.format(a=here, b=there)}"
         ours, theirs = _tied_to(self._states[side], found.name), _tied_to(self._states[other], found.other)
         if not (ours or theirs):
-            return Clue(words, f"Convert or export again from the current weights, or copy it into {there}.")
+            return Clue(
+                words, f"Convert or export again from the current weights, or copy it into {{{stale}}}."
+            )
         words += f"; in {there if theirs else here} it is tied to {listing(theirs or ours, limit=2)}"
         if ours and theirs:
             return Clue(
@@ -79,7 +90,7 @@ class Weights:
             ours, theirs = self._held[side], self._held[other]
             if not theirs or constants.without_copy(theirs, ours, self._rounding):
                 continue
-            own = constants.without_copy(ours, theirs, self._rounding)
+            own = constants.without_copy(ours, self._all(other), self._rounding)
             modules = self._holders(side)
             shared = {module for path, module in modules.items() if path not in own}
             if extra := list(dict.fromkeys(modules[path] for path in own if modules[path] not in shared)):

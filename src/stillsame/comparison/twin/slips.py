@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from stillsame.comparison.by_value.slips import activation, epsilon, mask, position_offset, rotary_layout
+from stillsame.comparison.by_value.slips import (
+    activation,
+    epsilon,
+    mask,
+    position_offset,
+    rotary_base,
+    rotary_layout,
+)
 from stillsame.core.capabilities.emulation import Change, Family, Site
 from stillsame.core.precision import Precision
 from stillsame.core.values import NARROW_DTYPES
@@ -24,7 +31,7 @@ _MISTAKEN_FOR = {
     "hard swish": ("SiLU", "ReLU6"),
 }
 _USUAL_EPSILONS = (1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
-_USUAL_BASES = tuple(map(math.log, (1e4, 1e5, 5e5, 1e6)))
+_USUAL_BASES = tuple(map(math.log, rotary_base.USUAL_BASES))
 _USUAL_CAPS = (50.0**-2, 30.0**-2)
 _MOST_BIASES = 8
 
@@ -152,11 +159,7 @@ _WORDS: dict[Family, Callable[[Any, Any], tuple[str, str, str]]] = {
     ),
     "soft-cap": lambda cap, _: _cap(cap, "{ours}", "{theirs}"),
     "attention-cap": lambda _, value: _cap(value**-0.5, "{theirs}", "{ours}"),
-    "rope-base": lambda ours, theirs: (
-        "rotary-base",
-        f"the base of the rotary embedding is {_base(ours)} in {{ours}} and {_base(theirs)} in {{theirs}}",
-        f"Set the base (rope_theta) to {_base(ours)} in {{theirs}}.",
-    ),
+    "rope-base": lambda ours, theirs: rotary_base.in_words(math.exp(ours), math.exp(theirs)),
     "rope-layout": lambda *_: rotary_layout.WORDS,
     "position-offset": lambda _, offset: position_offset.in_words(offset),
     "mask": lambda _, how: mask.in_words(how),
@@ -177,7 +180,3 @@ _TITLES: dict[Family, str] = {
     "mask": "a different mask",
     "bias": "a lost bias",
 }
-
-
-def _base(logarithm: float) -> str:
-    return f"{float(f'{math.exp(logarithm):.4g}'):,.0f}"

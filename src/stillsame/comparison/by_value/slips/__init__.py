@@ -16,6 +16,7 @@ from stillsame.comparison.by_value.slips import (
     position_offset,
     precision_cast,
     projection_order,
+    rotary_base,
     rotary_layout,
     transposed_weights,
 )
@@ -31,6 +32,7 @@ SLIPS = (
     constant,
     bias,
     epsilon,
+    rotary_base,
     projection_order,
     rotary_layout,
     permuted_weights,

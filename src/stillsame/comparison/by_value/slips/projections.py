@@ -39,7 +39,8 @@ class Projections:
 
     def reordered(self, rows: Values) -> Callable[[Rename], Edits]:
         """With the output features, taken side by side, in that order."""
-        widths = [self.region.graph.values(index).shape[-1] for index in self.operators]
+        shapes = [self.region.graph.operators[index].arguments["mat2"].shape for index in self.operators]
+        widths = [shape[-1] for shape in shapes]
 
         def edits(rename: Rename) -> Edits:
             pairs = []
@@ -51,10 +52,11 @@ class Projections:
             for ndim in (2, 1):  # weights, then biases
                 found = [
                     (s, leaf.data)
-                    for path in self.paths
+                    for path, shape in zip(self.paths, shapes, strict=True)
                     for s in held
-                    if s.module == rename(path)
-                    if isinstance(leaf := s.read(None).get(""), Array) and leaf.data.ndim == ndim
+                    if s.module == rename(path) and isinstance(leaf := s.read(None).get(""), Array)
+                    # A layer may use a slice of its parameter, or that of a child which it never calls.
+                    if sorted(leaf.data.shape) == sorted(shape[-ndim:])
                 ]
                 if len(found) != len(widths):
                     continue
