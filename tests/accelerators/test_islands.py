@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from nets import Apply, Attention, Decoder, gist, mlps, only_finding, rows, statuses, tokens
 from torch import nn
+from versions import torch_from
 
 import stillsame
 
@@ -160,10 +161,19 @@ def test_a_triton_kernel_is_neither_blamed_nor_a_cover(norms, last):
         x = torch.randn(4, 64, generator=torch.Generator().manual_seed(seed))
         report = stillsame.compare(plain, fused, x)
         assert report.verdict == "same", report
-        assert "Cancellation" not in str(report) and "does not run in float64" not in str(report)
+        assert "Cancellation" not in str(report)
         for a in (plain, fused):
             assert gist(stillsame.compare(a, shifted, x)) == ("parameter", "0.bias", True)
     assert marks.of_model(fused) == before
+
+
+@torch_from("2.7", "the Triton of 2.6 has an interpreter that copies its results back in float32")
+@pytest.mark.parametrize("last", [False, True])
+def test_all_but_a_triton_kernel_runs_in_float64(norms, last):
+    plain, fused = (normed(norm, last) for norm in (norms.Norm, norms.FusedNorm))
+    for seed in range(6):
+        x = torch.randn(4, 64, generator=torch.Generator().manual_seed(seed))
+        assert "does not run in float64" not in str(stillsame.compare(plain, fused, x))
 
 
 def test_a_wrong_triton_kernel_is_blamed(norms):
@@ -239,6 +249,7 @@ class Float8Linear(nn.Module):
         return torch._scaled_mm(x.to(torch.float8_e4m3fn), self.weight.t(), one, one, out_dtype=x.dtype)
 
 
+@torch_from("2.7", "a float8 product on the CPU")
 def test_a_float8_product_runs_natively_and_excuses_nothing():
     a = nn.Sequential(nn.Linear(16, 16), nn.SiLU(), Float8Linear(), nn.LayerNorm(16), nn.SiLU()).eval()
     b, x = copy.deepcopy(a), torch.randn(16, 16)

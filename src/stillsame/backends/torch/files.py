@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -83,6 +84,11 @@ class ProgramRunner(ExportedRunner):
 
     def trained(self, inputs: Inputs, steps: int, *, train_mode: bool, gradients: bool) -> Runner:
         return self.in_train_mode()
+
+    def save(self, how: str | Callable[[Any, Path], object], path: Path) -> Runner:
+        if how == "pickle":  # torch refuses it, or as in 2.6 writes a copy that cannot run
+            raise NotApplicable("an exported program is saved with torch.export.save, not pickled")
+        return super().save(how, path)
 
 
 def open_script(path: Path) -> ExportedRunner:
