@@ -159,3 +159,29 @@ def test_another_rotary_base_is_named(base, table):
     finding = only_finding(stillsame.compare(model, rotary_port(model, base, table=table), x))
     assert (finding.kind, finding.where, finding.confirmed) == ("rotary-base", "1", True)
     assert f"is 10,000 in a and {base:,} in b" in finding.message
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.act, self.last = nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4)
+
+    def forward(self, x, attention_mask):
+        return self.last(self.act(self.first(x)))
+
+
+def test_extra_steps_are_placed_though_the_padded_positions_differ_throughout():
+    model, mask = Padded(), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+    weights = [tensor.detach().clone() for tensor in model.parameters()]
+
+    def port(extra):
+        def run(x, attention_mask):
+            h = extra(F.linear(x * attention_mask[..., None], *weights[:2]))
+            return F.linear(h.tanh(), *weights[2:])
+
+        return run
+
+    inputs = {"x": torch.randn(2, 6, 8), "attention_mask": mask}
+    assert stillsame.compare(model, port(torch.clone), inputs).verdict == "same"
+    finding = only_finding(stillsame.compare(model, port(lambda h: h.clamp(-0.5, 0.5)), inputs))
+    assert (finding.where, finding.confirmed) == ("first", True) and "clamp" in finding.message

@@ -60,9 +60,8 @@ def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | Non
     theirs = unmatched_ancestors(region, end)
     steps = [index for index in theirs if index != end and not pool.operators[index].view]
     for before, is_operand in _handed_over(region):
-        for found in sorted(pool.counterparts(graph.values(before), steps), key=lambda c: -c.index)[
-            :_MOST_TRIED
-        ]:
+        alike = pool.counterparts(graph.values(before), steps)
+        for found in sorted(alike, key=lambda c: -c.index)[:_MOST_TRIED]:
             early = ExtraSteps(region, before, found)
             after = region.rerun(early.edits(same_place), first)
             if after is None or (place := after.places.get(identity(graph.operators[first]))) is None:
@@ -85,9 +84,9 @@ def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | Non
 def _counterpart(region: Region, first: int, swap: Swap | None) -> int | None:
     """The other side's operator that stands for the first lost one, or else one that comes after that."""
     graph = region.graph
-    near = (
-        region.counterparts(first) if graph.informative[first] and not (swap and swap.index == first) else []
-    )
+    if swap and swap.index == first:
+        return swap.counterpart.index
+    near = region.counterparts(first) if graph.informative[first] else []
     alike = (c.index for c in near if c.likeness >= LEAST_LIKENESS and c.index not in graph.matched_there)
     return next(alike, swap.counterpart.index if swap else None)
 
@@ -110,8 +109,9 @@ def _handed_over(region: Region) -> Iterator[tuple[int, bool]]:
     given = [p for operator in in_layer for p in operator.parents if p in sources and graph.matches(p)]
     makers = sorted({graph.origin(index) for index in given})[-_MOST_TRIED:]
     for index in dict.fromkeys([*makers, *operands]):
-        if graph.operators[index].key.name != INPUT:
-            yield index, index in operands
+        # Where padded positions differ, only the view that has an axis for them agrees.
+        if graph.matches(index) and graph.operators[index].key.name != INPUT:
+            yield index, graph.producer(index) in operands
 
 
 def _other_picks(region: Region, slip: Slip, before: int, given: Values) -> Slip:
@@ -173,7 +173,7 @@ def _edge_of_their_layer(region: Region, before: int, steps: list[Operator]) -> 
     operators, path = region.pool.operators, steps[0].key.path
     if not path or any(within(inner, path) for inner in {op.key.path for op in operators} - {path}):
         return None
-    if operators[region.graph.matches(before)[0]].key.path == path:
+    if [operators[match].key.path for match in region.graph.matches(before)[:1]] == [path]:
         return _AT_END
     inside = [operator for operator in operators if operator.key.path == path and not operator.view]
     goes_on = inside and inside[-1].key not in {step.key for step in steps}

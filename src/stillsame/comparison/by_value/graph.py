@@ -112,8 +112,9 @@ class Graph:
     def origin(self, index: int) -> int:
         """Of a matched operator: the first to have its values, before any copy of them."""
         own = set(self.matches(index))
-        earlier = next((p for p in self.operators[index].parents if own.intersection(self.matches(p))), None)
-        return index if earlier is None else self.origin(earlier)
+        while earlier := [p for p in self.operators[index].parents if own.intersection(self.matches(p))]:
+            index = earlier[0]
+        return index
 
     def only_moves(self, index: int) -> bool:
         """It copies values into another order, so it matches whatever its operand does, right or wrong."""

@@ -21,7 +21,7 @@ def slips(region: Region) -> Iterator[Slip]:
     for _, cosine in region.operators("cos"):
         if (ours := _base_behind(cosine, graph.operators)) is None:
             continue
-        angles = graph.producer(cosine.parents[0])
+        angles = cosine.parents[0]
         shown = (_base_behind(operator, there) for operator in there if operator.key.name.lower() == "cos")
         # A side that keeps its cosines in a table shows no angles.
         for theirs in dict.fromkeys(filter(None, shown)) or USUAL_BASES:
