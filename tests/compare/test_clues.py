@@ -511,3 +511,13 @@ def test_in_another_interpreter_the_operators_and_lines_are_shown_too(tmp_path, 
     (found,) = json.loads(capsys.readouterr().out)["findings"]
     assert "0.25" in found["message"]
     assert ["in b", "new.py:11: q = self.q(x) * self.scaling"] in found["evidence"]["example"]
+
+
+class Mixing(nn.Tanh):
+    def forward(self, x):
+        return super().forward(x) @ x
+
+
+def test_only_the_models_own_operators_are_listed():
+    model = nn.Sequential(nn.Tanh(), nn.Sigmoid())
+    assert finding(model, like(model, Mixing, "0")).message.endswith("only b runs bmm")

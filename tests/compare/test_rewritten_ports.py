@@ -185,3 +185,15 @@ def test_extra_steps_are_placed_though_the_padded_positions_differ_throughout():
     assert stillsame.compare(model, port(torch.clone), inputs).verdict == "same"
     finding = only_finding(stillsame.compare(model, port(lambda h: h.clamp(-0.5, 0.5)), inputs))
     assert (finding.where, finding.confirmed) == ("first", True) and "clamp" in finding.message
+
+
+def test_a_term_that_the_port_computes_before_the_layer_is_no_step_after_it():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), torch.randn(6, 8)
+    weights = [tensor.detach().clone() for tensor in model.parameters()]
+
+    def port(x):
+        term = 0.01 * x.view(2, 3, 8).sin()
+        h = F.linear(x.flatten().clone().view(6, 8), *weights[:2])
+        return F.linear(torch.maximum(h, term.view(6, 8)), *weights[2:])
+
+    assert gist(stillsame.compare(model, port, x)) == ("computation", "1", True)

@@ -37,12 +37,13 @@ class ExtraSteps(Swap):
 
     def _nearest(self, seen: Seen) -> Values:
         graph, pool = self._region.graph, self._region.pool
-        start = graph.matches(self.index)[0]
+        start, axes = graph.matches(self.index)[0], pool.values(self.counterpart.index).ndim
         steps = [operator.key.name for operator in pool.operators[start : self.counterpart.index + 1]]
         for match in pool.find(seen.value, graph.noise[self.index]):
             if [operator.key.name for operator in pool.operators[match : match + len(steps)]] == steps:
                 end = replace(self.counterpart, index=match + len(steps) - 1)
-                if (value := pool.operators[end.index].value) and value.data.size == seen.value.size:
+                value = pool.operators[end.index].value
+                if value and (value.data.size, value.data.ndim) == (seen.value.size, axes):
                     self.changed.add(seen.call.key.path)
                     return pool.arranged(end, seen.value.shape)
         return seen.value
@@ -60,7 +61,7 @@ def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | Non
     theirs = unmatched_ancestors(region, end)
     steps = [index for index in theirs if index != end and not pool.operators[index].view]
     for before, is_operand in _handed_over(region):
-        alike = pool.counterparts(graph.values(before), steps)
+        alike = pool.counterparts(graph.values(before), (i for i in steps if i > graph.matches(before)[0]))
         for found in sorted(alike, key=lambda c: -c.index)[:_MOST_TRIED]:
             early = ExtraSteps(region, before, found)
             after = region.rerun(early.edits(same_place), first)
