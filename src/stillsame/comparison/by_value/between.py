@@ -54,10 +54,13 @@ def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | Non
 
     `swap` is where the two rejoin, if one swap is enough for that.
     """
+    first = next((index for index in region.window if not region.graph.operators[index].view), region.first)
+    found = (_on_the_way_to(end, region, first, swap) for end in _counterparts(region, first, swap))
+    return next(filter(None, found), None)
+
+
+def _on_the_way_to(end: int, region: Region, first: int, swap: Swap | None) -> tuple[Slip, Swap] | None:
     graph, pool = region.graph, region.pool
-    first = next((index for index in region.window if not graph.operators[index].view), region.first)
-    if (end := _counterpart(region, first, swap)) is None:
-        return None
     theirs = unmatched_ancestors(region, end)
     steps = [index for index in theirs if index != end and not pool.operators[index].view]
     for before, is_operand in _handed_over(region):
@@ -82,14 +85,13 @@ def placed_between(region: Region, swap: Swap | None) -> tuple[Slip, Swap] | Non
     return None
 
 
-def _counterpart(region: Region, first: int, swap: Swap | None) -> int | None:
-    """The other side's operator that stands for the first lost one, or else one that comes after that."""
-    graph = region.graph
-    if swap and swap.index == first:
-        return swap.counterpart.index
-    near = region.counterparts(first) if graph.informative[first] else []
-    alike = (c.index for c in near if c.likeness >= LEAST_LIKENESS and c.index not in graph.matched_there)
-    return next(alike, swap.counterpart.index if swap else None)
+def _counterparts(region: Region, first: int, swap: Swap | None) -> list[int]:
+    """The other side's operator that is most like the first lost one, then that where the two rejoin."""
+    graph, rejoin = region.graph, [swap.counterpart.index] if swap else []
+    if (swap and swap.index == first) or not graph.informative[first]:
+        return rejoin
+    near = (c.index for c in region.counterparts(first) if c.likeness >= LEAST_LIKENESS)
+    return [*[index for index in near if index not in graph.matched_there][:1], *rejoin]
 
 
 def _keeps_matches(graph: Graph, after: Graph, changed: int) -> bool:

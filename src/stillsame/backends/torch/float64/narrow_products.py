@@ -36,10 +36,14 @@ def float32_arithmetic(kind: str, device: torch.device) -> str | None:
     if device.type == "meta" or kind == "rnn":
         return None
     made: dict[str, Any] = {"dtype": torch.float32, "device": device}
-    identity = torch.eye(_SIZE, **made)
+    # Tensors that the operator log has not seen made count as weights, so the trial stays out of it.
+    with private.without_modes():
+        identity = torch.eye(_SIZE, **made)
+        trials = {
+            name: torch.full((_SIZE, _SIZE), 1 + step, **made) for name, step in _SMALLEST_STEPS.items()
+        }
     with torch.autocast(device.type, enabled=False):
-        for name, step in _SMALLEST_STEPS.items():
-            x = torch.full((_SIZE, _SIZE), 1 + step, **made)
+        for name, x in trials.items():
             y = x @ identity if kind == "matmul" else torch.conv1d(x[None], identity[..., None])[0]
             if not torch.equal(x, y):
                 return name

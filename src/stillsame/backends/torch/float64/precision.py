@@ -195,7 +195,7 @@ class Precision(TorchFunctionMode):
             return cast if name in PRODUCTS and native != torch.float64 else native
         kind = PRODUCTS.get(name)
         if kind and native == torch.float32 and (kind, operand.device) not in self._products:
-            with self._islands.natively(), private.without_modes():  # no log may take it for the model's
+            with self._islands.natively():
                 self._products[kind, operand.device] = float32_arithmetic(kind, operand.device)
         return native
 
