@@ -131,3 +131,15 @@ def test_a_search_on_any_module(layer, shape, axis, most, words):
     assert stillsame.compare(a, b, x).verdict == "same"
     assert length_check(stillsame.compare(a, b, x, search=True)).reason == words
     assert stillsame.compare(a, copy.deepcopy(a), x, search=True, max_length=100).verdict == "same"
+
+
+def test_a_change_that_only_a_pair_of_texts_shows():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.BertModel(transformers.BertConfig(**TEXT, **ENCODER))
+    model.save_pretrained("model")
+    model.embeddings.token_type_embeddings.weight.data[1] *= 2
+    model.save_pretrained("edited")
+    assert "with a second segment" in length_check(stillsame.compare("model", "model")).reason
+    (finding,) = stillsame.compare("model", "edited").findings
+    assert finding.where == "embeddings.token_type_embeddings.weight"
+    assert finding.evidence["when"] == "with a second segment"

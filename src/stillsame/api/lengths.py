@@ -47,23 +47,34 @@ def with_lengths(report: Report, pair: Pair, inputs: object, *, two_inputs: bool
 
 def _searched(pair: Pair, inputs: object) -> tuple[Result, int]:
     source = pair.b if isinstance(pair.a.model, Opened) else pair.a
+    models = pair.a.model, pair.b.model
+    limits = Limits.of([vars(model.config) for model in models if is_transformers_model(model)])
     with running(source.model, "a", pair.reset) as runner:
-        side = Side(runner, Inputs.of(inputs))
+        side = Side(runner, Inputs.of(_with_token_types(inputs, models) if limits.segments > 1 else inputs))
         if not isinstance(runner, BindsInputs) or not (arrays := input_arrays(side)):
             return Result("skipped", "the inputs hold no arrays whose size could change"), 0
         batch = Batch(arrays)
         sizes = [leaf.data.size for leaf in side.native.outputs.values() if isinstance(leaf, Array)]
-        models = pair.a.model, pair.b.model
         search = Search(
             batch,
             partial(_judged, pair, side),
             partial(_decoded, pair, side) if batch.is_text and all(map(_cache_name, models)) else None,
-            Limits.of([vars(model.config) for model in models if is_transformers_model(model)]),
+            limits,
             max(sizes, default=0) / max(1, batch.shape[0] * batch.shape[1]) if len(batch.shape) > 1 else 0,
             pair.options.search,
             pair.options.max_length,
         )
         return search.run(), search.reached
+
+
+def _with_token_types(inputs: object, models: tuple[Any, Any]) -> object:
+    """The default spelt out, so that it can be varied. A file that takes them was given them already."""
+    takes = all(
+        is_transformers_model(model) and "token_type_ids" in argument_names(model) for model in models
+    )
+    if takes and isinstance(inputs, dict) and "input_ids" in inputs and "token_type_ids" not in inputs:
+        return inputs | {"token_type_ids": inputs["input_ids"] * 0}
+    return inputs
 
 
 def _judged(pair: Pair, side: Side, batch: Batch) -> Result:

@@ -81,6 +81,15 @@ class Batch:
         last = self.real if self.real[:, 0].all() else ~self.real
         return self._at(np.argsort(last, axis=1, kind="stable"))
 
+    def in_two_segments(self) -> Batch | None:
+        """As a pair of texts, which is what a reranker gets. None if it has no segments, or uses them."""
+        types = self.arrays.get("token_type_ids")
+        if types is None or not self.is_text or types.data.shape != self.shape or types.data.any():
+            return None
+        real = np.ones(self.shape, bool) if self.real is None else self.real
+        second = real & (2 * real.cumsum(axis=1) > real.sum(axis=1, keepdims=True))
+        return self._with({"token_type_ids": Array(second.astype(types.data.dtype), types.dtype)})
+
     def _at(self, places: NDArray[np.intp]) -> Batch:
         rows = np.arange(len(places))[:, None]
         return self._with(

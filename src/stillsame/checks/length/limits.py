@@ -45,6 +45,8 @@ class Limits:
     """What a table of positions allows."""
     width: int = 0
     layers: int = 0
+    segments: int = 0
+    """How many token types all the models know."""
 
     @classmethod
     def of(cls, configs: Sequence[Mapping[str, Any]]) -> Limits:
@@ -67,7 +69,8 @@ class Limits:
         layers = max(
             (_first(s, "num_hidden_layers", "n_layer", "n_layers", "num_layers") for s in sides), default=0
         )
-        return cls([named[length] for length in sorted(named)], longest, width, layers)
+        segments = min((_first(side, "type_vocab_size") for side in sides), default=0)
+        return cls([named[length] for length in sorted(named)], longest, width, layers, segments)
 
     def products(self, length: int, outputs_a_token: float) -> float:
         """Roughly how many multiplications one pass takes: the blocks, their attention, and the head."""

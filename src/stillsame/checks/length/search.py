@@ -94,6 +94,8 @@ class Search:
             yield Case("with one row alone", partial(batch.with_rows, 1))
         if batch.real is not None and (other := batch.padded_on_the_other_side()):
             yield Case(f"with {'left' if batch.real[:, 0].all() else 'right'} padding", lambda: other)
+        if self.limits.segments > 1 and (pairs := batch.in_two_segments()):
+            yield Case("with a second segment", lambda: pairs)
         for limit in self._limits:
             if limit not in unreached:
                 yield self._of_length(min(limit.length, self.max_length or limit.length))
