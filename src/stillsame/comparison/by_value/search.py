@@ -11,6 +11,7 @@ from typing import TypeVar
 from stillsame.comparison.by_value import twins
 from stillsame.comparison.by_value.between import ExtraSteps, placed_between, placed_by_names
 from stillsame.comparison.by_value.graph import Graph, Identity, identity, measured_noise, noise_along
+from stillsame.comparison.by_value.ignored_inputs import as_ignored_input
 from stillsame.comparison.by_value.operands import with_other_operand
 from stillsame.comparison.by_value.pool import ValueIndex, Values, is_informative
 from stillsame.comparison.by_value.site import Region, Rename, Slip, same_place
@@ -106,9 +107,11 @@ class ValueSearch:
 
     def faults(self) -> list[Fault]:
         """Empty if the values do not tell."""
+        start, edits = self._beside_other(self._graph.run), self._edits
         found = self._own_faults()
-        across = isinstance(self._side.runner, AcrossFrameworks) and not self._other_is_exported
-        if not across or all(map(is_proven_by_name, found)):
+        if self._other_is_exported:
+            return as_ignored_input(found, self._side, self._other, partial(self._closes, start, edits))
+        if not isinstance(self._side.runner, AcrossFrameworks) or all(map(is_proven_by_name, found)):
             return found
         # Each framework has its own operators, and a cause may be known only by those of the other.
         places = [fault for fault in found if fault.nature != "remainder"]
@@ -119,6 +122,10 @@ class ValueSearch:
             replace(fault, where=place.where, call=place.call, also_at=place.also_at)
             for fault, place in zip(theirs, places, strict=True)
         ]
+
+    def _closes(self, start: CallPair, edits: Edits, side: Side) -> bool:
+        run = side.run(replace(self._plan, edits=edits, operators=False))
+        return not run.failure and self._noise.closes(start, self._beside_other(run))
 
     def _own_faults(self) -> list[Fault]:
         found: list[Fault] = []

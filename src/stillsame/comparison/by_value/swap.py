@@ -51,7 +51,7 @@ class Swap:
 
     def slip(self) -> Slip:
         region = self._region
-        ours = [region.graph.operators[i] for i in sorted(region.suspects) if i <= self.index]
+        ours = [region.graph.operators[i] for i in sorted({*region.suspects, self.index}) if i <= self.index]
         theirs = [region.pool.operators[i] for i in unmatched_ancestors(region, self.counterpart.index)]
         start, end = (region.graph.operators[i].key.path for i in (min(region.first, self.index), self.index))
         slip = described(self.index, ours, theirs, self.edits)
