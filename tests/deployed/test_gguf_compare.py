@@ -335,3 +335,22 @@ def test_smollm2(tmp_path, kind, faults):
     report = stillsame.compare(f"hf:{SMOL}", file, accept="quantisation")
     assert set(faults_in(report)) == {(*NAMED[fault], True) for fault in faults}
     assert report.verdict == ("differs" if faults else "same")
+
+
+def test_a_setting_that_the_file_lacks_is_not_said_to_be_in_it(tiny, tmp_path):
+    file = write_gguf(tiny(), tmp_path / "m.gguf", metadata={"{arch}.rope.freq_base": None})
+    (finding,) = stillsame.compare(tiny(), file, checks=NETWORK).findings
+    assert finding.confirmed and "b has no llama.rope.freq_base, so llama.cpp uses 10000" in finding.message
+    assert "gguf-set-metadata" not in finding.fix
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_K_M"])
+def test_rows_in_an_order_that_no_rule_gives_are_named(tiny, tmp_path, kind):
+    def shuffle(tensors):
+        tensors["blk.1.attn_k.weight"] = np.random.default_rng(0).permutation(tensors["blk.1.attn_k.weight"])
+
+    report = stillsame.compare(
+        tiny(), write_gguf(tiny(), tmp_path / "m.gguf", kind, edit=shuffle), checks=NETWORK
+    )
+    assert faults_in(report) == [("permuted-weights", "model.layers.1.self_attn.k_proj.weight", True)]
+    assert "head_count_kv" in report.findings[0].fix

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stillsame.backends.gguf.architectures import ARCHITECTURES, UNKNOWN, Architecture
 from stillsame.backends.gguf.contents import Change, Contents, contents_of_file, contents_of_model, links_of
 from stillsame.backends.gguf.file import EMBEDDING, HEAD, GgufFile
-from stillsame.backends.gguf.settings import ROPE_BASE, config_of_file, settings_of_config
+from stillsame.backends.gguf.settings import ROPE_BASE, ROPE_SCALING, config_of_file, settings_of_config
 from stillsame.backends.gguf.twin import Twin, failing_as_a_step, hollow
 from stillsame.errors import StepFailed
 from stillsame.report import Finding
@@ -51,6 +51,8 @@ class Pair:
     unnamed: Sequence[str] = ()
     """The source's parameters that GGUF has no name for."""
     notes: list[str] = field(default_factory=list)
+    defaulted: Collection[str] = ()
+    """The settings that the file does not state, for which llama.cpp has a default."""
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -86,9 +88,8 @@ def pair_with_source(source: Any, file: GgufFile, names: tuple[str, str]) -> Pai
     if HEAD not in reference.tensors and HEAD not in file.tensors:  # an encoder
         contents = contents.changed(Change(tensors={HEAD: None}))
     twin = Twin(type(source), source.config, architecture, links)
-    return _with_one_vocabulary(
-        Pair(reference, contents, names, file.architecture, twin, source, unknown, unnamed)
-    )
+    pair = Pair(reference, contents, names, file.architecture, twin, source, unknown, unnamed)
+    return _with_one_vocabulary(replace(pair, defaulted=_defaulted(file, contents)))
 
 
 def pair_of_files(a: GgufFile, b: GgufFile) -> Pair:
@@ -102,7 +103,12 @@ def pair_of_files(a: GgufFile, b: GgufFile) -> Pair:
         twin, unknown = _twin_of_file(a.architecture, first), None
     except StepFailed as failure:
         twin, unknown = None, str(failure)
-    return _with_one_vocabulary(Pair(first, second, ("a", "b"), b.architecture, twin, unknown=unknown))
+    pair = Pair(first, second, ("a", "b"), b.architecture, twin, unknown=unknown)
+    return _with_one_vocabulary(replace(pair, defaulted=_defaulted(b, second)))
+
+
+def _defaulted(file: GgufFile, contents: Contents) -> set[str]:
+    return contents.settings.keys() - file.settings.keys() - {ARCHITECTURE, ROPE_SCALING}
 
 
 def _twin_of_file(name: str, contents: Contents) -> Twin:

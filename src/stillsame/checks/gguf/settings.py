@@ -60,6 +60,12 @@ def _fault(pair: Pair, key: str, x: Any, y: Any) -> Fault:
         fix = "No GGUF file of this architecture can state it. Accept the effect, or use another engine."
     elif structural:
         fix = f"Check that {file} was converted from this model, and convert it again."
+    elif key in pair.defaulted and None not in (x, y):
+        message = (
+            f"{file} has no {in_file}, so llama.cpp uses {shown(y)}, "
+            f"but {name if name != key else 'it'} is {shown(x)} in {reference}"
+        )
+        fix = f"Convert the model again, with a converter that writes {in_file} = {shown(x)}."
     elif key == ROPE_SCALING or None in (x, y):
         fix = "Convert the model again with a current converter, from a folder with the right config.json."
     values = [str(value) if isinstance(value, RopeScaling) else value for value in (x, y)]

@@ -22,6 +22,8 @@ from stillsame.report import Finding
 from stillsame.wording import count, listing, scientific
 
 _GLIMPSE = 1024
+# Each row is held against every other.
+_MOST_ROWS = 16_384
 _AGAIN = "Convert the model again with a current converter."
 
 
@@ -107,7 +109,7 @@ def compare_tensors(pair: Pair) -> Tensors:
         found.uncompared += doubtful
         wrong, lone = {n: m for n, m in wrong.items() if n not in doubtful}, lone - set(doubtful)
     announce("looking for the cause")
-    for explain in (_laid_out_wrongly, _moved):
+    for explain in (_laid_out_wrongly, _moved, _rows_reordered):
         for fault, errors in explain(pair, list(wrong)):
             found.faults.append(fault)
             found.errors.update(errors)
@@ -196,6 +198,40 @@ def _moved(pair: Pair, names: list[str]) -> Iterator[tuple[Fault, dict[str, floa
     finding = _finding(pair, "swapped-weights", list(origins), message, fix, holds=origins)
     back = {name: errors[holders[name]] if name in holders else 0.0 for name in origins}
     yield Fault(finding, Change(tensors=undo), "with each tensor in its place"), back
+
+
+def _rows_reordered(pair: Pair, names: list[str]) -> Iterator[tuple[Fault, dict[str, float]]]:
+    errors, undo = {}, {}
+    for name in names:
+        ours, theirs = pair.reference.tensors[name], pair.file.tensors[name]
+        if ours.shape != theirs.shape or len(ours.shape) != 2 or ours.shape[0] > _MOST_ROWS:
+            continue
+        if (order := _row_order(ours.values(), theirs.values())) is not None:
+            layout = Layout(order)
+            result = match(LazyTensor.of(layout.stored(ours.values()), ours.dtype), theirs)
+            if result.problem is None:
+                errors[name], undo[name] = result.error, _through(layout.restored, theirs, ours.shape)
+    if errors:
+        message = f"{pair.names[1]} has the right rows in a different order in {_named(list(errors))}"
+        fix = "Correct how the converter orders these rows, and convert the model again."
+        if any(_rotary(name, pair.reference.tensors[name], pair) is not PLAIN for name in errors):
+            fix += " For rope, attn_q is permuted by head_count and attn_k by head_count_kv."
+        finding = _finding(pair, "permuted-weights", list(errors), message, fix)
+        yield Fault(finding, Change(tensors=undo), "with the rows put back in order"), errors
+
+
+def _row_order(ours: Values, theirs: Values) -> Values | None:
+    """For each of their rows, the nearest of ours. None unless that moves some, and uses each once."""
+    x, y = ours[:, :_GLIMPSE], theirs[:, :_GLIMPSE]
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        return None
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    order, sizes = list[int](), (x * x).sum(axis=1)
+    for rows in np.array_split(y, 1 + len(y) // 256):
+        order += (sizes - 2 * rows @ x.T).argmin(axis=1).tolist()
+        if len(set(order)) < len(order):
+            return None
+    return None if order == sorted(order) else np.array(order)
 
 
 def _changed(pair: Pair, wrong: Mapping[str, Match]) -> Iterator[Fault]:
