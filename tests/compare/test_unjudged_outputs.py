@@ -259,3 +259,14 @@ def test_identical_models_are_not_run_again_to_place_the_mask(capsys):
 
     assert stillsame.compare(model, model, padded()).verdict == "same"
     assert capsys.readouterr().out.count("called") == 2
+
+
+def test_a_cache_that_is_a_module_is_left_out_like_any_other_cache(judge):
+    def model(shift, **extra):
+        return lambda x: {"logits": x + shift, **extra}
+
+    closed, plain = {"past_key_values": nn.Module()}, {"cache": {"keys": torch.ones(3)}}
+    report = judge(model(0, **closed), model(0, **plain), rows())
+    assert report.verdict == "same" and "past_key_values" in " ".join(report.notes)
+    assert judge(model(0, **closed), model(1, **plain), rows()).verdict == "differs"
+    assert judge(model(0, head=nn.Module()), model(0, head=nn.Module()), rows()).verdict == "inconclusive"

@@ -6,7 +6,7 @@ import re
 
 from stillsame.comparison.evidence import Evidence, Output
 from stillsame.comparison.fault import Fault
-from stillsame.core.caches import cache_paths
+from stillsame.core.caches import cache_paths, is_cache_name
 from stillsame.core.values import output_name
 from stillsame.wording import listing
 
@@ -14,7 +14,7 @@ from stillsame.wording import listing
 def structure(evidence: Evidence) -> tuple[Fault | None, list[str]]:
     """A fault if the sides return other things, and notes."""
     a, b = evidence.outputs.values()
-    cached = cache_paths(a, b)
+    cached = _cached(evidence)
     both_cache = all(cached & side.keys() for side in (a, b))
     paired = (evidence.paths.keys(), set(evidence.paths.values()))
     only: list[list[str]] = [[], []]
@@ -38,6 +38,13 @@ def structure(evidence: Evidence) -> tuple[Fault | None, list[str]]:
     elif in_cache:
         notes.append(f"Of the cache, {_names(in_cache)} could not be compared.")
     return (_structure_fault(only) if any(only) else None), notes
+
+
+def _cached(evidence: Evidence) -> set[str]:
+    """With caches that could not be opened, such as those that are torch modules."""
+    sides = evidence.outputs.values()
+    closed = (path for side in sides for path, output in side.items() if output.opaque)
+    return cache_paths(*sides).union(filter(is_cache_name, closed))
 
 
 def _is_tensor(output: Output) -> bool:
@@ -66,7 +73,7 @@ def dtype(evidence: Evidence, *, cast: bool) -> Fault | None:
 def left_unjudged(evidence: Evidence) -> str | None:
     """Why equal outputs would not show that the models are the same. No output vouches for another."""
     a, b = evidence.outputs.values()
-    cached = cache_paths(a, b)
+    cached = _cached(evidence)
     opaque = {p: o.text for outputs in (a, b) for p, o in outputs.items() if o.opaque and p not in cached}
     if opaque:
         things = listing(f"{output_name(path)} is {text}" for path, text in opaque.items())

@@ -33,6 +33,11 @@ def cache_paths(*sides: Collection[str]) -> set[str]:
     return {path for path in paths if any(within(path, cache) for cache in caches)}
 
 
+def is_cache_name(path: str) -> bool:
+    """An object of this name would be a cache."""
+    return _cache_around(f"{path}.") is not None
+
+
 def paired_across_layouts(
     a: Mapping[str, tuple[int, ...]], b: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[str, str], set[str]]:
