@@ -480,6 +480,7 @@ def test_the_setting_is_blamed_and_not_what_was_computed_from_it(tmp_path):
             assert diff(llama(), llama(**settings), ids, tmp_path).evidence["built_from"] == [name]
     edited = llama(bos_token_id=5)
     edited.config.pad_token_id = 1  # the parent's constructor reads it, but not for this layer
+    edited.config.dtype = torch.float32  # this layer's has only a keyword of that name
     edited.rotary_emb.inv_freq *= 2
     found = finding(llama(), edited, ids)
     assert "built_from" not in found.evidence and "2 times" in found.message

@@ -57,9 +57,9 @@ def _origins(
 
 
 def _words_in_constructor(experiment: Experiment, path: str) -> list[set[str]]:
-    """For each statement, on either side."""
+    """For each statement, on either side. A keyword, as in `dtype=torch.float`, reads no setting."""
     code = (line for state in experiment.states for line in statements(state.code(path, "constructor")))
-    return [set(re.findall(r"\w+", line.text)) for line in code]
+    return [set(re.findall(r"\w+\b(?!=)", line.text)) for line in code]
 
 
 def _same_values(x: AttributePair, y: AttributePair) -> bool:
