@@ -333,3 +333,25 @@ def test_totals_say_that_they_leave_out_a_changed_tokenizer(language_model, edit
     for copy, said in ((edited(language_model, LOWER_CASE), True), (language_model, False)):
         report = stillsame.compare(language_model, copy, prompts)
         assert any("leave out the change in the tokenizer" in note for note in report.notes) is said
+
+
+@pytest.mark.parametrize(("saved", "too_old"), [("5.1.0", True), ("4.40.0", False), ("6.0.0", False)])
+def test_a_release_older_than_the_files_is_not_the_one_to_pin(saved, too_old):
+    a, b = (
+        Record(
+            {
+                "config": Description(
+                    {"rope_theta": theta}, f"transformers {v}", None, f"transformers {saved}"
+                )
+            },
+            {},
+        )
+        for theta, v in ((1e4, "4.46.3"), (5e5, "5.1.0"))
+    )
+    experiments = Experiments(lambda side, given: Outcome(True, True), None)
+    found = Finding(check="outputs", kind="buffer", where="inv_freq", message="", fix="")
+    (finding,) = with_config(stillsame.Report([], [found]), a, b, experiments=experiments)[0].findings
+    assert ("4.46.3 is too old" in finding.fix, "pin transformers 4.46.3" in finding.fix) == (
+        too_old,
+        not too_old,
+    )

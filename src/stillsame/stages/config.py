@@ -146,10 +146,7 @@ def _joined(first: Finding, trial: Trial, found: _Sorted, settings: Settings) ->
     if not first.confirmed:
         evidence["proof"] = proof
     changes = (f"{path} to {json.dumps(brief(value))}" for path, value in settings.items())
-    fix = f"Set {listing(changes, limit=8)} in the config of {edited}."
-    if all(side.library for side in trial.descriptions) and not trial.one_library:
-        a, b = (side.library for side in trial.descriptions)
-        fix += f" If the files are equal, {a} and {b} read them differently."
+    fix = trial.across_releases(f"Set {listing(changes, limit=8)} in the config of {edited}.")
     return replace(first, evidence=evidence, confirmed=True, fix=fix)
 
 

@@ -48,6 +48,8 @@ class Description:
     """With its version. Unless both sides name the same, a setting that one lacks is unknown, not unset."""
     problem: str | None = None
     """Why the stage, which is there, cannot be run."""
+    saved_with: str | None = None
+    """The library, with its version, that wrote the model's files. A trace does not keep it."""
 
 
 class Source:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from stillsame.comparison.result import Result
 from stillsame.errors import StepFailed
 from stillsame.portable.stages.text import NO_LIMIT
@@ -43,6 +45,14 @@ def equal_answers(a: Answer, b: Answer) -> bool:
 def _shown(setting: str, value: object) -> str:
     unlimited = setting == "model_max_length" and isinstance(value, int | float) and value >= NO_LIMIT
     return "unlimited" if unlimited else json.dumps(value, ensure_ascii=False)
+
+
+def _is_older(library: str, other: str | None) -> bool:
+    (name, _, version), (other_name, _, other_version) = library.partition(" "), (other or "").partition(" ")
+    try:
+        return name == other_name and Version(version) < Version(other_version)
+    except InvalidVersion:
+        return False
 
 
 @dataclass
@@ -175,9 +185,7 @@ class Trial:
             fix = f"Use the {self.stage.replace('-', ' ')} of {a} for {b}."
         if len(named) > 1:
             evidence["also_at"] = [f"{self.stage}.{name}" for name in named[1:]]
-        versions = [description.library for description in self.descriptions]
-        if all(versions) and not self.one_library:
-            fix += f" If the files are equal, the library reads them differently: pin {versions[0]}."
+        fix = self.across_releases(fix)
         place = named[0] if named else otherwise
         return Finding(
             check=self.stage,
@@ -188,6 +196,18 @@ class Trial:
             evidence=evidence,
             fix=fix,
         )
+
+    def across_releases(self, fix: str) -> str:
+        """Where each side has its own release of the library, the files may not be at fault."""
+        a, b = self.descriptions
+        if not (a.library and b.library) or self.one_library:
+            return fix
+        if _is_older(a.library, a.saved_with) and not _is_older(b.library, a.saved_with):
+            return (
+                f"If the files are equal, {a.library} is too old for what {a.saved_with} saved: upgrade it "
+                f"in {self.names[0]}, or save the model with it. If they are not, {fix[0].lower()}{fix[1:]}"
+            )
+        return f"{fix} If the files are equal, the library reads them differently: pin {a.library}."
 
     def result(self, findings: list[Finding], tried: str | None) -> Result:
         """`tried` counts what both sides answered, as in "12 chats". None if that is nothing."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,12 @@ def encoded(trace: Trace) -> tuple[dict[str, Any], Arrays]:
 
 def _stages(record: Record) -> dict[str, Any]:
     return {
-        stage: {**asdict(description), "answers": record.answers.get(stage, {})}
+        stage: {
+            "settings": description.settings,
+            "library": description.library,
+            "problem": description.problem,
+            "answers": record.answers.get(stage, {}),
+        }
         for stage, description in record.descriptions.items()
     }
 
