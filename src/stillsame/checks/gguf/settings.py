@@ -46,9 +46,8 @@ def _fault(pair: Pair, key: str, x: Any, y: Any) -> Fault:
     reference, file = pair.names
     name = key if pair.source is None else config_name(pair.source.config.get_text_config(), key)
     in_file = key if key == ARCHITECTURE else f"{pair.architecture}.{key}"
-    message = (
-        f"{in_file} is {shown(y)} in {file}, but {name if name != key else 'it'} is {shown(x)} in {reference}"
-    )
+    due = f"{name if name != key else 'it'} is {shown(x)} in {reference}"
+    message = f"{in_file} is {shown(y)} in {file}, but {due}"
     fix = f"Convert the model again, or correct {file} in place: gguf-set-metadata FILE {in_file} {shown(x)}"
     fixed = pair.source is not None and key in ARCHITECTURES.get(pair.architecture, UNKNOWN).fixed
     structural = key in SIZES or key == ARCHITECTURE
@@ -61,10 +60,7 @@ def _fault(pair: Pair, key: str, x: Any, y: Any) -> Fault:
     elif structural:
         fix = f"Check that {file} was converted from this model, and convert it again."
     elif key in pair.defaulted and None not in (x, y):
-        message = (
-            f"{file} has no {in_file}, so llama.cpp uses {shown(y)}, "
-            f"but {name if name != key else 'it'} is {shown(x)} in {reference}"
-        )
+        message = f"{file} has no {in_file}, so llama.cpp uses {shown(y)}, but {due}"
         fix = f"Convert the model again, with a converter that writes {in_file} = {shown(x)}."
     elif key == ROPE_SCALING or None in (x, y):
         fix = "Convert the model again with a current converter, from a folder with the right config.json."
