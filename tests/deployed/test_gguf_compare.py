@@ -344,7 +344,7 @@ def test_a_setting_that_the_file_lacks_is_not_said_to_be_in_it(tiny, tmp_path):
     assert "gguf-set-metadata" not in finding.fix
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q4_K_M"])
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K"])
 def test_rows_in_an_order_that_no_rule_gives_are_named(tiny, tmp_path, kind):
     def shuffle(tensors):
         tensors["blk.1.attn_k.weight"] = np.random.default_rng(0).permutation(tensors["blk.1.attn_k.weight"])

@@ -206,9 +206,14 @@ def _rows_reordered(pair: Pair, names: list[str]) -> Iterator[tuple[Fault, dict[
         ours, theirs = pair.reference.tensors[name], pair.file.tensors[name]
         if ours.shape != theirs.shape or len(ours.shape) != 2 or ours.shape[0] > _MOST_ROWS:
             continue
-        if (order := _row_order(ours.values(), theirs.values())) is not None:
+        x, y = ours.values(), theirs.values()
+        if not (np.isfinite(x).all() and np.isfinite(y).all()):
+            continue
+        # One row rules out a trained tensor, before all are held against all.
+        first = LazyTensor.of(x[_nearest(x, y[:1])], ours.dtype), LazyTensor.of(y[:1], theirs.dtype)
+        if match(*first).problem is None and (order := _row_order(x, y)) is not None:
             layout = Layout(order)
-            result = match(LazyTensor.of(layout.stored(ours.values()), ours.dtype), theirs)
+            result = match(LazyTensor.of(layout.stored(x), ours.dtype), theirs)
             if result.problem is None:
                 errors[name], undo[name] = result.error, _through(layout.restored, theirs, ours.shape)
     if errors:
@@ -221,17 +226,17 @@ def _rows_reordered(pair: Pair, names: list[str]) -> Iterator[tuple[Fault, dict[
 
 
 def _row_order(ours: Values, theirs: Values) -> Values | None:
-    """For each of their rows, the nearest of ours. None unless that moves some, and uses each once."""
-    x, y = ours[:, :_GLIMPSE], theirs[:, :_GLIMPSE]
-    if not (np.isfinite(x).all() and np.isfinite(y).all()):
-        return None
-    x, y = x.astype(np.float64), y.astype(np.float64)
-    order, sizes = list[int](), (x * x).sum(axis=1)
-    for rows in np.array_split(y, 1 + len(y) // 256):
-        order += (sizes - 2 * rows @ x.T).argmin(axis=1).tolist()
-        if len(set(order)) < len(order):
-            return None
-    return None if order == sorted(order) else np.array(order)
+    """None unless it moves some rows, and uses each once."""
+    order = _nearest(ours, theirs)
+    return None if len(set(order)) < len(order) or order == sorted(order) else np.array(order)
+
+
+def _nearest(ours: Values, theirs: Values) -> list[int]:
+    """For each of their rows, the nearest of ours."""
+    x, y = (side[:, :_GLIMPSE].astype(np.float64) for side in (ours, theirs))
+    sizes = (x * x).sum(axis=1)
+    blocks = np.array_split(y, 1 + len(y) // 256)
+    return [row for rows in blocks for row in (sizes - 2 * rows @ x.T).argmin(axis=1).tolist()]
 
 
 def _changed(pair: Pair, wrong: Mapping[str, Match]) -> Iterator[Fault]:
